@@ -1,0 +1,50 @@
+"""The `sweepfit` command, and how it ends."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from sweepfit.cli.output import say
+from sweepfit.configs.errors import SweepfitError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("sweepfit"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Measure an LLM server, audit the measurements, fit a model to them, and size a fleet from it.
+
+    Exit status: 0 done; 1 failed; 2 bad usage or input; 3 finished, but some points are invalid.
+    """
+
+
+for _name in "run bench check import_results fit predict size memory report compare ui".split():  # noqa: SIM905
+    if find_spec(f"sweepfit.cli.{_name}"):
+        app.command(_name.removesuffix("_results"))(import_module(f"sweepfit.cli.{_name}").command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="sweepfit")
+    except SweepfitError as error:
+        say(f"error: {error}")
+        sys.exit(error.exit_status)

@@ -1,0 +1,1 @@
+"""Workloads, the load generator, engines and campaigns."""

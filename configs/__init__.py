@@ -1,0 +1,1 @@
+"""Shipped data and the typed loaders of input files."""

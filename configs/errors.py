@@ -1,0 +1,17 @@
+"""The errors that a user is meant to read: one line, with the cause and the fix."""
+
+
+class SweepfitError(Exception):
+    """The work failed."""
+
+    exit_status = 1
+
+
+class InputError(SweepfitError, ValueError):
+    """An argument or a file is wrong. `field` names the argument, where one is to blame."""
+
+    exit_status = 2
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field

@@ -1,0 +1,1 @@
+"""Memory, step time, queueing and sizing, as pure functions."""

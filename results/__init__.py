@@ -1,0 +1,1 @@
+"""The Parquet store, metrics, the audit and importers."""

@@ -1,0 +1,66 @@
+"""A results folder: `points.parquet`, and a file under `requests/` for each point."""
+
+import fcntl
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sweepfit.configs.errors import InputError, SweepfitError
+from sweepfit.configs.files import replacing, write_error
+from sweepfit.results.schema import FORMAT_VERSION, POINTS, Point
+
+POINTS_FILE = "points.parquet"
+
+
+def requests_path(folder: Path, point_id: str) -> Path:
+    if not point_id.replace("-", "").isalnum():
+        raise InputError(f"{folder / POINTS_FILE} has a point_id that is not ours: {point_id[:40]!r}.")
+    return folder / "requests" / f"{point_id}.parquet"
+
+
+def read_table(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+    try:
+        with pq.ParquetFile(path) as file:
+            return file.read(columns)
+    except (OSError, pa.ArrowException) as error:
+        reason = "there is no such file" if not path.exists() else "it is truncated, or is not a Parquet file"
+        raise InputError(f"cannot read {path}: {reason}. Copy it again, or move it away and measure again.") from error
+
+
+def read_points(path: Path) -> list[Point]:
+    """The points of a results folder or of its Parquet file. A folder that has none yet gives none."""
+    if path.is_dir():
+        path /= POINTS_FILE
+        if not path.exists():
+            return []
+    points: list[Point] = read_table(path).to_pylist()
+    newest = max((point.get("format_version") or 0 for point in points), default=0)
+    if newest > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {newest}, and this sweepfit reads {FORMAT_VERSION}. Upgrade it.")
+    return points
+
+
+def write_points(folder: Path, points: Sequence[Point]) -> None:
+    """Replaces the folder's points, all or nothing. Call it inside `locked`."""
+    table = pa.Table.from_pylist([point | {"format_version": FORMAT_VERSION} for point in points], schema=POINTS)
+    with replacing(folder / POINTS_FILE) as draft:
+        pq.write_table(table, draft, compression="zstd")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder and keeps other writers out. The system frees the lock if the process dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise write_error(folder, error) from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SweepfitError(f"another run is writing to {folder}. Wait for it, or choose another --out.") from None
+        yield
