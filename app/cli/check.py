@@ -1,0 +1,31 @@
+from sweepfit.cli import labels
+from sweepfit.cli.output import Format, FormatOption
+from sweepfit.cli.points import exit_if_invalid, print_points
+
+
+def command(
+    paths: labels.Paths,
+    model: labels.Model = None,
+    gpu: labels.Gpu = None,
+    tp: labels.Tp = None,
+    weight_dtype: labels.WeightDtype = None,
+    concurrency: labels.Concurrency = None,
+    input_tokens: labels.InputTokens = None,
+    output_tokens: labels.OutputTokens = None,
+    format: FormatOption = Format.table,
+) -> None:
+    """Audit results, ours or another tool's. Exits 3 if a point is invalid."""
+    from sweepfit.tasks.check import check
+
+    points = check(
+        paths,
+        model=model,
+        gpu=gpu,
+        tp=tp,
+        weight_dtype=weight_dtype,
+        concurrency=concurrency,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+    )
+    print_points(points, format)
+    exit_if_invalid(points)

@@ -1,0 +1,94 @@
+"""Audited points for people: a table for each sweep, its flags, and its verdict."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from sweepfit.cli.output import SOME_POINTS_INVALID, Format, print_data, print_line, print_table
+
+Point = dict[str, Any]
+
+# A heading, and the column. One that no point of the sweep has is left out.
+_COLUMNS = {
+    "tok/s": "output_tok_s",
+    "tok/s/request": "request_tok_s",
+    "req/s": "req_s",
+    "goodput": "goodput_req_s",
+    "TTFT ms": "ttft_mean_ms",
+    "TTFT P50": "ttft_p50_ms",
+    "TTFT P99": "ttft_p99_ms",
+    "TPOT ms": "tpot_mean_ms",
+    "TPOT P50": "tpot_p50_ms",
+    "E2E ms": "e2e_mean_ms",
+    "E2E P50": "e2e_p50_ms",
+    "failed": "failed",
+}
+_EXAMPLES = 3
+
+
+def print_points(points: Sequence[Point], format: Format) -> None:
+    from sweepfit.results.sweeps import load_of, summary, sweeps
+
+    if print_data(points, format):
+        return
+    for sweep in sweeps(points):
+        sweep.sort(key=load_of)
+        about = summary(sweep)
+        print_line(about["title"])
+        _print_levels(sweep, about)
+        _print_flags(sweep)
+        print_line(_verdict(about))
+        print_line()
+    print_line(f"{sum(bool(point.get('valid')) for point in points):,} of {len(points):,} points are valid.")
+
+
+def exit_if_invalid(points: Sequence[Point]) -> None:
+    if not all(point["valid"] for point in points):
+        raise typer.Exit(SOME_POINTS_INVALID)
+
+
+def _print_levels(sweep: Sequence[Point], about: dict[str, Any]) -> None:
+    from sweepfit.results.sweeps import load_of
+
+    known = {column for point in sweep for column, value in point.items() if value is not None}
+    # A median stands in where there is no mean.
+    shown = {
+        heading: column
+        for heading, column in _COLUMNS.items()
+        if column in known and not ("_p50_" in column and column.replace("_p50_", "_mean_") in known)
+    }
+    rows = [[load_of(point) or None, *map(point.get, shown.values()), _status(point)] for point in sweep]
+    print_table(["users" if about["load_unit"] == "users" else "rate", *shown, "audit"], rows)
+
+
+def _status(point: Point) -> str:
+    codes = ", ".join(flag["code"] for flag in point.get("flags") or ())
+    return ("ok" if point.get("valid") else "INVALID") + (f": {codes}" if codes else "")
+
+
+def _print_flags(sweep: Sequence[Point]) -> None:
+    """Each cause once, under the evidence for it."""
+    from sweepfit.results.sweeps import describe_load
+
+    seen = defaultdict(list)
+    for point in sweep:
+        for flag in point.get("flags") or ():
+            key = flag["severity"], flag["code"], flag["cause"], flag["advice"]
+            seen[key].append(f"at {describe_load(point)}: {flag['evidence']}")
+    for (severity, code, cause, advice), evidence in sorted(seen.items()):
+        shown = evidence if severity == "error" else evidence[: 1 if code == "few_samples" else _EXAMPLES]
+        more = f" (and {len(evidence) - len(shown)} more)" if len(shown) < len(evidence) else ""
+        print_line("\n".join(f"{severity} {code} {' '.join(line.split())}" for line in shown) + more)
+        print_line(f"  likely cause: {cause}\n  try: {advice}")
+
+
+def _verdict(about: dict[str, Any]) -> str:
+    def load(value: float) -> str:
+        return "1 user" if (value, about["load_unit"]) == (1, "users") else f"{value:g} {about['load_unit']}"
+
+    knee = f"Throughput reaches a plateau: the knee is at {load(about['knee'])}. " if about["knee"] else ""
+    if about["highest_trusted"]:
+        return f"{knee}Highest trusted level: {load(about['highest_trusted'])}."
+    return knee + ("No level can be trusted." if about["invalid"] else "No point is invalid.")

@@ -1,0 +1,39 @@
+"""`sweepfit check`: audit results, ours or another tool's."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from sweepfit.results.audit import audit
+from sweepfit.results.load import load_points
+from sweepfit.results.schema import Point
+from sweepfit.results.sweeps import load_of, summary, sweeps
+
+
+def check(
+    paths: str | Path | Iterable[str | Path],
+    *,
+    model: str | None = None,
+    gpu: str | None = None,
+    tp: int | None = None,
+    weight_dtype: str | None = None,
+    concurrency: int | None = None,
+    input_tokens: int | None = None,
+    output_tokens: int | None = None,
+) -> list[Point]:
+    """The audited points. The other arguments fill in what a file does not say. Nothing is written."""
+    labels = {"model": model, "gpu": gpu, "tp": tp, "weight_dtype": weight_dtype, "concurrency": concurrency}
+    points = audit(load_points(paths, **labels, input_tokens=input_tokens, output_tokens=output_tokens))
+    for sweep in sweeps(points):
+        about = summary(sweep)
+        for point in sweep:
+            point |= {"shape": _shape(point, about["knee"])} | {key: about[key] for key in ("knee", "highest_trusted")}
+    return points
+
+
+def _shape(point: Point, knee: float | None) -> str | None:
+    """Where the point lies on its sweep's curve."""
+    if not point["valid"] or not load_of(point):
+        return None
+    if any(flag["code"] == "collapse" for flag in point["flags"]):
+        return "collapse"
+    return "rising" if not knee or load_of(point) < knee else "knee" if load_of(point) == knee else "plateau"

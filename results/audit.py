@@ -1,0 +1,26 @@
+"""The audit: pure functions from stored points to flags. docs/audit.md lists the rules."""
+
+import math
+from collections.abc import Iterable
+
+from sweepfit.results.audit_flags import ERROR, has_error
+from sweepfit.results.audit_point import point_flags
+from sweepfit.results.audit_sweep import SWEEP_RULES
+from sweepfit.results.schema import Point
+from sweepfit.results.sweeps import sweeps
+
+
+def audit(points: Iterable[Point]) -> list[Point]:
+    """Copies of the points, in order, with `valid` and `flags` set afresh. Errors come first among the flags."""
+    audited = [dict(point) for point in points]
+    for sweep in sweeps(audited):
+        prompt_ms = min((point.get("ttft_mean_ms") or math.inf) for point in sweep)
+        for point in sweep:
+            point["flags"] = point_flags(point, prompt_ms)
+        for rule in SWEEP_RULES:
+            for point, flag in list(rule(sweep)):
+                point["flags"].append(flag)
+    for point in audited:
+        point["flags"].sort(key=lambda flag: flag["severity"] != ERROR)
+        point["valid"] = not has_error(point["flags"])
+    return audited
