@@ -1,0 +1,181 @@
+"""Rebuilds the shipped figures of models, accelerators and prices.
+
+python benchmarks/rebuild_catalog.py ../shared/data
+"""
+
+import csv
+import json
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from sweepfit.configs.model_config import parse_config
+from sweepfit.configs.model_spec import FIGURES
+from sweepfit.configs.models import read_config, with_precision
+
+OUT = Path(__file__).resolve().parents[1] / "configs" / "data"
+
+COLUMNS = {
+    "layers": "num_hidden_layers", "hidden": "hidden_size", "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads", "head_dim": "head_dim", "intermediate": "intermediate_size",
+    "vocab": "vocab_size", "experts": "num_experts", "experts_per_token": "num_experts_per_tok",
+    "expert_intermediate": "moe_intermediate_size", "shared_experts": "n_shared_experts",
+    "sliding_window": "sliding_window",
+}  # fmt: skip
+MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+MLA |= {"model_type": "deepseek_v3", "first_k_dense_replace": 1}
+SIGLIP = {"vision_config": {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}}
+# What shapes.csv says only in its notes, as config.json would say it. The first match in a name applies.
+NOTES = {
+    "gemma-4": {"model_type": "gemma4", "sliding_window_pattern": 6, "global_head_dim": 512}
+    | {"num_global_key_value_heads": 4, "attention_k_eq_v": True, **SIGLIP},
+    "gemma-3": {"model_type": "gemma3", **SIGLIP},
+    "gemma-2": {"model_type": "gemma2"},
+    "gemma-7b": {"model_type": "gemma"},
+    "Kimi-K2.5": MLA | SIGLIP | {"q_lora_rank": 1536},
+    "Kimi-VL": MLA | SIGLIP,
+    "V2-Lite": MLA,
+    "granite": {"tie_word_embeddings": True},
+    "phi-2": {"model_type": "phi"},
+    "Mistral-Small": SIGLIP,
+}
+FORMATS = {"nvfp4": "nvfp4", "mxfp4": "mxfp4", "fp8": "fp8", "awq": "int4", "w4a16": "int4", "w8a8": "int8"}
+# Common desktop models that the measurements name with no shape. These figures are recalled, not checked.
+LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True}
+LLAMA |= {"intermediate_size": 8192, "max_position_embeddings": 131072}
+RECALLED = {
+    "meta-llama/Llama-3.2-1B": LLAMA | {"num_hidden_layers": 16, "hidden_size": 2048, "num_attention_heads": 32},
+    "meta-llama/Llama-3.2-3B": LLAMA | {"num_hidden_layers": 28, "hidden_size": 3072, "num_attention_heads": 24},
+    "zai-org/GLM-4.7-Flash": MLA | {
+        "num_hidden_layers": 47, "hidden_size": 2048, "num_attention_heads": 20, "intermediate_size": 10240,
+        "vocab_size": 154880, "num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 1536,
+        "n_shared_experts": 1, "q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256,
+        "num_nextn_predict_layers": 1, "max_position_embeddings": 202752,
+    },
+}  # fmt: skip
+SAME_SHAPE = {
+    "Qwen/Qwen3-Coder-30B-A3B-Instruct": "Qwen/Qwen3-30B-A3B",
+    "Qwen/Qwen2.5-Coder-7B-Instruct": "Qwen/Qwen2.5-7B-Instruct",
+    "Qwen/Qwen2.5-14B-Instruct": "deepseek-ai/DeepSeek-R1-Distill-Qwen-14B",
+    "Qwen/Qwen2.5-32B-Instruct": "deepseek-ai/DeepSeek-R1-Distill-Qwen-32B",
+    "meta-llama/Llama-2-7b-hf": "llama-7b",
+    "meta-llama/Llama-2-13b-hf": "llama-13b",
+}
+
+FAMILIES = {
+    "volta": "V100", "turing": "T4|2080", "ampere": "A10|A40|A6000|RTX 30", "ada": "L4|RTX 40|Ada",
+    "hopper": "H100|H200|H20", "blackwell": "B200|B300", "blackwell-rtx": "RTX 50|PRO 6000|GB10",
+    "cdna2": "MI250", "cdna3": "MI300|MI325", "cdna4": "MI355", "rdna": "RX |Ryzen|R9700", "gaudi": "Gaudi",
+    "tpu": "TPU", "apple": "M1|M2|M3|M4|M5",
+}  # fmt: skip
+ALSO = {
+    "V100 SXM2 32GB": ["V100"], "A100 SXM 80GB": ["A100"], "A100 SXM 40GB": ["A100"], "H100 SXM": ["H100"],
+    "H200 SXM": ["H200"], "B200 SXM": ["B200"], "B300 SXM": ["B300"], "GH200 96GB": ["GH200"],
+    "RTX PRO 6000 Blackwell Server": ["RTX PRO 6000"], "DGX Spark (GB10)": ["DGX Spark", "GB10", "Spark"],
+    "TPU v5e": ["v5e", "TPU v5 lite"], "TPU v6e": ["v6e", "TPU v6 lite", "Trillium"],
+    "TPU v7x (Ironwood)": ["TPU v7x", "TPU v7", "v7x", "Ironwood"], "M3 Max (40-core)": ["M3 Max"],
+    "M4 Max (40-core)": ["M4 Max"], "M5 Max (40-core)": ["M5 Max"], "MI250X": ["MI250X/MI250"],
+    "Ryzen AI Max+ 395": ["Strix Halo", "Radeon 8060S"], "Radeon AI PRO R9700": ["R9700"],
+}  # fmt: skip
+# Recalled, not checked: name, vendor, GB as sold, GB/s, 16-bit and FP8 TFLOP/s, PCIe, watts.
+MORE_CARDS = [
+    ("A100 PCIe 40GB", "NVIDIA", 40, 1555, 312, "", "4.0 x16", 250),
+    ("L40", "NVIDIA", 45, 864, 181, 362, "4.0 x16", 300),
+    ("RTX 2080 Ti", "NVIDIA", 11, 616, 53.8, "", "3.0 x16", 250),
+    ("RTX 3080 Ti", "NVIDIA", 12, 912, 68.2, "", "4.0 x16", 350),
+    ("RTX A4000", "NVIDIA", 16, 448, 76.7, "", "4.0 x16", 140),
+    ("RTX 4070", "NVIDIA", 12, 504, 58.3, 116.6, "4.0 x16", 200),
+    ("RTX 4070 Ti", "NVIDIA", 12, 504, 80.2, 160.4, "4.0 x16", 285),
+    ("RTX 4070 Ti Super", "NVIDIA", 16, 672, 88.2, 176.4, "4.0 x16", 285),
+    ("RTX 4080", "NVIDIA", 16, 717, 97.5, 195, "4.0 x16", 320),
+    ("RX 7900 XT", "AMD", 20, 800, 103, "", "4.0 x16", 315),
+    ("Radeon AI PRO R9700", "AMD", 32, 640, 191, 383, "5.0 x16", 300),
+    ("M4", "Apple", 32, 120, 4.3, "", "", ""),
+]
+LANE_GB_S = {"3.0": 0.985, "4.0": 1.969, "5.0": 3.938, "6.0": 7.563}
+
+
+def rows(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def models(data):
+    found = {}
+    for path in sorted((data / "models").glob("*.json")):
+        name = path.stem.replace("--", "/")
+        found[name] = read_config(path, name), "its config.json"
+    # This copy of the config has no vision tower, and the model does.
+    scout, quantised = (found[name][0] for name in sorted(found, reverse=True) if "Llama-4-Scout" in name)
+    found[scout.name] = replace(scout, vision_params=quantised.vision_params), "its config.json"
+    for name, config in RECALLED.items():
+        found[name] = parse_config(config, name), "recalled"
+    shapes = rows(data / "models" / "shapes.csv")
+    shapes += [{"model": name, "same_shape_as": base, "note": ""} for name, base in SAME_SHAPE.items()]
+    for row in sorted(shapes, key=lambda row: bool(row["same_shape_as"])):
+        name = row["model"]
+        if base := row["same_shape_as"]:
+            # A relative may have been trained to another length.
+            model = replace(found[base][0], name=name, max_context=8192 if "8192 context" in row["note"] else 0)
+            if "granite-vision" in name:
+                model = replace(model, vision_params=found["google/gemma-3-4b-it"][0].vision_params)
+            source = f"the shape of {base}"
+        else:
+            config = {key: int(row[column]) for column, key in COLUMNS.items() if row[column]}
+            config |= {"model_type": "qwen2_moe" if row["experts"] else "llama"}
+            config |= next((extra for part, extra in NOTES.items() if part in name), {})
+            model, source = parse_config(config, name), row["source"]
+        dtype = next((dtype for word, dtype in FORMATS.items() if word in row["note"]), None)
+        found[name] = with_precision(model, dtype), source
+    for _, (model, source) in sorted(found.items(), key=lambda item: item[0].lower()):
+        yield {key: value for key, value in asdict(model).items() if value != FIGURES[key].default} | {"source": source}
+
+
+def accelerators(data):
+    listed = rows(data / "accelerators.csv")
+    columns = ("name", "vendor", "memory_gb", "bandwidth_gb_s", "tflops_bf16_fp16", "tflops_fp8", "pcie", "tdp_w")
+    blank = dict.fromkeys(listed[0], "") | {"source": "recalled", "from_memory": "all"}
+    listed += [blank | dict(zip(columns, card, strict=True)) for card in MORE_CARDS]
+    # A bare "A100" is the 80 GB card, so the 40 GB ones go last.
+    for row in sorted(listed, key=lambda row: "40GB" in row["name"]):
+        name, sold_as_gb = row["name"], int(row["memory_gb"])
+        family = next(f for f, parts in FAMILIES.items() if any(part in name for part in parts.split("|")))
+        generation, _, lanes = row["pcie"].partition(" x")
+        unified = family == "apple" or "GB10" in name or "Ryzen" in name
+        entry = {
+            "name": name,
+            "vendor": row["vendor"],
+            "family": family,
+            "sold_as_gb": 48 if name == "L40" else sold_as_gb,
+            "memory_gib": round(int(row["memory_mib_driver"] or 1024 * sold_as_gb) / 1024, 2),
+            "bandwidth_gb_s": float(row["bandwidth_gb_s"]),
+            # No figure is published for the M5 Max: the M4 Max's stands in, as a floor.
+            "tflops": float(row["tflops_bf16_fp16"] or 17),
+            **{key: float(row[key] or 0) for key in ("tflops_fp8", "tflops_fp4", "tops_int8", "tdp_w")},
+            "link_gb_s": float(row["interconnect_gb_s_one_way"] or 0),
+            "pcie_gb_s": round(LANE_GB_S[generation] * int(lanes), 1) if lanes else 0,
+            "unified": unified,
+            "reserve_gib": unified * sold_as_gb * (0.1 if "GB10" in name else 0.25),
+            "also": ALSO.get(name),
+            "source": "; ".join(part.partition(" = ")[2] or part for part in row["source"].split("; ")),
+            "recalled": row["from_memory"],
+        }
+        yield {key: value for key, value in entry.items() if value}
+
+
+def prices(data):
+    for row in rows(data / "prices.csv"):
+        yield {
+            "gpu": row["gpu"],
+            "usd_per_gpu_hour": float(row["usd_per_gpu_hour"]),
+            "provider": row["provider"],
+            "as_of": row["as_of"],
+            "source": "/".join(row["url"].split("/")[2:5]),
+            **({"marketplace": True} if "Vast.ai" in row["provider"] else {}),
+        }
+
+
+if __name__ == "__main__":
+    for build in (models, accelerators, prices):
+        lines = ",\n".join(json.dumps(entry) for entry in build(Path(sys.argv[1])))
+        (OUT / f"{build.__name__}.json").write_text(f'{{"format_version": 1, "{build.__name__}": [\n{lines}\n]}}\n')
