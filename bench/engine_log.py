@@ -1,0 +1,93 @@
+"""What vLLM's log says: the settings that it really took, and why it died."""
+
+import re
+from pathlib import Path
+
+from sweepfit.results.schema import Point
+
+LIMIT_BYTES = 4_000_000
+
+NUMBERS = {
+    "kv_cache_tokens": r"KV cache size: ([\d,]+) tokens",
+    "max_model_len": r"\bmax_seq_len=(\d+)",
+    "max_num_seqs": r"\bmax_num_seqs(?:': |=)(\d+)",
+    "max_num_batched_tokens": r"\bmax_num_batched_tokens(?:': |=)(\d+)",
+    "tp": r"\btensor_parallel_size=(\d+)",
+    "pp": r"\bpipeline_parallel_size=(\d+)",
+    "dp": r"\bdata_parallel_size=(\d+)",
+}
+DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+# The first that matches wins.
+CAUSES = {
+    r"sweepfit: cannot run .*": "{0}. Install it, or correct the command",
+    r"Address already in use|port is already allocated": "its port is in use. Stop what holds it, or give another port",
+    r"No space left on device": "the disk is full. Free some, set HF_HOME to a larger one, or use random_weights",
+    r"GatedRepoError|gated repo": "the model is gated. Accept its licence on Hugging Face, and set HF_TOKEN",
+    r"RepositoryNotFoundError|not a valid model identifier|Invalid repository ID|Repo id must": (
+        "the model was not found. Check its name, and set HF_TOKEN if it is private"
+    ),
+    r"error: (?:unrecognized arguments|argument|ambiguous option).*": "vLLM refused a flag ({0}). Correct the flags",
+    r"Free memory on device .* less than": (
+        "something else holds the GPU's memory. Stop it, or lower --gpu-memory-utilization"
+    ),
+    r"larger than the (?:available KV cache|maximum number of tokens that can be stored)": (
+        "the KV cache cannot hold one request of the model's full length. Add --max-model-len to the flags, or raise tp"
+    ),
+    r"OutOfMemoryError|(?:CUDA|HIP)(?: error:)? out of memory|No available memory for the cache blocks": (
+        "it ran out of GPU memory. Raise tp, use weight_dtype fp8, or lower --gpu-memory-utilization or --max-num-seqs"
+    ),
+    r"is greater than the derived max_model_len": "--max-model-len is above the model's own limit. Lower it",
+    r"must be divisible by tensor parallel size": "tp does not divide the model's attention heads. Choose another tp",
+    r"larger than the number of available GPUs": "it needs more GPUs than this machine has. Lower tp",
+    r"Failed to infer device type": "vLLM found no GPU that it can use. Check the driver, and vLLM's build",
+}
+
+
+def read(path: Path) -> str:
+    """The log, or its two ends where it is huge."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(LIMIT_BYTES)
+            file.seek(max(len(head), path.stat().st_size - LIMIT_BYTES))
+            return re.sub(r"\x1b\[[\d;]*m", "", (head + file.read()).decode(errors="replace"))
+    except OSError:
+        return ""
+
+
+def settings(text: str) -> Point:
+    found: Point = {
+        name: int(match[1].replace(",", "")) for name, pattern in NUMBERS.items() if (match := re.search(pattern, text))
+    }
+    config = re.search(r"LLM engine \(v(\S+)\) with config: (.*)", text)
+    if config:
+        values = dict(reversed(re.findall(r"(\w+)=(?:torch\.|LoadFormat\.)?'?([\w.]+)", config[2])))
+        dtype, quantization = DTYPES.get(values.get("dtype", "")), values.get("quantization", "None")
+        kv_dtype = values.get("kv_cache_dtype", "auto")
+        found |= {
+            "engine_version": config[1],
+            "weight_dtype": dtype if quantization == "None" else _quantized(quantization),
+            # A quantized checkpoint may choose its own KV precision under `auto`.
+            "kv_dtype": _quantized(kv_dtype) if kv_dtype != "auto" else dtype if quantization == "None" else None,
+            "random_weights": values.get("load_format", "").lower() == "dummy",
+            "spec_decode": values.get("method") if values.get("speculative_config", "None") != "None" else None,
+        }
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _quantized(method: str) -> str | None:
+    """None for a container such as compressed-tensors, whose name does not give the width."""
+    widths = {"mxfp4": "mxfp4", "fp4": "nvfp4", "fp8": "fp8", "awq": "int4"} | DTYPES
+    return next((dtype for word, dtype in widths.items() if word in method), None)
+
+
+def cause(text: str, status: int | None) -> str:
+    for pattern, explanation in CAUSES.items():
+        if match := re.search(pattern, text):
+            return explanation.format(match[0].removeprefix("sweepfit: ").strip()[:200])
+    if status == 137:
+        return "it was killed, most often for lack of main memory"
+    # A healthy start logs failed imports too, and the last errors only point back to the first real one.
+    errors = [e for e in re.findall(r"\b\w+(?:Error|Exception): .*", text) if not re.search("root cause|ModuleNot", e)]
+    last_words = (errors or text.strip().splitlines() or ["nothing"])[-1].strip()[:300].rstrip(".")
+    return f"it {'stopped generating' if status is None else f'exited with status {status}'}, and said: {last_words}"
