@@ -29,7 +29,7 @@ SIGLIP = {"vision_config": {"hidden_size": 1152, "intermediate_size": 4304, "num
 NOTES = {
     "gemma-4": {"model_type": "gemma4", "sliding_window_pattern": 6, "global_head_dim": 512}
     | {"num_global_key_value_heads": 4, "attention_k_eq_v": True, **SIGLIP},
-    "gemma-3": {"model_type": "gemma3", **SIGLIP},
+    "gemma-3": {"model_type": "gemma3", "rope_scaling": {"rope_type": "linear", "factor": 8}, **SIGLIP},
     "gemma-2": {"model_type": "gemma2"},
     "gemma-7b": {"model_type": "gemma"},
     "Kimi-K2.5": MLA | SIGLIP | {"q_lora_rank": 1536},
@@ -117,6 +117,8 @@ def models(data):
         if base := row["same_shape_as"]:
             # A relative may have been trained to another length.
             model = replace(found[base][0], name=name, max_context=8192 if "8192 context" in row["note"] else 0)
+            if ";" not in row["note"] and any(word in row["note"] for word in FORMATS):
+                model = replace(model, max_context=found[base][0].max_context)
             if "granite-vision" in name:
                 model = replace(model, vision_params=found["google/gemma-3-4b-it"][0].vision_params)
             source = f"the shape of {base}"

@@ -33,18 +33,26 @@ FAMILIES: dict[str, Mapping[str, Any]] = {
 }
 _PLAIN_FAMILIES = re.compile(
     "llama|mistral|ministral3?|mixtral|qwen[23](_5_vl|_vl)?(_moe)?|phi3|phimoe|olmo[23e]?|granite(moe(shared|hybrid)?)?"
-    "|deepseek_v(2|3|32)|kimi_k2|glm4?|glm4v?_moe(_lite)?|glm_moe_dsa|minimax_m2|internlm[23]|exaone4|seed_oss|dots1"
+    "|deepseek_v(2|3|32)|kimi_(k2|linear)|(chat)?glm4?|glm4v?_moe(_lite)?|glm_moe_dsa|minimax_m2|internlm[23]|exaone4"
+    "|seed_oss|dots1"
+)
+# In a family that has not been checked, any other sign of experts, state or a window may mean something else.
+_UNUSUAL = re.compile("expert|moe|mamba|ssm|linear_|conv|state_size|lru|rwkv|window|kv_channels")
+_USUAL = re.compile(
+    "(num_(local_|shared_)?|n_(routed|shared)_)experts|num_experts_per_tok|(moe|shared_expert)_intermediate_size"
+    "|moe_layer_freq|(use_)?sliding_window(_pattern)?|max_window_layers"
 )
 # Settings that change the cache or the weights in a way that the figures have no place for.
 _UNKNOWN_PARTS = re.compile(
     "block_configs|cross_attention_layers|num_kv_shared_layers|hidden_size_per_layer_input|is_encoder_decoder"
-    "|attn_layer_(period|indices)|attn_type_list|linear_attn_config|mamba_d_ssm|(ffn|attn)_config|compress_rat(io|e)s"
+    "|attn_layer_(period|indices)|attn_type_list|mamba_d_ssm|(ffn|attn)_config|compress_rat(io|e)s"
     "|zero_expert_num|moe_latent_size|use_cla|hybrid_layer_pattern|layer_group_size|full_attn_idxs|attention_layers"
 )
 _LAYER_KINDS = {
     "full_attention": "full", "attention": "full", "*": "full", "sliding_attention": "window",
     "chunked_attention": "window", "linear_attention": "state", "mamba": "state", "M": "state",
-    "deepseek_sparse_attention": "full", "mlp": "mlp", "-": "mlp", "moe": "moe", "E": "moe",
+    "deepseek_sparse_attention": "full", "indexed_attention": "full", "mlp": "mlp", "-": "mlp", "moe": "moe",
+    "E": "moe",
 }  # fmt: skip
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "n_embed", "embed_dim")
 _LAYERS = ("num_hidden_layers", "n_layer", "num_layers", "depth")
@@ -67,7 +75,7 @@ def parse_config(config: object, name: str) -> ModelSpec:
         if not isinstance(config, dict):
             raise InputError("it is not a JSON object.")
         return checked_spec(_figures(config) | {"name": name})
-    except (InputError, TypeError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, AttributeError, ValueError, ArithmeticError) as error:
         reason = error if isinstance(error, InputError) else "a setting has the wrong type."
         raise InputError(
             f"cannot describe {name}: {reason} Give its figures instead, such as "
@@ -104,6 +112,7 @@ def _figures(whole_config: dict[str, Any]) -> dict[str, Any]:
         "vocab": vocab,
         "tied_embeddings": tied,
         "max_context": _max_context(config),
+        "rope_positions": _rope_positions(config),
         "experts": experts if per_token < experts else 0,
         "experts_per_token": per_token if per_token < experts else 0,
         "vision_params": _vision_params(_Config(whole_config.get("vision_config") or {})),
@@ -117,18 +126,28 @@ def _refuse_unknown_parts(config: _Config, known: bool) -> None:
     if not known and not re.search("CausalLM|ConditionalGeneration|LMHead|ChatModel|ChatGLM", classes):
         raise InputError(f"{shown(classes)} does not generate text.")
     for key, value in config.items():
-        # In a family that we have not checked, any sign of experts, state or a window may mean something else.
-        unusual = not known and re.search("expert|moe|mamba|ssm|linear_|conv|state_size|lru|rwkv|time_mix|window", key)
-        if value and (_UNKNOWN_PARTS.fullmatch(key) or unusual):
+        unusual = not known and _UNUSUAL.search(key) and not _USUAL.fullmatch(key)
+        uneven = key == "per_layer_config" and not str(config.get("model_type")).startswith("gemma4")
+        if value and (_UNKNOWN_PARTS.fullmatch(key) or unusual or uneven):
             raise InputError(f"sweepfit does not know what {shown(key)} does to this architecture.")
+    activation = config.get("hidden_act") or config.get("activation_function") or "silu"
+    if not known and activation not in ("silu", "swish", "swiglu"):
+        raise InputError(f"sweepfit cannot tell whether its {shown(activation)} MLP has two matrices or three.")
 
 
 def _max_context(config: _Config) -> int:
-    trained = config.size("max_position_embeddings", "n_positions", "seq_length")
+    trained = config.size("max_position_embeddings", "n_positions", "seq_length", "model_max_length")
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if "yarn" in (rope.get("rope_type"), rope.get("type")):
         return max(trained, int(rope.get("original_max_position_embeddings", trained) * (rope.get("factor") or 1)))
     return trained
+
+
+def _rope_positions(config: _Config) -> int:
+    """With linear scaling, vLLM tabulates the factor times the context: half a GiB for Gemma 3."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = rope.get("full_attention") or rope
+    return int(_max_context(config) * rope.get("factor", 1)) if rope.get("rope_type") == "linear" else 0
 
 
 def _layer_kinds(config: _Config) -> list[str]:
@@ -139,6 +158,8 @@ def _layer_kinds(config: _Config) -> list[str]:
             raise InputError(f"sweepfit does not know layers of type {shown(kind)}.")
         return [_LAYER_KINDS[kind] for kind in listed]
     layers = range(whole("num_hidden_layers", config.size(*_LAYERS, default=None), 1, 1000))
+    if linear := config.get("linear_attn_config"):
+        return ["full" if layer + 1 in linear.get("full_attn_layers") else "state" for layer in layers]
     if interval := config.size("full_attention_interval"):
         return ["state" if (layer + 1) % interval else "full" for layer in layers]
     window = config.size("sliding_window", "attention_chunk_size")
@@ -159,11 +180,14 @@ def _attention(config: _Config, kinds: list[str], hidden: int) -> dict[str, int]
     figures = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
     query_sized = 3 if config.get("attn_output_gate") else 2
     in_full = in_window = hidden * head_dim * (query_sized * heads + 2 * kv_heads)
+    of_full = _Config(next(iter((config.get("per_layer_config") or {}).values()), {}))
     if config.get("kv_lora_rank"):
         in_full, figures["head_dim"], figures["kv_latent"] = _latent_attention(config, hidden, heads)
-    elif wide := config.size("global_head_dim"):
+    elif wide := config.size("global_head_dim", default=of_full.size("head_dim")):
         shared = bool(config.get("attention_k_eq_v"))
-        few = config.size("num_global_key_value_heads", default=kv_heads) if shared else kv_heads
+        few = (
+            of_full.size("num_key_value_heads", default=shared * config.size("num_global_key_value_heads")) or kv_heads
+        )
         figures |= {"kv_heads": few, "head_dim": wide, "window_kv_heads": kv_heads, "window_head_dim": head_dim}
         in_full = hidden * wide * (2 * heads + (2 - shared) * few)
     in_state, state_bytes = _state_layer(config, hidden) if state else (0, 0)
@@ -191,6 +215,11 @@ def _latent_attention(config: _Config, hidden: int, heads: int) -> tuple[int, in
 
 def _state_layer(config: _Config, hidden: int) -> tuple[int, int]:
     """A gated delta net's or a Mamba-2 layer's parameters, and the bytes of its state."""
+    delta = _Config(config.get("linear_attn_config") or {})
+    if heads := delta.size("num_heads") or config.size("linear_num_heads"):
+        # Kimi's delta attention: low-rank gates, and a state that is always in 32 bits.
+        size = delta.size("head_dim") or config.size("linear_head_dim", default=None)
+        return (4 * hidden + 2 * size) * heads * size + 2 * hidden * size, heads * size * (4 * size + 18)
     if config.get("linear_num_value_heads"):
         heads, key_dim = config.size("linear_num_value_heads"), config.size("linear_key_head_dim", default=None)
         inner = heads * config.size("linear_value_head_dim", default=None)
@@ -214,11 +243,11 @@ def _mlps(config: _Config, kinds: list[str], hidden: int, family: str) -> tuple[
     dense_layers = kinds.count("mlp") if family == "nemotron_h" else len(kinds) - moe_layers
     if config.get("enable_moe_block"):
         dense_layers = len(kinds)  # Gemma 4 keeps its dense MLP beside the experts
-    names = ("intermediate_size_mlp", "shared_intermediate_size", *_WIDTH)
-    dense = dense_layers and dense_layers * for_width * config.size(*names, default=usual)
+    names = ("intermediate_size_mlp", "shared_intermediate_size")
+    dense = dense_layers and dense_layers * for_width * (config.size(*names) or config.size(*_WIDTH, default=usual))
     if not moe_layers:
         return dense, 0, 0, 0
-    in_use = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_k", "moe_topk")
+    in_use = ("num_experts_per_tok", "experts_per_token", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk")
     per_token = min(experts, config.size(*in_use, default=None))
     width = config.size("moe_intermediate_size", "expert_intermediate_size", *_WIDTH, default=None)
     shared = config.size(

@@ -40,6 +40,7 @@ class ModelSpec:
     vocab: int
     tied_embeddings: bool = False
     max_context: int = 0  # 0 is unknown
+    rope_positions: int = 0  # in the table of rotations, where that is more than max_context
     experts: int = 0
     experts_per_token: int = 0
     window_layers: int = 0  # sliding or chunked attention

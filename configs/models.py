@@ -2,10 +2,12 @@
 
 import json
 import math
+import os
 import re
 from dataclasses import asdict, replace
 from functools import cache, lru_cache
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 from sweepfit.configs.errors import InputError
@@ -149,8 +151,7 @@ def _variant(name: str) -> ModelSpec | None:
 @lru_cache(maxsize=256)
 def _from_hub(name: str) -> ModelSpec | str:
     """The model, or why it could not be fetched."""
-    from threading import Thread
-
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     outcome: list[Path | Exception] = []

@@ -49,13 +49,12 @@ class KvLayout(NamedTuple):
 
 
 class Overheads(NamedTuple):
-    """Fitted on real start-ups: benchmarks/kv_pool.py prints these."""
+    """Fitted on real start-ups: benchmarks/memory.py prints these."""
 
-    base_gib: float = 0.3
-    sampler_bytes: float = 14.5  # for each logit of max_num_seqs sequences
-    forward: float = 1.0  # times the widest layer's tensors for a full batch of tokens
-    vision_gib: float = 2.3  # the image encoder's peak
-    link_gib: float = 1.85  # NCCL's buffers, where ranks share NVLink
+    base_gib: float = 0.11
+    sampler_bytes: float = 16.92  # for each logit of max_num_seqs sequences
+    vision_gib: float = 2.39  # the image encoder's peak, about half of which TP divides
+    link_gib: float = 1.93  # NCCL's buffers, where ranks share NVLink
 
 
 class Budget(NamedTuple):
@@ -149,7 +148,8 @@ def stage_budgets(
     seqs, batch = max_num_seqs or defaults[0], max_num_batched_tokens or defaults[1]
     weights, usable = weight_bytes(model), (gpu.memory_gib - gpu.reserve_gib) * GIB
     in_layers = (weights.dense + _repeated_kv_weights(model, weights, tp)) / tp + weights.experts / max(tp, ep)
-    forward = overheads.forward * forward_bytes(model, batch, tp) + bool(weights.vision) * overheads.vision_gib * GIB
+    rotations = 2 * max(model.max_context, model.rope_positions) * (64 if model.kv_latent else model.head_dim)
+    forward = forward_bytes(model, batch, tp) + bool(weights.vision) * overheads.vision_gib * GIB * (1 + 1 / tp) / 2
     peak = max(forward, overheads.sampler_bytes * seqs * model.vocab)
     unused = usable * (1 - (gpu_memory_utilization or default_memory_utilization(engine_version)))
     if unused < GIB and _release(engine_version) >= (0, 35):
@@ -162,7 +162,7 @@ def stage_budgets(
     budgets = []
     for layers in _stage_layers(model.layers, pp):
         first, last = layers.start == 0, layers.stop == model.layers
-        held = in_layers * len(layers) / model.layers + last * (weights.head + draft_bytes) / tp
+        held = rotations + in_layers * len(layers) / model.layers + last * (weights.head + draft_bytes) / tp
         held += first * (weights.vision + (weights.embedding or (pp > 1) * weights.head)) / tp
         # CUDA graphs have come out of the pool since 0.21.
         graphs = 0.027 * GIB * len(layers) * min(1, seqs / 512) if _release(engine_version) >= (0, 21) else 0

@@ -1,0 +1,48 @@
+"""Speculative decoding: what a draft model or a model's own MTP layers add in memory, and yield in tokens."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from sweepfit.configs.errors import InputError
+from sweepfit.configs.model_spec import ModelSpec
+from sweepfit.predict.memory import weight_bytes
+
+
+class Draft(NamedTuple):
+    model: ModelSpec
+    weights: float  # bytes that it adds
+    tokens: int  # proposed in each step
+    acceptance: float  # the chance that a token is accepted, if those before it were
+
+    @property
+    def tokens_per_step(self) -> float:
+        return sum(self.acceptance**position for position in range(self.tokens + 1))
+
+
+def model_draft(model: ModelSpec, tokens: int, acceptance: float) -> Draft:
+    return Draft(model, weight_bytes(model).total, tokens, acceptance)
+
+
+def mtp_draft(target: ModelSpec, tokens: int, acceptance: float) -> Draft:
+    """Layers like the target's own, with full attention, that share its embeddings and head."""
+    if not target.mtp_layers:
+        raise InputError(
+            f"draft_model cannot be mtp: {target.name} has no MTP layers. Name a small model as the draft.",
+            "draft_model",
+        )
+    share, tables = target.mtp_layers / target.layers, target.embedding_params * (2 - target.tied_embeddings)
+    layers = replace(
+        target,
+        name="MTP",
+        layers=target.mtp_layers,
+        params=round((target.params - tables) * share) + target.embedding_params,
+        active_params=round((target.active_params - tables) * share) + target.embedding_params,
+        attention_params=round(target.attention_params * share),
+        tied_embeddings=True,
+        window_layers=0,
+        state_layers=0,
+        state_bytes=0,
+        vision_params=0,
+    )
+    weights = weight_bytes(layers)
+    return Draft(layers, weights.dense + weights.experts, tokens, acceptance)
