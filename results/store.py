@@ -1,18 +1,21 @@
 """A results folder: `points.parquet`, and a file under `requests/` for each point."""
 
 import fcntl
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweepfit.configs.errors import InputError, SweepfitError
 from sweepfit.configs.files import replacing, write_error
-from sweepfit.results.schema import FORMAT_VERSION, POINTS, Point
+from sweepfit.results.schema import FORMAT_VERSION, POINTS, REQUESTS, Point
 
 POINTS_FILE = "points.parquet"
+# Requests are written and read in groups of about this many chunks, which bounds the memory.
+GROUP_CHUNKS = 100_000
 
 
 def requests_path(folder: Path, point_id: str) -> Path:
@@ -48,6 +51,20 @@ def write_points(folder: Path, points: Sequence[Point]) -> None:
     table = pa.Table.from_pylist([point | {"format_version": FORMAT_VERSION} for point in points], schema=POINTS)
     with replacing(folder / POINTS_FILE) as draft:
         pq.write_table(table, draft, compression="zstd")
+
+
+def write_requests(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    schema = REQUESTS.with_metadata({"format_version": str(FORMAT_VERSION)})
+    options = {"compression": "zstd", "use_dictionary": ["point_id", "outcome", "chunk_tokens.list.element"]}
+    with replacing(path) as draft, pq.ParquetWriter(draft, schema, **options) as writer:
+        group, chunks = [], 0
+        for row in rows:
+            group.append(row)
+            chunks += len(row["chunk_tokens"]) + len(schema)
+            if chunks >= GROUP_CHUNKS:
+                writer.write_table(pa.Table.from_pylist(group, schema))
+                group, chunks = [], 0
+        writer.write_table(pa.Table.from_pylist(group, schema))
 
 
 @contextmanager

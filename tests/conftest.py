@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from vllm_engine import vllm  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -32,3 +33,19 @@ def sweepfit(tmp_path):
         return done
 
     return run
+
+
+@pytest.fixture
+def timed_server():
+    """Starts tests/timed_server.py with the flags given, and returns its URL. `.processes` lists those started."""
+
+    def start(*flags):
+        command = [sys.executable, str(Path(__file__).with_name("timed_server.py")), "--port", "0", *map(str, flags)]
+        start.processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        return start.processes[-1].stdout.readline().split()[-1]
+
+    start.processes = []
+    yield start
+    for process in start.processes:
+        process.kill()
+        process.communicate()

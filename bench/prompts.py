@@ -1,0 +1,160 @@
+"""The requests of a level: their lengths, their prompts and when they are due."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from sweepfit.bench.client import Request
+from sweepfit.bench.stream import Stream
+from sweepfit.configs.scripts import TRACE_BLOCK_TOKENS, Line, trace_rate
+from sweepfit.configs.workload import Level, Workload
+
+# Ordinary tokens in any vocabulary: past the special ones, and short of the smallest in use.
+TOKEN_IDS = (1_000, 10_000)
+# With a space before it, each is one token in the usual vocabularies.
+WORDS = np.array(
+    """time year people way day man thing woman life child world school state family student group country problem hand
+    part place case week company system program question work government number night point home water room mother area
+    money story fact month lot right study book eye job word business issue side kind head house service friend father
+    power hour game line end member law car city name team minute idea body back face level office door health person
+    art war history party result change morning reason research girl moment air teacher force food""".split(),  # noqa: SIM905
+    dtype=object,
+)
+JITTER = 0.1
+LOGNORMAL_SIGMA = 0.6
+BURSTY_SHAPE = 0.25  # gamma gaps that vary twice as widely as Poisson's
+GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a process needs to make a server's requests."""
+
+    url: str
+    fields: dict[str, Any]  # in every body
+    workload: Workload
+    input_tokens: int
+    output_tokens: int
+    token_ids: bool  # or else text
+    limit_tokens: int | None = None
+    template_tokens: int = 0  # what the server adds to a text
+    script: list[Line] = field(default_factory=list)
+
+
+class RequestMaker:
+    """Lengths follow the seed. The tokens follow `nonce` too, so that no run replays another's into a cache."""
+
+    def __init__(self, plan: Plan, level: Level, nonce: int, process: int = 0) -> None:
+        self.plan, self.nonce = plan, nonce
+        self.lengths_rng = np.random.default_rng([plan.workload.seed, level.repeat, process])
+        self.tokens_rng = np.random.default_rng([nonce, 0, process])
+        self.prefix = np.random.default_rng([nonce, 1]).integers(
+            *TOKEN_IDS, round(plan.workload.cache_hit * plan.input_tokens)
+        )
+
+    def make(self, number: int) -> Request:
+        """The level's request of this number: a line of the script, if there is one."""
+        if self.plan.script:
+            return self._scripted(number)
+        input_tokens, output_tokens = self._lengths()
+        return self.generated(input_tokens, output_tokens)
+
+    def make_part_way(self, number: int, share_left: float) -> Request:
+        """A request caught in mid-answer: what it has already said is part of its prompt."""
+        if self.plan.script:
+            request = self._scripted(number, share_left)
+        else:
+            # A long request is likelier to be caught running than a short one.
+            draws = np.array([self._lengths() for _ in range(8)])
+            input_tokens, output_tokens = self.lengths_rng.choice(draws, p=draws[:, 1] / draws[:, 1].sum()).tolist()
+            left = max(1, round(output_tokens * share_left))
+            request = self.generated(input_tokens + output_tokens - left, left)
+        request.part_way = True
+        return request
+
+    def generated(self, input_tokens: int, output_tokens: int, prefix: NDArray[np.int64] | None = None) -> Request:
+        plan = self.plan
+        length = max(1, input_tokens - plan.template_tokens)
+        prefix = (self.prefix if prefix is None else prefix)[:length]
+        ids = np.concatenate([prefix, self.tokens_rng.integers(*TOKEN_IDS, length - len(prefix))])
+        prompt = ids if plan.token_ids else " ".join(WORDS[ids % len(WORDS)].tolist())
+        return self._request(prompt, input_tokens, output_tokens)
+
+    def _lengths(self) -> tuple[int, int]:
+        plan, rng = self.plan, self.lengths_rng
+        input_tokens, output_tokens = float(plan.input_tokens), float(plan.output_tokens)
+        limit = plan.limit_tokens or np.inf
+        if plan.workload.lengths == "jitter":
+            spread = int(min(JITTER * output_tokens, max(0, limit - input_tokens - output_tokens)))
+            output_tokens += int(rng.integers(-spread, spread + 1))
+        elif plan.workload.lengths != "fixed":
+            uniform = plan.workload.lengths == "uniform"
+            scales = (
+                rng.uniform(0.5, 1.5, 2) if uniform else rng.lognormal(-(LOGNORMAL_SIGMA**2) / 2, LOGNORMAL_SIGMA, 2)
+            )
+            input_tokens, output_tokens = scales * (input_tokens, output_tokens)
+            shrink = min(1, (limit - 2) / (input_tokens + output_tokens))
+            input_tokens, output_tokens = input_tokens * shrink, output_tokens * shrink
+        return max(1, round(input_tokens)), max(1, round(output_tokens))
+
+    def _scripted(self, number: int, share_left: float = 1.0) -> Request:
+        plan = self.plan
+        lap, index = divmod(number, len(plan.script))
+        line = plan.script[index]
+        output_tokens = max(1, round((line.output_tokens or plan.output_tokens) * share_left))
+        if line.prompt is None:
+            blocks = [np.random.default_rng([self.nonce, 2, block]) for block in line.blocks]
+            prefix = [rng.integers(*TOKEN_IDS, TRACE_BLOCK_TOKENS) for rng in blocks]
+            return self.generated(line.input_tokens, output_tokens, np.concatenate(prefix) if prefix else None)
+        exact = bool(line.output_tokens or plan.workload.output_tokens)
+        # The salt keeps a prompt that comes round again out of vLLM's prefix cache.
+        salt = {"cache_salt": f"{self.nonce:x}-{lap}"} if "ignore_eos" in plan.fields else {}
+        return self._request(line.prompt, 0, output_tokens, exact, salt)
+
+    def _request(
+        self,
+        prompt: Any,
+        input_tokens: int,
+        output_tokens: int,
+        exact: bool = True,
+        extra: dict[str, str] | None = None,
+    ) -> Request:
+        body = self.plan.fields | {"max_tokens": output_tokens} | (extra or {})
+        if self.plan.workload.endpoint == "completions":
+            body["prompt"] = prompt
+        else:
+            body["messages"] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if not exact:
+            body.pop("ignore_eos", None)
+        return Request(
+            orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY), input_tokens, Stream(output_tokens, exact)
+        )
+
+
+def shares_left(users: int, offset: float) -> list[float]:
+    """How much of its answer each user's first request has to go: evenly spread, and so is any run of the first few."""
+    ranks = np.argsort(np.argsort(np.arange(users) * GOLDEN_RATIO % 1))
+    return list((ranks + offset) / users)
+
+
+def arrivals_s(plan: Plan, level: Level) -> Iterator[float]:
+    """When each request of an open loop is due."""
+    rate = level.request_rate
+    if plan.workload.trace:
+        stretch = trace_rate(plan.script) / rate if rate else 1
+        yield from (line.at_s * stretch for line in plan.script)
+        return
+    assert rate
+    if plan.workload.arrivals == "constant":
+        yield from (number / rate for number in count())
+    rng = np.random.default_rng([plan.workload.seed, level.repeat])
+    shape = BURSTY_SHAPE if plan.workload.arrivals == "bursty" else 1
+    due_s = 0.0
+    while True:
+        yield due_s
+        due_s += rng.gamma(shape, 1 / (shape * rate))

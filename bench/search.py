@@ -1,0 +1,39 @@
+"""Finding the highest load that meets a latency target."""
+
+from collections.abc import Callable, Sequence
+
+from sweepfit.configs.workload import Level
+from sweepfit.results.schema import Point
+
+MEETING_SHARE = 0.95
+GROWING_QUEUE_DRIFT = 0.25
+RESOLUTION = 0.1
+MAX_STEPS = 8
+
+
+def meets_target(point: Point) -> bool:
+    """The point is valid, its queue is not growing, and 95% of its requests were within the targets."""
+    growing = point.get("request_rate") and (point.get("ttft_drift") or 0) > GROWING_QUEUE_DRIFT
+    goodput, req_s = point.get("goodput_req_s"), point.get("req_s")
+    return bool(point["valid"] and goodput and req_s and goodput >= MEETING_SHARE * req_s and not growing)
+
+
+def search(levels: Sequence[Level], measure: Callable[[Level], Point]) -> None:
+    """Climbs `levels` until one misses the target, then halves the step between it and the last that met it."""
+    closed = levels[0].concurrency is not None
+    low, high = 0.0, None
+    for level in sorted({level._replace(repeat=0) for level in levels}, key=_load):
+        if not meets_target(measure(level)):
+            high = _load(level)
+            break
+        low = _load(level)
+    for _ in range(MAX_STEPS):
+        if high is None or high - low <= max(RESOLUTION * low, closed):
+            return
+        middle = (low + high) / 2
+        level = Level(int(middle)) if closed else Level(request_rate=float(f"{middle:.3g}"))
+        low, high = (_load(level), high) if meets_target(measure(level)) else (low, _load(level))
+
+
+def _load(level: Level) -> float:
+    return level.concurrency or level.request_rate or 0.0
