@@ -30,6 +30,10 @@ _NUMBER = {
 Record = tuple[int, list[str]]  # a line number, and the cells that start there
 
 
+class NoHeader(InputError):
+    """No line of the file names a known column."""
+
+
 @dataclass(frozen=True)
 class Row:
     """A row's cells, under their `column_name`s. Each reader gives None for a blank cell or a missing column."""
@@ -99,12 +103,12 @@ def split_table(path: Path, text: str, columns: Collection[str]) -> tuple[list[R
     best, header_line, delimiter = 0, 0, ","
     for candidate in ",;\t|":
         for line, cells in islice(_records(path, text[:1_000_000], candidate, strict=False), MAX_TITLE_ROWS):
-            known = len({column_name(cell) for cell in cells[:MAX_COLUMNS]}.intersection(columns))
+            known = sum(name in columns for name in {column_name(cell[:200]) for cell in cells[:MAX_COLUMNS]})
             if known > best:
                 best, header_line, delimiter = known, line, candidate
     if not best:
         cause = "has no header row" if text.strip() else "is empty"
-        raise InputError(f"{path} {cause}. Give a CSV with columns such as {', '.join(islice(columns, 6))}.")
+        raise NoHeader(f"{path} {cause}. Give a CSV with columns such as {', '.join(islice(columns, 6))}.")
     records = list(islice(_records(path, text, delimiter, first_line=header_line), MAX_ROWS + 2))
     if len(records) > MAX_ROWS + 1 or len(records[0][1]) > MAX_COLUMNS:
         raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns. Split it.")
@@ -124,7 +128,8 @@ def to_rows(path: Path, records: Sequence[Record], delimiter: str) -> list[Row]:
                 f"{path}, line {line}: {len(cells)} cells under {len(names)} headings. "
                 f"Put quotes around a value that holds {delimiter!r}."
             )
-        if cells != header:  # files that were joined repeat it
+        is_note = len(names) > 2 and len(cells[0].split()) > 2 and not any(cells[1:])
+        if cells != header and not is_note:  # files that were joined repeat the header
             padded = zip(names, cells + [""] * len(names), strict=False)
             rows.append(Row(path, line, {name: cell for name, cell in padded if name}, mark))
     if not rows:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from statistics import mean, quantiles, stdev
 
-from sweepfit.results.audit_flags import ERROR, OUTCOME_ADVICE, WARNING, Flag, flag
-from sweepfit.results.schema import FAILURES, LATENCIES, Point
+from sweepfit.results.audit_flags import ERROR, OUTCOME_ADVICE, WARNING, Flag, flag, has_error
+from sweepfit.results.schema import FAILURES, Point
 from sweepfit.results.sweeps import e2e_ms, is_open
+from sweepfit.results.values import SPEEDS
 
 MAX_FAILED_SHARE = 0.01
 MAX_PAUSE_SHARE = 0.10
@@ -19,11 +20,7 @@ MAX_DRIFT = {"throughput_drift": 0.10, "ttft_drift": 0.25}
 BUSY_CORE = 0.9
 MAX_HELD_MS = 300
 ASSUMED_REQUESTS_PER_USER = 10
-
-SPEEDS = (
-    *("output_tok_s", "req_s", "request_tok_s"),
-    *(f"{name}_{stat}_ms" for name in LATENCIES for stat in ("mean", "p50", "p95", "p99")),
-)
+_FAILURES = FAILURES | {"tool_error": "the tool that measured this reported an error"}
 
 
 def failed_share(point: Point) -> float:
@@ -52,11 +49,11 @@ def failures(point: Point) -> Iterator[Flag]:
     if count and total:
         evidence = f"{count:,} of {total:,} requests failed ({share:.1%})"
     words = {"severity": ERROR if round(share, 9) > MAX_FAILED_SHARE else WARNING}
-    seen = [one for one in point.get("outcomes") or () if one and one["outcome"] in FAILURES and one["count"]]
+    seen = [one for one in point.get("outcomes") or () if one["outcome"] in _FAILURES and one["count"]]
     if seen := sorted(seen, key=lambda one: -one["count"]):
         evidence += ": " + ", ".join(f"{one['count']:,} {one['outcome']}" for one in seen)
         evidence += f" (such as: {seen[0]['example'][:200]})" if seen[0].get("example") else ""
-        words["cause"] = "; ".join(FAILURES[one["outcome"]] for one in seen[:3])
+        words["cause"] = "; ".join(_FAILURES[one["outcome"]] for one in seen[:3])
         words["advice"] = OUTCOME_ADVICE.get(seen[0]["outcome"], "read the server's log")
     yield flag("failures", evidence, **words)
 
@@ -113,7 +110,9 @@ def _drain(point: Point) -> float:
 def _sampling_slack(point: Point) -> float:
     if not e2e_ms(point):
         return 1  # only a median, which can be far from the mean
-    if not _windowed(point) or not point.get("e2e_mean_ms"):
+    if not point.get("e2e_mean_ms"):
+        return 0 if _windowed(point) else LITTLE_TOLERANCE  # mean TPOT times mean length is rough where lengths vary
+    if not _windowed(point):
         return 0
     # The requests that fit in a short window are few, and are the quicker ones.
     noise = 1 / math.sqrt(point["e2e_samples"]) if point.get("e2e_samples") else 0
@@ -126,7 +125,8 @@ def overloaded(point: Point) -> Iterator[Flag]:
         return
     noise = 2 / math.sqrt(point.get("num_requests") or offered * (seconds or math.inf))
     # A run's duration includes the wait for its last request.
-    tail = 0 if _windowed(point) else min(0.3, (e2e_ms(point) or 0) / 1000 / (seconds or math.inf))
+    service_s = ((e2e_ms(point) or 0) - (point.get("ttft_mean_ms") or 0)) / 1000
+    tail = 0 if _windowed(point) else min(0.3, max(0, service_s) / (seconds or math.inf))
     if served * (1 + noise) < offered * (0.9 - tail) * (1 - failed_share(point)):
         yield flag("overloaded", f"{served:.3g} req/s were served, of {offered:.3g} offered")
 
@@ -246,8 +246,8 @@ def pauses(point: Point, prompt_ms: float) -> Iterator[Flag]:
 
 
 def point_flags(point: Point, prompt_ms: float) -> list[Flag]:
-    flags = [*nothing_measured(point), *failures(point), *pauses(point, prompt_ms)]
+    frozen = list(pauses(point, prompt_ms))
     # A frozen server also upsets these, which would name the wrong cause.
-    symptoms = () if any(one["code"] == "server_pauses" for one in flags) else (outside_engine, drift)
-    rules = (missing_tokens, littles_law, client, overloaded, *symptoms, server_counters, prompts, few_samples)
-    return flags + [one for rule in rules for one in rule(point)]
+    symptoms = () if has_error(frozen) else (littles_law, outside_engine, drift)
+    rules = (nothing_measured, failures, missing_tokens, client, *symptoms, overloaded, server_counters, prompts)
+    return frozen + [one for rule in (*rules, few_samples) for one in rule(point)]

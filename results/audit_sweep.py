@@ -9,6 +9,7 @@ from sweepfit.results.schema import Point
 from sweepfit.results.sweeps import FLAT, describe_load, growth, is_open, levels, load_of, throughput_column
 
 MAX_GAIN_OVER_USERS = 1.2
+MIN_SHARE_OF_FORCED_LENGTH = 0.97
 COLLAPSE_SHARE_OF_PEAK = 0.85
 RECOVERY_GAIN = 1.25
 E2E_FALL = 0.85
@@ -35,6 +36,19 @@ def _at(point: Point, column: str) -> str:
 def _proven(point: Point) -> bool:
     """Our own client checked every request."""
     return bool(point.get("client_version") and point.get("outcomes")) and not point.get("failed")
+
+
+def shrinking_outputs(sweep: Sequence[Point]) -> Iterator[Finding]:
+    """Where the lowest levels have outputs of exactly one length, that length was forced at every level."""
+    steps = levels(sweep, "output_tokens")
+    lengths = {point["output_tokens"] for level in steps[:2] for point in level}
+    if len(lengths) == 1 and (forced := lengths.pop()) % 1 == 0:
+        for point in (point for level in steps[2:] for point in level):
+            if point["output_tokens"] < MIN_SHARE_OF_FORCED_LENGTH * forced:
+                evidence = (
+                    f"outputs average {point['output_tokens']:,.0f} tokens, and were {forced:,.0f} at lower loads"
+                )
+                yield point, flag("missing_tokens", evidence)
 
 
 def superlinear(sweep: Sequence[Point]) -> Iterator[Finding]:
@@ -106,5 +120,5 @@ def repeats_disagree(sweep: Sequence[Point]) -> Iterator[Finding]:
             yield from ((point, flag("repeats_disagree", evidence)) for point in level)
 
 
-# In this order: the later rules leave out what the first has shown to be wrong.
-SWEEP_RULES = (superlinear, collapse, recovery, latency_falls, repeats_disagree)
+# In this order: the later rules leave out what the first two have shown to be wrong.
+SWEEP_RULES = (shrinking_outputs, superlinear, collapse, recovery, latency_falls, repeats_disagree)

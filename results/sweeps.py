@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from statistics import median
 from typing import Any
@@ -49,6 +49,8 @@ def describe_load(point: Point) -> str:
 def e2e_ms(point: Point) -> float | None:
     """Mean E2E, as measured or else from TTFT and TPOT."""
     ttft, tpot, tokens = (point.get(name) for name in ("ttft_mean_ms", "tpot_mean_ms", "output_tokens"))
+    # TPOT is a mean over requests, in which short outputs weigh too much. The mean gap has no such bias.
+    tpot = tpot and min(tpot, point.get("itl_mean_ms") or tpot)
     return point.get("e2e_mean_ms") or (ttft + tpot * (tokens - 1) if ttft and tpot and tokens else None)
 
 
@@ -74,9 +76,15 @@ def growth(load_ratio: float, throughput_ratio: float) -> float:
 def name_sweeps(points: list[Point]) -> list[Point]:
     """Gives a `sweep_id` to the points that came without one."""
     unnamed = (point for point in points if (point.get("sweep_id") or FOUND).startswith(FOUND))
-    for alike in group(unnamed, _setup):
+    sizes = Counter(point.get("origin") for point in points)
+
+    def file_apart(point: Point) -> object:
+        """Two files of several points each, that do not even name their model, need not be of one server."""
+        return None if point.get("model") or sizes[point.get("origin")] == 1 else point.get("origin")
+
+    for alike in group(unnamed, lambda point: (_setup(point), file_apart(point))):
         for same_input in _by_length(alike, "input_tokens"):
-            for same_lengths in _by_length(same_input, "output_tokens"):
+            for same_lengths in _rejoined(_by_length(same_input, "output_tokens")):
                 for sweep in _by_own_columns(same_lengths):
                     first = min(sweep, key=lambda point: (load_of(point), point["point_id"]))
                     digest = hashlib.sha256(repr((_setup(first), first["point_id"])).encode()).hexdigest()
@@ -86,7 +94,10 @@ def name_sweeps(points: list[Point]) -> list[Point]:
 
 
 def _setup(point: Point) -> tuple[Any, ...]:
-    return (*(point.get(name) or None for name in (*DEPLOYMENT, *WORKLOAD, "source", "workload")), is_open(point))
+    return (
+        *(point.get(name) or None for name in (*DEPLOYMENT, *WORKLOAD, "source", "workload")),
+        is_open(point),
+    )
 
 
 def _by_length(points: list[Point], column: str) -> list[list[Point]]:
@@ -98,15 +109,31 @@ def _by_length(points: list[Point], column: str) -> list[list[Point]]:
     return clusters
 
 
+def _rejoined(clusters: list[list[Point]]) -> list[list[Point]]:
+    """A level that dropped work stays in its sweep: its shorter outputs have a length that nobody asks for."""
+    *shorter, longest = clusters
+    top, kept = max(map(load_of, longest)), []
+    for cluster in shorter:
+        lengths = [point.get("output_tokens") or 0 for point in cluster]
+        if (
+            top
+            and min(map(load_of, cluster)) > top
+            and all(length % 10 and length % 8 and length > 8 for length in lengths)
+        ):
+            longest += cluster
+        else:
+            kept.append(cluster)
+    return [*kept, longest]
+
+
 def _by_own_columns(points: list[Point]) -> list[list[Point]]:
     """Where loads recur, a column of the user's own, such as `variant`, may tell the sweeps apart."""
-    if len(group(points, load_of)) < len(points):
-        for name in sorted(points[0].keys() - {*POINTS.names, "suspect", "shape"}):
-            parts = group(points, lambda point: str(point.get(name)))  # noqa: B023
-            if 1 < len(parts) <= len(points) / 2 and all(point.get(name) is not None for point in points):
-                split = [sweep for part in parts for sweep in _by_own_columns(part)]
-                if sum(len(group(part, load_of)) for part in parts) > len(group(points, load_of)):
-                    return split
+    loads = len(group(points, load_of))
+    for name in sorted(points[0].keys() - {*POINTS.names, "suspect"}):
+        parts = group(points, lambda point: str(point.get(name)))  # noqa: B023
+        is_label = len(parts) <= len(points) / 2 and all(point.get(name) is not None for point in points)
+        if is_label and sum(len(group(part, load_of)) for part in parts) > loads:
+            return [sweep for part in parts for sweep in _by_own_columns(part)]
     return [points]
 
 

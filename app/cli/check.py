@@ -10,8 +10,10 @@ def command(
     tp: labels.Tp = None,
     weight_dtype: labels.WeightDtype = None,
     concurrency: labels.Concurrency = None,
+    rate: labels.Rate = None,
     input_tokens: labels.InputTokens = None,
     output_tokens: labels.OutputTokens = None,
+    time_unit: labels.TimeUnit = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Audit results, ours or another tool's. Exits 3 if a point is invalid."""
@@ -24,8 +26,10 @@ def command(
         tp=tp,
         weight_dtype=weight_dtype,
         concurrency=concurrency,
+        rate=rate,
         input_tokens=input_tokens,
         output_tokens=output_tokens,
+        time_unit=time_unit,
     )
     print_points(points, format)
     exit_if_invalid(points)

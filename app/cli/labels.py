@@ -13,3 +13,5 @@ WeightDtype = Annotated[str | None, typer.Option(help="The weights' precision, s
 Concurrency = Annotated[int | None, typer.Option(help="The number of users, where a file lacks it.")]
 InputTokens = Annotated[int | None, typer.Option(help="The prompt length, where a file lacks it.")]
 OutputTokens = Annotated[int | None, typer.Option(help="The output length that was asked for: finds cut responses.")]
+Rate = Annotated[float | None, typer.Option(help="Requests a second, where a file lacks its load; inf: all at once.")]
+TimeUnit = Annotated[str | None, typer.Option(metavar="s|ms", help="The unit of a CSV's latencies, if it has none.")]

@@ -1,28 +1,39 @@
 """`sweepfit check`: audit results, ours or another tool's."""
 
-from collections.abc import Iterable
-from pathlib import Path
-
 from sweepfit.results.audit import audit
-from sweepfit.results.load import load_points
+from sweepfit.results.load import Paths, load_points
 from sweepfit.results.schema import Point
 from sweepfit.results.sweeps import load_of, summary, sweeps
+from sweepfit.results.values import whole
 
 
 def check(
-    paths: str | Path | Iterable[str | Path],
+    paths: Paths,
     *,
     model: str | None = None,
     gpu: str | None = None,
     tp: int | None = None,
     weight_dtype: str | None = None,
     concurrency: int | None = None,
+    rate: float | None = None,
     input_tokens: int | None = None,
     output_tokens: int | None = None,
+    time_unit: str | None = None,
 ) -> list[Point]:
     """The audited points. The other arguments fill in what a file does not say. Nothing is written."""
-    labels = {"model": model, "gpu": gpu, "tp": tp, "weight_dtype": weight_dtype, "concurrency": concurrency}
-    points = audit(load_points(paths, **labels, input_tokens=input_tokens, output_tokens=output_tokens))
+    loaded = load_points(
+        paths,
+        model=model,
+        gpu=gpu,
+        tp=tp,
+        weight_dtype=weight_dtype,
+        concurrency=concurrency,
+        request_rate=rate,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        time_unit=time_unit,
+    )
+    points = whole(audit(loaded))
     for sweep in sweeps(points):
         about = summary(sweep)
         for point in sweep:

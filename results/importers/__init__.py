@@ -1,1 +1,77 @@
-"""Readers of other tools' result files."""
+"""Other tools' result files: one module to a format, and here the choice between them."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sweepfit.configs.errors import InputError
+from sweepfit.configs.files import read_text
+from sweepfit.results.importers import (
+    aiperf,
+    gpu_conc,
+    guidellm,
+    inference_perf,
+    inferencemax,
+    llama_bench,
+    llmperf,
+    table,
+    vllm_console,
+    vllm_json,
+)
+from sweepfit.results.importers.fields import MAX_MB, UnknownFormat, read_records
+from sweepfit.results.schema import Point
+
+# A reader of JSON, by the keys that its records have.
+_BY_KEYS: dict[tuple[str, ...], Callable[[Path, list[Any]], list[Point]]] = {
+    ("completed", "request_throughput"): vllm_json.read,
+    ("benchmarks",): guidellm.read_json,
+    ("request_latency", "request_throughput"): aiperf.read_json,
+    ("error_summary", "input_config"): aiperf.read_json,
+    ("metadata", "metrics"): aiperf.read_requests,
+    ("successes", "failures"): inference_perf.read_summary,
+    ("start_time", "request", "info"): inference_perf.read_requests,
+    ("num_concurrent_requests",): llmperf.read_json,
+    ("n_prompt", "avg_ts"): llama_bench.read_json,
+    ("conc", "output_tput_per_gpu"): inferencemax.read,
+    ("test_info", "results"): gpu_conc.read,
+    ("point_id", "sweep_id"): lambda path, records: records,  # our own --format json
+}
+# A reader of text, by what the text holds.
+_BY_MARK: dict[str, Callable[[Path, str], list[Point]]] = {
+    "Serving Benchmark Result": vllm_console.read,
+    "Benchmarks Stats:": guidellm.read_console,
+    "Request Latency (": aiperf.read_csv,
+    "first-time-to-token": llmperf.read_csv,
+    "avg_ts": llama_bench.read_csv,
+    " t/s |": llama_bench.read_markdown,
+}
+
+
+def read_file(path: Path, time_unit: str | None = None) -> list[Point]:
+    """The file's points, unchecked. One may have `requests`, for `proof.recount`."""
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".zip", ".gz"):
+        raise UnknownFormat(f"{path} is a workbook or an archive. Save it as CSV, or unpack it.")
+    text = read_text(path, MAX_MB)
+    try:
+        return _reader(path, text, time_unit)()
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        detail = f"it has no {error}" if isinstance(error, KeyError) else "a value is missing or of the wrong kind"
+        raise InputError(f"cannot import {path}: {detail}. Give the whole file, as its tool wrote it.") from error
+
+
+def _reader(path: Path, text: str, time_unit: str | None) -> Callable[[], list[Point]]:
+    try:
+        records = read_records(text)
+    except json.JSONDecodeError as error:
+        if path.suffix.lower() in (".json", ".jsonl") and "Serving Benchmark Result" not in text:
+            raise InputError(f"{path}, line {error.lineno}: the JSON is cut short or broken. Copy it again.") from error
+        by_mark = next((read for mark, read in _BY_MARK.items() if mark in text), None)
+        return partial(by_mark, path, text) if by_mark else partial(table.read, path, text, time_unit)
+    for keys, read in _BY_KEYS.items():
+        if records and isinstance(records[0], dict) and records[0].keys() >= set(keys):
+            return partial(read, path, records)
+    raise UnknownFormat(f"{path} is not the JSON of a benchmark tool that sweepfit knows. Save its figures as a CSV.")

@@ -1,0 +1,107 @@
+"""AIPerf and genai-perf: the summary as JSON or CSV, and AIPerf's line for each request."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from sweepfit.configs.tables import column_name, split_table, to_rows
+from sweepfit.results.importers.fields import MS_PER, find, latency, records_beside
+from sweepfit.results.importers.proof import Request, summarize
+from sweepfit.results.schema import Point
+
+# Their "inter-token latency" is a request's mean gap, which is our TPOT.
+_LATENCIES = {
+    "ttft": "time_to_first_token",
+    "tpot": "inter_token_latency",
+    "itl": "inter_chunk_latency",
+    "e2e": "request_latency",
+}
+_MEANS = {
+    "req_s": "request_throughput",
+    "output_tok_s": "output_token_throughput",
+    "input_tokens": "input_sequence_length",
+    "output_tokens": "output_sequence_length",
+    "duration_s": "benchmark_duration",
+    "succeeded": "request_count",
+    "mean_in_flight": "effective_concurrency",
+}
+_SUMMARY = "_aiperf.json"
+
+
+def read_json(path: Path, records: list[Any]) -> list[Point]:
+    lines = records_beside(path, path.name.removesuffix(_SUMMARY) + ".jsonl") if path.name.endswith(_SUMMARY) else []
+    return [_point(summary, _measured(lines)) for summary in records]
+
+
+def _point(summary: dict[str, Any], lines: Sequence[Any] = ()) -> Point:
+    def average(metric: str) -> Any:
+        return (summary.get(metric) or {}).get("avg")
+
+    point: Point = {"source": "aiperf"} | {ours: average(theirs) for ours, theirs in _MEANS.items()}
+    for ours, theirs in _LATENCIES.items():
+        if values := summary.get(theirs):
+            point |= latency(ours, values, unit=values["unit"])
+    config = summary.get("input_config") or {}
+    forced = str(find(config, "ignore_eos")).lower() == "true" or "'ignore_eos', True" in str(config)
+    if (done := point["succeeded"]) is not None or "error_summary" in summary:
+        failed = average("error_request_count") or sum(one["count"] for one in summary.get("error_summary") or ())
+        point |= {"succeeded": done or 0, "failed": failed, "num_requests": (done or 0) + failed}
+    if lines:
+        point["requests"] = [_request(line, forced) for line in lines]
+    elif forced and (wrong := average("osl_mismatch_count")):
+        point |= {"succeeded": done - wrong, "failed": failed + wrong, "note": "failed includes wrong output lengths"}
+    model = find(config, "model_names", "model") or find(config.get("models"), "name")
+    point["model"] = model[0] if isinstance(model, list) else model
+    phases = [phase for phase in config.get("phases") or () if phase.get("kind") != "warmup"] or config
+    if rate := find(phases, "request_rate", "rate"):
+        return point | {"load_mode": "open", "request_rate": rate}
+    users = find(phases, "concurrency")
+    return point | {"load_mode": users and "closed", "concurrency": users}
+
+
+def _measured(lines: Sequence[Any]) -> list[Any]:
+    return [line for line in lines if line["metadata"].get("benchmark_phase") != "warmup"]
+
+
+def _value(line: dict[str, Any], metric: str) -> Any:
+    found = line["metrics"].get(metric)
+    return found and found["value"] * MS_PER.get(found["unit"], 1)
+
+
+def _request(line: dict[str, Any], forced: bool | None) -> Request:
+    tokens, off_percent = _value(line, "output_sequence_length") or 0, _value(line, "osl_mismatch_diff_pct")
+    asked = round(tokens / (1 + off_percent / 100)) if tokens and off_percent else None
+    return Request(tokens, 0 if forced is False else asked, line.get("error") and str(line["error"]))
+
+
+def read_requests(path: Path, records: list[Any]) -> list[Point]:
+    lines = _measured(records)
+    if summary := records_beside(path, path.stem + _SUMMARY):
+        return [_point(summary[0], lines)]
+    spans = [(line["metadata"]["request_start_ns"] / 1e9, line["metadata"]["request_end_ns"] / 1e9) for line in lines]
+    good = [line for line in lines if not line.get("error")]
+    point = summarize([_request(line, None) for line in lines], spans) | {"source": "aiperf"}
+    for ours, theirs in {
+        "input_tokens": _MEANS["input_tokens"],
+        **{f"{name}_mean_ms": _LATENCIES[name] for name in ("ttft", "tpot", "e2e")},
+    }.items():
+        values = [value for line in good if (value := _value(line, theirs))]
+        point[ours] = mean(values) if values else None
+    return [point]
+
+
+def read_csv(path: Path, text: str) -> list[Point]:
+    """A table of statistics, and below it one of single values."""
+    records, delimiter = split_table(path, text, ("metric", "avg", "p99"))
+    summary = {}
+    for row in to_rows(path, [(line, cells[: len(records[0][1])]) for line, cells in records], delimiter):
+        name, _, unit = row.cells["metric"].partition(" (")
+        if column_name(name) in (*_LATENCIES.values(), *_MEANS.values(), "error_request_count"):
+            row = replace(row, decimal_mark=row.decimal_mark or ".")
+            values = {stat: row.number(stat) for stat in ("avg", "p50", "p95", "p99")}
+            summary[column_name(name)] = values | {"unit": unit.rstrip(")")}
+    if "request_throughput" not in summary:
+        raise KeyError("Request Throughput")
+    return [_point(summary)]

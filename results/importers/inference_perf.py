@@ -1,0 +1,100 @@
+"""inference-perf's reports, in seconds: a summary or a stage, and the record of each request."""
+
+import json
+import re
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from sweepfit.configs.documents import Document
+from sweepfit.results.importers.fields import find, latency, records_beside
+from sweepfit.results.importers.proof import Request, summarize
+from sweepfit.results.schema import Point
+
+_LATENCIES = {
+    "ttft": "time_to_first_token",
+    "tpot": "time_per_output_token",
+    "itl": "inter_token_latency",
+    "e2e": "request_latency",
+}
+_SUMMARY, _REQUESTS = "summary_lifecycle_metrics.json", "per_request_lifecycle_metrics.json"
+
+
+def read_summary(path: Path, records: list[Any]) -> list[Point]:
+    report = records[0]
+    good, failed = report["successes"], report["failures"]["count"]
+    rates, times = good.get("throughput") or {}, good.get("latency") or {}
+    point: Point = _setup(path) | {
+        "num_requests": good["count"] + failed,
+        "succeeded": good["count"],
+        "failed": failed,
+        "duration_s": report.get("benchmark_time_seconds"),
+        "req_s": rates.get("requests_per_sec"),
+        "output_tok_s": rates.get("output_tokens_per_sec"),
+        "input_tokens": find(find(good, "prompt_tokens", "prompt_len"), "mean"),
+        "output_tokens": find(find(good, "output_tokens", "output_len"), "mean"),
+    }
+    for ours, theirs in _LATENCIES.items():
+        point |= latency(ours, times.get(theirs), unit="s")
+    if rate := report.get("load_summary", {}).get("requested_rate"):
+        point = {"load_mode": "open", "request_rate": rate} | point
+    # The requests are those of all stages, in the order in which they were sent.
+    requests = sorted(records_beside(path, _REQUESTS), key=lambda request: request["start_time"])
+    stage, first = _stage(path), 0
+    for earlier in range(stage or 0):
+        reports = records_beside(path, f"stage_{earlier}_lifecycle_metrics.json")
+        first += reports[0]["successes"]["count"] + reports[0]["failures"]["count"] if reports else len(requests)
+    return [point | {"requests": [_request(request) for request in requests[first : first + point["num_requests"]]]}]
+
+
+def read_requests(path: Path, records: list[Any]) -> list[Point]:
+    if path.name == _REQUESTS and (summary := records_beside(path, _SUMMARY)):
+        return read_summary(path.with_name(_SUMMARY), summary)
+    point = _setup(path) | summarize(list(map(_request, records)), [(r["start_time"], r["end_time"]) for r in records])
+    streams = [(r, times) for r in records if not r.get("error") and (times := find(r["info"], "output_token_times"))]
+    if streams:
+        gaps = [(times[-1] - times[0]) / (len(times) - 1) for _, times in streams if len(times) > 1]
+        point |= {
+            "input_tokens": mean(find(request["info"], "input_tokens") for request, _ in streams),
+            "ttft_mean_ms": 1000 * mean(times[0] - request["start_time"] for request, times in streams),
+            "tpot_mean_ms": 1000 * mean(gaps) if gaps else None,
+            "e2e_mean_ms": 1000 * mean(request["end_time"] - request["start_time"] for request, _ in streams),
+        }
+    return [point | {"model": point["model"] or json.loads(records[0]["request"]).get("model")}]
+
+
+def _stage(path: Path) -> int | None:
+    found = re.match(r"stage_(\d{1,3})_", path.name)
+    return int(found[1]) if found else None
+
+
+def _setup(path: Path) -> Point:
+    """The model and the load, which only the run's config.yaml records."""
+    file = path.with_name("config.yaml")
+    config = Document(file).data if file.is_file() else {}
+    point = {
+        "source": "inference-perf",
+        "model": find(config, "model_name"),
+        "engine": find(find(config, "server"), "type"),
+    }
+    stages, index = find(config, "stages") or [], _stage(path)
+    stage = stages[index or 0] if len(stages) == 1 or (index is not None and index < len(stages)) else {}
+    if users := stage.get("concurrency_level"):
+        return point | {"load_mode": "closed", "concurrency": users, "request_rate": None}
+    return point | ({"load_mode": "open", "request_rate": stage["rate"]} if stage.get("rate") else {})
+
+
+def _request(record: dict[str, Any]) -> Request:
+    body, response = json.loads(record["request"]), record.get("response")
+    outcome = None
+    if body.get("stream") and isinstance(response, str) and "data:" in response:
+        reasons = re.findall(r'"finish_reason": ?"(\w+)"', response)
+        if re.search(r'^data: ?\{ ?"error"', response, re.MULTILINE):
+            outcome = "error_event"
+        elif not reasons or "[DONE]" not in response:
+            outcome = "cut"
+        elif reasons[-1] in ("abort", "error"):
+            outcome = "aborted"
+    tokens = find(record["info"], "completion_tokens") or find(record["info"], "output_tokens") or 0
+    asked = find(body, "max_tokens", "max_completion_tokens") if body.get("ignore_eos") else 0
+    return Request(tokens, asked, record.get("error") and str(record["error"]), outcome)
