@@ -155,6 +155,7 @@ def accelerators(data):
             "tflops": float(row["tflops_bf16_fp16"] or 17),
             **{key: float(row[key] or 0) for key in ("tflops_fp8", "tflops_fp4", "tops_int8", "tdp_w")},
             "link_gb_s": float(row["interconnect_gb_s_one_way"] or 0),
+            "node_gpus": 1 if unified or "GH200" in name else 2 if "NVL" in name else None,
             "pcie_gb_s": round(LANE_GB_S[generation] * int(lanes), 1) if lanes else 0,
             "unified": unified,
             "reserve_gib": unified * sold_as_gb * (0.1 if "GB10" in name else 0.25),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sweepfit.configs.errors import InputError
-from sweepfit.configs.values import GB, GIB, Description, boolean, number, shown, split_edits, suggestions
+from sweepfit.configs.values import GB, GIB, Description, boolean, number, shown, split_edits, suggestions, whole
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Accelerator:
     tflops_fp4: float = 0.0
     tops_int8: float = 0.0
     link_gb_s: float = 0.0  # NVLink and its like; 0 where cards talk over PCIe
+    node_gpus: int = 8  # the most that one machine joins by that link
     pcie_gb_s: float = 31.5
     tdp_w: float = 0.0  # 0 is unknown
     reserve_gib: float = 0.46  # what the driver or the system keeps from a model
@@ -72,7 +73,7 @@ def _catalog() -> list[tuple[Accelerator, int, set[str]]]:
 
 def _key(name: str) -> tuple[str, int | None]:
     """What tells a device from others in its name, and the memory size if the name has one."""
-    words = re.sub(r"[^a-z0-9]+", " ", name.lower())
+    words = re.sub(r"[^a-z0-9]+", " ", name.lower()).replace("gh200 480gb", "gh200")  # that size is its CPU's
     size = re.search(_SIZE, words)
     return re.sub(_NOISE, "", re.sub(_SIZE, "", words)).replace(" ", ""), int(size[1]) if size else None
 
@@ -126,6 +127,8 @@ def _edited(base: Accelerator | None, edits: dict[str, Any]) -> Accelerator:
 def _checked(key: str, value: object) -> Any:
     if key in ("name", "vendor", "family"):
         return str(value)[:100]
+    if key == "node_gpus":
+        return whole(key, value, 1, 128)
     if key == "unified":
         return boolean(key, value)
     return number(key, value, 0.01 if key in (*_NEEDED, "memory_gb") else 0, 1e6)

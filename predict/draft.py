@@ -3,9 +3,12 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.errors import InputError
 from sweepfit.configs.model_spec import ModelSpec
 from sweepfit.predict.memory import weight_bytes
+
+LAYER_S = 25e-6  # to launch one layer's kernels: most of a small draft's time
 
 
 class Draft(NamedTuple):
@@ -17,6 +20,16 @@ class Draft(NamedTuple):
     @property
     def tokens_per_step(self) -> float:
         return sum(self.acceptance**position for position in range(self.tokens + 1))
+
+    def cost(self, target: ModelSpec, gpu: Accelerator, tp: int) -> float:
+        """One pass of the draft, as a share of one of the target."""
+
+        def seconds(model: ModelSpec) -> float:
+            weights = weight_bytes(model)
+            read = weights.dense + weights.head + weights.experts * model.experts_per_token / (model.experts or 1)
+            return read / tp / (gpu.bandwidth_gb_s * 1e9) + model.layers * LAYER_S
+
+        return min(1, seconds(self.model) / seconds(target))
 
 
 def model_draft(model: ModelSpec, tokens: int, acceptance: float) -> Draft:
