@@ -117,7 +117,7 @@ def _learn(plan: Plan, row: dict[str, Any]) -> Preflight:
     if not plan.token_ids and not plan.workload.prompts and 0 < added < MAX_TEMPLATE_TOKENS:
         plan = replace(plan, template_tokens=added)
     tpot_s = (row["last_token_s"] - row["first_token_s"]) / max(1, row["output_tokens"] - 1)
-    return Preflight(plan, row["first_token_s"], tpot_s, row["input_tokens"] or row["asked_input_tokens"] or 1)
+    return Preflight(plan, row["first_token_s"], tpot_s, row["asked_input_tokens"] or row["input_tokens"] or 1)
 
 
 def _explain(server: Server, row: dict[str, Any]) -> SweepfitError:

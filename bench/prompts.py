@@ -70,8 +70,8 @@ class RequestMaker:
             request = self._scripted(number, share_left)
         else:
             # A long request is likelier to be caught running than a short one.
-            draws = np.array([self._lengths() for _ in range(8)])
-            input_tokens, output_tokens = self.lengths_rng.choice(draws, p=draws[:, 1] / draws[:, 1].sum()).tolist()
+            draws = [self._lengths() for _ in range(1 if self.plan.workload.lengths in ("fixed", "jitter") else 16)]
+            input_tokens, output_tokens = max(draws, key=lambda draw: draw[1] / self.lengths_rng.exponential())
             left = max(1, round(output_tokens * share_left))
             request = self.generated(input_tokens + output_tokens - left, left)
         request.part_way = True

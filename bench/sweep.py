@@ -134,8 +134,9 @@ class Sweep:
         finally:
             gpus.stop()
         point |= {"warmup_s": window.start_s, "duration_s": window.end_s - window.start_s}
-        figures, evidence = summarize(path, point, self.workload, self.prompt_token_s), run.evidence(window)
-        point |= evidence | {name: value for name, value in figures.items() if value is not None}
+        point |= (evidence := run.evidence(window))
+        figures = summarize(path, point, self.workload, self.prompt_token_s)
+        point |= {name: value for name, value in figures.items() if value is not None}
         point["client_lag_ms"] = max(figures["client_lag_ms"], evidence["client_lag_ms"])
         point["input_tokens"] = point["input_tokens"] or point.get("input_tokens_measured")
         point |= gpus.summary(run.epoch_s + window.start_s, run.epoch_s + window.end_s)

@@ -49,7 +49,7 @@ class Window:
                 self.close(now_s)
 
     def close(self, now_s: float) -> None:
-        if self.start_s >= now_s:  # it never opened: keep all that was seen as evidence
+        if self.start_s >= now_s or self.server_died:  # all that was seen is evidence, the first failures most of all
             self.start_s = 0.0
         self.end_s = now_s
 

@@ -18,6 +18,15 @@ Mask = NDArray[np.bool_]
 CHUNK_COLUMNS = ["chunk_times_s", "chunk_tokens"]
 FEWEST_WHOLE_REQUESTS = 3
 ENOUGH_WHOLE_REQUESTS = 20
+NARROWEST_HALF_WIDTH = 0.005  # a short window does not see every length of context
+SETTLED_AFTER_LIFETIMES = 10
+# The worst errors in benchmarks/short_levels_simulated.py, rounded up.
+FULL_CACHE_WIDENING = {
+    "output_tok_s_lo": 0.97,
+    "output_tok_s_hi": 1.03,
+    "tpot_mean_ms_hi": 1.15,
+    "ttft_mean_ms_lo": 0.7,
+}
 # A pause is a silence of the whole server longer than all three of these.
 SHORTEST_PAUSE_S = 0.4
 PAUSE_OVER_USUAL_GAP = 5
@@ -63,6 +72,7 @@ def summarize(path: Path, point: Point, workload: Workload, prompt_token_s: floa
     output_tokens = point.get("output_tokens") or _mean(rows.column("output_tokens")[rows.ok & ~rows.part_way])
     figures |= {"output_tokens": output_tokens} | _speed(rows, chunks, output_tokens)
     figures |= _waits(rows, figures, point.get("concurrency"))
+    _widen_for_a_full_cache(figures, point)
     figures["goodput_req_s"] = _goodput(rows, chunks, figures, workload)
     return figures | _pauses(rows, chunks, prompt_token_s)
 
@@ -80,7 +90,17 @@ def _with_interval(name: str, mean: float | None, series: Floats) -> Point:
     half_width = intervals.relative_half_width(series)
     if mean is None or half_width is None:
         return {name: mean}
+    half_width = max(half_width, NARROWEST_HALF_WIDTH)
     return {name: mean, f"{name}_lo": mean * max(0.0, 1 - half_width), f"{name}_hi": mean * (1 + half_width)}
+
+
+def _widen_for_a_full_cache(figures: Point, point: Point) -> None:
+    """Preemptions build up over many requests' lifetimes, which no noise inside a short window reveals."""
+    lifetime_s = (figures["tpot_mean_ms"] or 0) / 1e3 * (figures["output_tokens"] or 0)
+    if point.get("preemptions") and point["duration_s"] < SETTLED_AFTER_LIFETIMES * lifetime_s:
+        for column, factor in FULL_CACHE_WIDENING.items():
+            if column in figures:
+                figures[column] *= factor
 
 
 def _outcomes(rows: Requests) -> Point:
@@ -187,8 +207,12 @@ def _goodput(rows: Requests, chunks: ChunkTotals, figures: Point, workload: Work
 def _pauses(rows: Requests, chunks: ChunkTotals, prompt_token_s: float) -> Point:
     heard_s = np.concatenate([[rows.start_s], rows.start_s + np.flatnonzero(chunks.heard) * HEARD_SLOT_S, [rows.end_s]])
     usual_s = max(SHORTEST_PAUSE_S, PAUSE_OVER_USUAL_GAP * (chunks.gap_percentile_s(50) or 0))
-    prompts = np.fmax(rows.column("input_tokens"), rows.column("asked_input_tokens"))
+    asked = rows.column("asked_input_tokens")
+    prompts = np.where(asked > 0, asked, np.nan_to_num(rows.column("input_tokens")))
     prompts = np.where(prompts > 0, prompts, prompts.max(initial=0))
+    # The server did read this many in the window, so a prompt cannot take longer than its share of it.
+    if read_tokens := prompts[rows.inside(rows.first_s)].sum():
+        prompt_token_s = min(prompt_token_s, rows.duration_s / read_tokens)
     pauses_s = []
     for silence in np.flatnonzero(np.diff(heard_s) > usual_s):
         until_s = heard_s[silence + 1]

@@ -40,15 +40,23 @@ def read_points(path: Path) -> list[Point]:
         if not path.exists():
             return []
     points: list[Point] = read_table(path).to_pylist()
-    newest = max((point.get("format_version") or 0 for point in points), default=0)
-    if newest > FORMAT_VERSION:
-        raise InputError(f"{path} has format version {newest}, and this sweepfit reads {FORMAT_VERSION}. Upgrade it.")
+    unknown = {str(point.get("format_version")) for point in points} - {
+        "None",
+        str(FORMAT_VERSION),
+        f"{FORMAT_VERSION}.0",
+    }
+    if unknown:
+        raise InputError(
+            f"{path} has format version {max(unknown)[:20]}, and this sweepfit reads {FORMAT_VERSION}. Upgrade it."
+        )
     return points
 
 
 def write_points(folder: Path, points: Sequence[Point]) -> None:
     """Replaces the folder's points, all or nothing. Call it inside `locked`."""
-    table = pa.Table.from_pylist([point | {"format_version": FORMAT_VERSION} for point in points], schema=POINTS)
+    others = sorted({name for point in points for name in point} - set(POINTS.names))  # an imported file's own columns
+    schema = pa.schema([*POINTS, *((name, pa.array([point.get(name) for point in points]).type) for name in others)])
+    table = pa.Table.from_pylist([point | {"format_version": FORMAT_VERSION} for point in points], schema=schema)
     with replacing(folder / POINTS_FILE) as draft:
         pq.write_table(table, draft, compression="zstd")
 

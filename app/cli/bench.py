@@ -35,6 +35,8 @@ def command(
     duration_s: Annotated[float | None, _option("An exact window, with no stop rule.", "S", "--duration")] = None,
     max_duration_s: Annotated[float | None, _option("The stop rule's limit. [60]", "S", "--max-duration")] = None,
     warmup_s: Annotated[float | None, _option("Least warm-up. [until steady]", "S", "--warmup")] = None,
+    cooldown_s: Annotated[float | None, _option("Keep the load on after the window. [0]", "S", "--cooldown")] = None,
+    start: Annotated[str | None, _option("equilibrium or together. [equilibrium]", "NAME")] = None,
     timeout_s: Annotated[float | None, _option("Limit for a request. [3600]", "S", "--timeout")] = None,
     stall_s: Annotated[float | None, _option("Limit for a silence. [30]", "S", "--stall")] = None,
     repeats: Annotated[int | None, _option("Times to measure each level. [1]", "N")] = None,
