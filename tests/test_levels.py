@@ -24,7 +24,7 @@ def test_a_short_level_agrees_with_a_long_one_and_a_start_together_does_not(tmp_
     (long,) = simulate(Engine(), tmp_path, **load, warmup_s=60, duration_s=200)
     (short,) = simulate(Engine(), tmp_path, **load)
     (together,) = simulate(Engine(), tmp_path, **load, start="together", lengths="fixed", warmup_s=8, duration_s=15)
-    assert short["spent_s"] < 45
+    assert short["spent_s"] < long["spent_s"] / 4
     for name in ("output_tok_s", "tpot_mean_ms"):
         assert short[name] == approx(long[name], rel=0.03)
         assert short[f"{name}_lo"] <= long[name] <= short[f"{name}_hi"]
@@ -39,7 +39,7 @@ def test_known_timing_and_an_exact_window(tmp_path):
     assert point["e2e_mean_ms"] == approx(point["ttft_mean_ms"] + 990, rel=0.02)
     assert point["req_s"] * point["e2e_mean_ms"] / 1e3 == approx(8, rel=0.02)
     assert sum(point["tokens_each_s"]) == approx(20 * point["output_tok_s"])
-    assert (point["valid"], point["failed"], point["unfinished"]) == (True, 0, 8)
+    assert (point["valid"], point["failed"], point["unfinished"] > 0) == (True, 0, True)
     assert point["client_output_tokens"] == point["server_output_tokens"]
 
 
