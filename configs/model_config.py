@@ -23,6 +23,7 @@ FAMILIES: dict[str, Mapping[str, Any]] = {
     **dict.fromkeys(("cohere", "smollm3", "ernie4_5", "ernie4_5_moe", "gemma4"), _TIED),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "afmoe"), _GATED_ATTENTION),
     "qwen3_next": _GATED_ATTENTION | {"full_attention_interval": 4},
+    "qwen3": {"head_dim": 128},
     "gemma": _GEMMA,
     "gemma2": _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2},
     "gemma3": _GEMMA3,

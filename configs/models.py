@@ -183,9 +183,9 @@ def _edited(base: ModelSpec | None, edits: dict[str, Any]) -> ModelSpec:
     if base is None:
         figures = _typical(edits)
     else:
+        if all(getattr(base, key) == value for key, value in edits.items() if key != "name"):
+            return replace(base, **edits)
         figures = asdict(with_precision(base, edits.get("weight_dtype")))
-        if all(figures[key] == value for key, value in edits.items() if key != "name"):
-            return replace(with_precision(base, edits.get("weight_dtype")), **edits)
         figures["name"] += " (edited)"
         if "params" in edits:
             scale = edits["params"] / base.params

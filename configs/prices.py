@@ -23,10 +23,7 @@ def load_prices(path: str | Path | None = None) -> Mapping[str, Price]:
     if path is None:
         return _shipped()
     own: dict[str, Price] = {}
-    rows = read_rows(Path(path), ("gpu", "usd_per_gpu_hour"))
-    if not rows:
-        raise InputError(f"{path} has no prices. Give a row for each GPU, under gpu and usd_per_gpu_hour.", "prices")
-    for row in rows:
+    for row in read_rows(Path(path), ("gpu", "usd_per_gpu_hour")):
         name, usd = row.text("gpu"), row.number("usd_per_gpu_hour", 1e-4, 1e4)
         if name is None or usd is None:
             raise row.error("give both gpu and usd_per_gpu_hour.")

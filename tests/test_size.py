@@ -3,14 +3,13 @@ import shlex
 
 import pytest
 
-from sweepfit.api import InputError, size
+from sweepfit.api import InputError, fit, size
 from sweepfit.configs.accelerators import load_accelerator
 from sweepfit.configs.models import load_model
 from sweepfit.configs.prices import load_prices
 from sweepfit.predict.answer import answers, means
 from sweepfit.predict.calibration import load_calibration
 from sweepfit.predict.deployment import Deployment, Load
-from sweepfit.tasks import size as task
 
 CHAT = {"rate": 25, "input_tokens": 2500, "output_tokens": 300, "cache_hit": 0.7}
 LLAMA = {"model": "Llama-3.1-8B", "gpu": "h100", "input_tokens": 1000, "output_tokens": 300}
@@ -122,11 +121,19 @@ def test_the_search_finds_what_trying_every_gpu_finds(sweepfit, tmp_path):
     assert "vllm serve Qwen/Qwen3-32B --quantization fp8" in printed
 
 
-def test_a_guess_ranked_above_a_measurement_is_pointed_out():
-    options = [{"weight_dtype": "bf16", "basis": basis} for basis in ("transferred", "interpolated")]
-    model = load_model("Qwen3-8B")
-    assert "Option 1 (transferred) is more of a guess" in task._search_notes(options, model)[0]
-    assert not task._search_notes(options[::-1], model)
+def test_a_guess_ranked_above_a_measurement_is_pointed_out(tmp_path):
+    runs, calibration = tmp_path / "runs.csv", tmp_path / "calibration.json"
+    runs.write_text(
+        "model,gpu,tp,input_tokens,output_tokens,concurrency,output_tok_s,tpot_mean_ms\n"
+        "Llama-3.1-8B,h100,1,1000,300,1,150,6.6\nLlama-3.1-8B,h100,1,1000,300,16,1800,8.6\n"
+        "Llama-3.1-8B,h100,1,1000,300,64,4200,14.8\n"
+    )
+    fit(runs, out=calibration)
+    answer = size(**LLAMA | {"gpu": None}, concurrency=2000, tpot_target_ms=12, calibration=calibration)
+    assert [o["basis"] for o in answer["options"] if (o["gpu"], o["weight_dtype"]) == ("H100 SXM", "bf16")] == [
+        "interpolated"
+    ]
+    assert any("Option 1 (transferred) is more of a guess" in note for note in answer["notes"])
 
 
 def test_the_command_limits_the_context_where_vllm_would_refuse_to_start():

@@ -190,13 +190,7 @@ class _Desk:
         shares = self.shares(context, sequences)
         stages = token_stages(self.desk, shares, context, sequences, self.slowdowns)
         elapsed = list(accumulate(stage.total_ms for stage in stages))
-        used = [part.device for part in shares if part.layers]
-        if self.desk.draft or (len(used) > 1 and self.desk.cpu in used):
-            basis = "specifications"
-        elif all(device.name in self.slowdowns for device in used):
-            basis = "your runs"
-        else:
-            basis = "specifications" if self.desk.cpu in used else "public runs"
+        basis = self._basis(shares)
         tok_s = 1000 / elapsed[-1]
         low, high = (None, None) if basis == "specifications" else (tok_s * end for end in INTERVAL)
         rows = [
@@ -217,6 +211,16 @@ class _Desk:
             "stages": rows,
         }
 
+    def _basis(self, shares: list[Share]) -> str:
+        used = [part.device for part in shares if part.layers]
+        if self.desk.draft or (len(used) > 1 and self.desk.cpu in used):
+            return "specifications"
+        if all(device.name in self.slowdowns for device in used):
+            return "your runs"
+        # The public runs on CPUs and on AMD's cards are few, and are predicted badly.
+        known = all(device.vendor in ("NVIDIA", "Apple") for device in used)
+        return "public runs" if known else "specifications"
+
     def grown(self) -> tuple["_Desk", str] | None:
         cards = self.desk.cards
         if not cards or cards[-1].unified:
@@ -229,8 +233,8 @@ class _Desk:
             "A token visits the devices one after another, so splitting layers adds room and not speed. "
             "Tensor parallelism (engine vllm, with tp) adds both."
         ]
-        if self.desk.cpu and shares[0].layers:
-            notes.append("Speeds with layers on the CPU rest on specifications: no offload was measured.")
+        if self.desk.cpu and 0 < len(shares[0].layers) < self.desk.model.layers:
+            notes.append("Speeds with layers offloaded to the CPU rest on specifications: no offload was measured.")
         if dtype not in GGUF_BITS and BITS[dtype] < 16:
             notes.append(f"llama.cpp does not load {dtype} checkpoints. Give a GGUF weight_dtype, such as q4_k_m.")
         return notes

@@ -162,12 +162,22 @@ def _calibrated(
         limit, why = obstacle(replicas, demand, calibration)
         answer = _blank("calibrated", demand, None) | {"gpu": None if searched else bases[0].gpu.name}
         return answer | {"feasible": False, "limit": limit, "obstacle": why, "notes": notes}
+    # What the user has measured is always in the list, however dear, so that the guesses can be set against it.
+    if not any(calibration.find(fleet.replica.deployment) for fleet in fleets):
+        measured = [replica for replica in replicas if calibration.find(replica.deployment)]
+        fleets += cheapest(measured, demand, calibration, hourly, 1)
     options = [_option(fleet, prices.get(fleet.replica.gpu.name), checkpoint) for fleet in fleets]
     fleet, best = fleets[0], options[0]
     answer = _blank("calibrated", demand, None) | best
     answer |= what_ifs(demand, fleet.replicas, fleet.replica.gpus, best["usd_per_gpu_hour"])
-    notes += _fleet_notes(fleet, best) + (_search_notes(options, checkpoint) if searched else [])
-    return answer | {"options": options if searched else [], "working": _working(fleet, best), "notes": notes}
+    notes += _fleet_notes(fleet, best) + (_search_notes(options, checkpoint) if searched or len(options) > 1 else [])
+    if unmeasured := [o["gpu"] for o in options if o["gpu"] not in calibration.offsets.get("gpu", {})]:
+        notes.append(f"No measurement at all covers {', '.join(dict.fromkeys(unmeasured))}: only the data sheet does.")
+    return answer | {
+        "options": options if len(options) > 1 or searched else [],
+        "working": _working(fleet, best),
+        "notes": notes,
+    }
 
 
 def _precisions(checkpoint: ModelSpec) -> list[ModelSpec]:
@@ -187,6 +197,10 @@ def _option(fleet: Fleet, price: Price | None, checkpoint: ModelSpec) -> Answer:
     replica, model = fleet.replica, fleet.replica.model
     name, converted = model.name, model.name == checkpoint.name and model.weight_dtype != checkpoint.weight_dtype
     on_load = converted and model.weight_dtype == "fp8" and BITS[checkpoint.weight_dtype] == 16
+    if name.endswith(".json"):
+        name = str(Path(name).parent)
+    elif "/" not in name or name.endswith("(edited)"):
+        name = "<your model>"
     if converted and not on_load:
         name = f"<a {model.weight_dtype} checkpoint of {name}>"
     blank = _blank("calibrated", fleet.demand, price)
@@ -194,7 +208,7 @@ def _option(fleet: Fleet, price: Price | None, checkpoint: ModelSpec) -> Answer:
         **{"gpu": replica.gpu.name, "tp": replica.tp, "pp": replica.pp, "weight_dtype": model.weight_dtype},
         **fleet.describe(blank["usd_per_gpu_hour"]),
         **{key: blank[key] for key in ("usd_per_gpu_hour", "price_provider", "price_as_of", "price_source")},
-        "command": replica.command(name.removesuffix("/config.json"), "fp8" if on_load else None),
+        "command": replica.command(name, "fp8" if on_load else None),
     }
 
 
