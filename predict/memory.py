@@ -51,9 +51,9 @@ class KvLayout(NamedTuple):
 class Overheads(NamedTuple):
     """Fitted on real start-ups: benchmarks/memory.py prints these."""
 
-    base_gib: float = 0.11
-    sampler_bytes: float = 16.92  # for each logit of max_num_seqs sequences
-    vision_gib: float = 2.39  # the image encoder's peak, about half of which TP divides
+    base_gib: float = 0.1
+    sampler_bytes: float = 16.96  # for each logit of max_num_seqs sequences
+    vision_gib: float = 2.4  # the image encoder's peak, about half of which TP divides
     link_gib: float = 1.93  # NCCL's buffers, where ranks share NVLink
 
 
