@@ -17,7 +17,7 @@ from sweepfit.predict.tails import tail_ratios
 # At capacity itself, the queue of an open load grows without end.
 MOST_OF_CAPACITY = 0.98
 IDLE_SHARE = 1e-3
-TAIL_SHARES = (0.1, 0.55, 0.85, 1.0)
+TAIL_SHARES = (0.25, 0.75, 1.0)
 TRUST = ("measured", "interpolated", "extrapolated", "transferred", "specifications")
 
 
