@@ -47,6 +47,11 @@ class Engine:
                 raise StartFailed(f"the engine did not generate in {timeout_s:.0f} s. Raise start_s, or see {self.log}")
             time.sleep(0.25)
 
+    def stop(self) -> None:
+        """Returns at once: the guard does the rest."""
+        assert self.guard.stdin
+        self.guard.stdin.close()
+
     def why_dead(self) -> str:
         return f"{engine_log.cause(engine_log.read(self.log), self.guard.poll())}. Its log: {self.log}"
 

@@ -1,6 +1,7 @@
 """A campaign: deployments by workloads. docs/campaigns.md describes the file."""
 
 import itertools
+import json
 import math
 import os
 import re
@@ -10,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
+from sweepfit.configs.accelerators import load_accelerator
 from sweepfit.configs.documents import Document, Location, explain
 from sweepfit.configs.errors import InputError
 from sweepfit.configs.workload import Seconds, Workload
@@ -32,7 +34,7 @@ _LAUNCH_KEYS = ("flags", "env", "vllm_version", "command", "stop_command", "port
 _LOAD_KEYS = ("concurrency", "rate")
 
 Text = Annotated[str, Field(max_length=10_000, pattern=r"^[^\x00]*$")]
-Name = Annotated[str, Field(max_length=500, pattern=r"^[^\x00-\x20-][^\x00-\x1f]*$")]
+Name = Annotated[str, Field(max_length=500)]
 Amount = Annotated[float, Field(gt=0, le=1e6)]
 
 
@@ -56,13 +58,19 @@ class Deployment(BaseModel):
     usd_per_gpu_hour: Amount | None = None
     skypilot: dict[str, Any] = {}
 
+    @field_validator("model", "gpu", "url")
+    @classmethod
+    def _one_line(cls, name: str | None) -> str | None:
+        if name is not None and not (name.isprintable() and name.strip()[:1] not in "-"):
+            raise ValueError("should be one line that does not start with a dash")
+        return name and (CPU if name.upper() == CPU else name.strip())
+
     @field_validator("flags", "command", "stop_command", "url")
     @classmethod
-    def _no_secret(cls, text: str | None) -> str | None:
-        if _SECRET_WORD.search(text or ""):
+    def _no_secret(cls, text: str | None, info: ValidationInfo) -> str | None:
+        if _SECRET_WORD.search(text or "") or (info.field_name == "url" and re.search("[@?]", text or "")):
             raise ValueError("this is stored with the results, so keep keys and tokens in the environment")
-        shlex.split(text or "")
-        return text
+        return text if shlex.split(text or "") else text and ""
 
     @field_validator("env")
     @classmethod
@@ -98,6 +106,14 @@ class Deployment(BaseModel):
     def on_cpu_engine(self) -> bool:
         return self.gpu == CPU and not (self.url or self.command)
 
+    @property
+    def identity(self) -> str:
+        """All that could change a measurement. Defaults stay out, so that a key added later changes nothing."""
+        idle = {"stop_command", "port", "start_s", "usd_per_gpu_hour", "skypilot"}
+        settings = self.model_dump(exclude=idle, exclude_defaults=True)
+        settings |= {key: shlex.split(settings[key]) for key in settings.keys() & {"flags", "command"}}
+        return json.dumps(settings, sort_keys=True)
+
     def flag(self, *names: str) -> str | None:
         """The last value that the flags give to any of these."""
         words = [part for word in shlex.split(self.flags) for part in word.split("=", 1)]
@@ -116,6 +132,7 @@ class Deployment(BaseModel):
     def __str__(self) -> str:
         parts: list[object] = [self.model, self.gpu, self.url, self.tp and f"TP {self.tp}", self.flags]
         parts += [self.weight_dtype != "auto" and self.weight_dtype, self.kv_dtype != "auto" and f"{self.kv_dtype} KV"]
+        parts += [self.random_weights and "random weights"]
         parts += [self.vllm_version and f"vLLM {self.vllm_version}", *map("=".join, self.env.items())]
         return ", ".join(part for part in parts if isinstance(part, str) and part)
 
@@ -127,6 +144,7 @@ class CampaignFile(BaseModel):
     description: Text = ""
     deployments: list[dict[str, Any]] = Field([{}], min_length=1)
     workloads: list[dict[str, Any]] = Field([{}], min_length=1)
+    max_points: Annotated[int, Field(ge=1)] | None = None
     budget_minutes: Amount | None = None
     budget_usd: Amount | None = None
 
@@ -136,8 +154,10 @@ class Campaign:
     name: str
     deployments: tuple[Deployment, ...]
     workloads: tuple[Workload, ...]
+    max_points: int | None = None  # for each deployment
     budget_minutes: float | None = None
     budget_usd: float | None = None
+    on_other_gpus: tuple[Deployment, ...] = ()  # left out by --gpu, yet their points belong in the same folder
 
 
 def shipped_names() -> list[str]:
@@ -154,7 +174,8 @@ def find_campaign(name: str | Path) -> Path:
 
 
 def load_campaign(name: str | Path, **overrides: Any) -> Campaign:
-    """`overrides` are keys for every deployment, or a budget. A `url` takes the place of the file's deployments."""
+    """`overrides` are keys for every deployment, or a budget. A `url` takes the place of the file's deployments,
+    and a `gpu` leaves out those that name another."""
     document = Document(find_campaign(name))
     version = document.data.get("format_version") if isinstance(document.data, dict) else None
     if version not in (None, FORMAT_VERSION):
@@ -163,20 +184,40 @@ def load_campaign(name: str | Path, **overrides: Any) -> Campaign:
     given = {key: value for key, value in overrides.items() if value is not None}
     budgets = {key: given.pop(key, getattr(file, key)) for key in ("budget_minutes", "budget_usd")}
     _check_flags(CampaignFile, budgets)
-    _check_flags(Deployment, {"model": "tiny"} | given)
+    for key, value in given.items():
+        _check_flags(Deployment, {"model": "tiny", key: value})
 
+    gpu = given.pop("gpu", None)
     deployments = [
-        document.validate(Deployment, entry, where)
+        document.validate(Deployment, {"gpu": gpu} | entry, where)
         for where, entry in _multiply(document, "deployments", [{}] if "url" in given else file.deployments, given)
     ]
+    others = tuple(d for d in deployments if gpu and not same_gpu(str(d.gpu), gpu))
+    if len(others) == len(deployments):
+        named = ", ".join(dict.fromkeys(str(deployment.gpu) for deployment in deployments))
+        raise InputError(f"{document.path.name} has no deployment on {gpu}. Give --gpu one of: {named}.", "gpu")
     workloads = [
         _with_files(document, where, document.validate(Workload, _with_loads(entry), where))
         for where, entry in _multiply(document, "workloads", file.workloads, {})
     ]
     if len(deployments) * len(workloads) > MAX_SWEEPS:
         raise document.error([], f"deployments by workloads is over the limit of {MAX_SWEEPS:,}. Split the campaign")
-    distinct = {deployment.model_dump_json(): deployment for deployment in deployments}
-    return Campaign(document.path.stem, tuple(distinct.values()), tuple(dict.fromkeys(workloads)), **budgets)
+    distinct = tuple({d.identity: d for d in deployments if d not in others}.values())
+    return Campaign(document.path.stem, distinct, tuple(workloads), file.max_points, **budgets, on_other_gpus=others)
+
+
+def gpu_name(name: str) -> str:
+    """The catalog's name for a card, where it has one."""
+    try:
+        return load_accelerator(name, files=False).name
+    except InputError:
+        return name
+
+
+def same_gpu(asked: str, found: str) -> bool:
+    """A bare H100 accepts any H100. The points then carry the name of the one found."""
+    asked, full = asked.lower(), gpu_name(found).lower()
+    return gpu_name(asked).lower() == full or (" " not in asked and full.startswith(f"{asked} "))
 
 
 def _check_flags(model: type[BaseModel], values: dict[str, Any]) -> None:

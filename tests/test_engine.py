@@ -1,0 +1,159 @@
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+from campaigning import engines_alive, eventually
+from fake_vllm import FAKE_VLLM
+from vllm_engine import answers
+
+from sweepfit.bench import cpu_engine, engine, engine_command, engine_install, engine_log, telemetry
+from sweepfit.bench.engine_command import launch_for
+from sweepfit.configs.campaign import Deployment
+
+
+def start(tmp_path, **keys):
+    deployment = Deployment(**{"model": "m", "command": f"{FAKE_VLLM} --pids {tmp_path}/pids"} | keys)
+    return engine.started(launch_for(deployment), tmp_path / "logs" / "engine.log")
+
+
+def program(path, script):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_a_child_that_leaves_the_session_and_ignores_sigterm_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
+    with start(tmp_path, flags="--child stubborn") as running:
+        running.wait_until(lambda: answers(running.url), 60)
+        assert len(engines_alive(tmp_path)) == 2
+    assert not engines_alive(tmp_path)
+    assert "token: *** 13" in running.log.read_text()
+
+
+def test_the_orphan_of_an_engine_that_died_is_stopped(tmp_path):
+    with pytest.raises(engine.StartFailed, match="status 1, and said: ValueError: odd"):  # noqa: SIM117
+        with start(tmp_path, flags="--child plain --die-saying 'ValueError: odd'") as running:
+            running.wait_until(lambda: False, 60)
+    assert not engines_alive(tmp_path)
+
+
+def test_an_engine_that_never_generates_is_given_up(tmp_path):
+    with start(tmp_path, flags="--never-ready") as running:
+        eventually(lambda: engines_alive(tmp_path))
+        with pytest.raises(engine.StartFailed, match="Raise start_s"):
+            running.wait_until(lambda: False, 0.1)
+    assert not engines_alive(tmp_path)
+
+
+def test_a_missing_program_and_a_taken_port_are_named(tmp_path):
+    with start(tmp_path, command="no-such-vllm serve") as running:  # noqa: SIM117
+        with pytest.raises(engine.StartFailed, match="cannot run no-such-vllm: No such file"):
+            running.wait_until(lambda: False, 60)
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(engine.StartFailed, match="in use"):
+        start(tmp_path, port=taken.getsockname()[1])
+
+
+@pytest.mark.parametrize("name", ["", "--name mine", "--name=mine"])
+def test_a_container_is_removed_by_a_name_of_ours(tmp_path, name):
+    docker = program(tmp_path / "docker", f'echo "$@" >> {tmp_path}/calls; [ "$1" = rm ] || exec sleep 60')
+    with start(tmp_path, command=f"{docker} run {name} image vllm serve"):
+        eventually((tmp_path / "calls").exists)
+    ran, removed = (tmp_path / "calls").read_text().splitlines()
+    assert removed.startswith("rm --force sweepfit-")
+    assert removed.split()[-1] in ran and "mine" not in ran
+
+
+def test_commands_are_filled_in_word_by_word():
+    def words(command, **keys):
+        launch = launch_for(Deployment(model="a b; c", command=command, **keys))
+        return [word.replace(str(launch.port), "P") for word in launch.argv + launch.stop_argv]
+
+    ours = ["a b; c", "--host", "127.0.0.1", "--port", "P", "--enable-prompt-tokens-details"]
+    settings = "--quantization fp8 --kv-cache-dtype fp8 --tensor-parallel-size 2 --load-format dummy".split()  # noqa: SIM905
+    assert words("vllm serve", tp=2, weight_dtype="fp8", kv_dtype="fp8", random_weights=True)[2:] == ours + settings
+    assert words("run -p {port} {args} last") == ["run", "-p", "P", *ours, "last"]
+    assert words("serve {model} {port}", flags="""--j '{"a": 1}'""", stop_command="stop {port}") == [
+        *("serve", "a b; c", "P", "--j", '{"a": 1}'),
+        *("stop", "P"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 896.00 MiB", "ran out of GPU memory"),
+        ("ValueError: No available memory for the cache blocks. Try increasing", "ran out of GPU memory"),
+        ("ValueError: Free memory on device cuda:0 (3.1/79.2 GiB) on startup is less than desired", "something else"),
+        ("(16.0 GiB KV cache is needed, which is larger than the available KV cache memory", "--max-model-len"),
+        ("OSError: You are trying to access a gated repo.", "HF_TOKEN"),
+        ("OSError: a/b is not a local folder and is not a valid model identifier listed on", "not found"),
+        ("vllm: error: unrecognized arguments: --max-seqs 4", "unrecognized arguments: --max-seqs 4"),
+        ("OSError: [Errno 98] Address already in use", "port is in use"),
+        (
+            "KeyError: 'rope'\nRuntimeError: Engine core initialization failed. See root cause above.",
+            "KeyError: 'rope'",
+        ),
+    ],
+)
+def test_a_failed_start_is_explained(line, cause):
+    assert cause in engine_log.cause(f"ModuleNotFoundError: No module named 'torchcodec'\n{line}\n", 1)
+
+
+@pytest.mark.vllm
+def test_the_true_settings_are_read_from_a_real_log(vllm):
+    text = engine_log.read(vllm.log)
+    assert engine_log.settings(text) == {
+        "engine_version": "0.35.0",
+        "kv_cache_tokens": 2**27 // (2 * 2 * 32 * 4),  # the pool over layers x (K, V) x head size x bytes
+        "max_model_len": 2048,
+        "max_num_seqs": 512,
+        "max_num_batched_tokens": 2048,
+        **dict.fromkeys(["tp", "pp", "dp"], 1),
+        **dict.fromkeys(["weight_dtype", "kv_dtype"], "fp32"),
+        "random_weights": True,
+    }
+    assert engine_log.cause(text, 1).startswith("it exited with status 1"), "a healthy log matches no known cause"
+
+
+@pytest.fixture
+def uv_calls(tmp_path, monkeypatch):
+    """uv is replaced by a script that fails wherever its arguments match $UV_FAILS."""
+    script = f"""echo "$UV_FIND_LINKS $*" >> {tmp_path}/calls
+    [ "$2" = venv ] && mkdir -p "$5/bin" && touch "$5/bin/python"
+    if echo "$*" | grep -qE -- "${{UV_FAILS:-nothing}}"; then echo "no route" >&2; exit 1; fi"""
+    monkeypatch.setattr(engine_install, "find_uv_bin", lambda: program(tmp_path / "uv", script))
+    monkeypatch.setattr(cpu_engine, "_fetch_model", Path.mkdir)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("UV_FIND_LINKS", raising=False)
+    return lambda: (tmp_path / "calls").read_text().splitlines()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="vLLM's wheels are for Linux")
+@pytest.mark.parametrize(("fails", "tries"), [("", 1), ("no-index", 2), ("no-index|torch-backend", 3)])
+def test_the_cpu_engine_takes_the_smallest_torch_in_reach_once(uv_calls, monkeypatch, fails, tries):
+    monkeypatch.setenv("UV_FAILS", fails)
+    monkeypatch.setenv("PIP_FIND_LINKS", "/a /b")
+    assert cpu_engine.install() == cpu_engine.install()
+    assert [call.split()[0] for call in uv_calls() if "torch==" in call] == ["/a,/b"] * tries
+
+
+def test_a_failed_install_shows_the_url_command_and_is_not_taken_for_done(uv_calls, monkeypatch):
+    monkeypatch.setenv("UV_FAILS", "requirements")
+    with pytest.raises(engine_install.InstallFailed, match=r"cannot install the CPU engine: .* quickstart --url"):
+        cpu_engine.install()
+    assert not cpu_engine.environment().ready()
+
+
+def test_vllm_is_found_or_installed(uv_calls, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "bin" / "python"))
+    monkeypatch.setattr(telemetry, "gpu_names", list)
+    with pytest.raises(engine.StartFailed, match="no NVIDIA GPU"):
+        launch_for(Deployment(model="m", vllm_version="0.26.0"))
+    extra = program(tmp_path / "bin" / "vllm", "")
+    assert launch_for(Deployment(model="m")).argv[:3] == [str(extra), "serve", "m"]
+    monkeypatch.setattr(engine_command.telemetry, "gpu_names", lambda: ["NVIDIA H200"])
+    assert "/vllm-0.26.0-py3" in launch_for(Deployment(model="m", vllm_version="0.26.0")).argv[0]
+    assert uv_calls()[-1].endswith("vllm==0.26.0")
