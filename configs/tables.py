@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -18,6 +19,7 @@ MAX_TITLE_ROWS = 50
 LARGEST = 1e15
 
 _BLANKS = {"", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "n/a", "#n/a", "na", "<na>", "nan", "null", "none"}
+_TOTALS = {"total", "totals", "grand total", "sum", "average"}
 _TRUTHS = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}
 # A number by its decimal mark. Thousands may be grouped with the other mark, a space or an apostrophe.
 _NUMBER = {
@@ -129,7 +131,8 @@ def to_rows(path: Path, records: Sequence[Record], delimiter: str) -> list[Row]:
                 f"Put quotes around a value that holds {delimiter!r}."
             )
         is_note = len(names) > 2 and len(cells[0].split()) > 2 and not any(cells[1:])
-        if cells != header and not is_note:  # files that were joined repeat the header
+        is_total = next(filter(None, cells)).lower().rstrip(":") in _TOTALS
+        if cells != header and not is_note and not is_total:  # files that were joined repeat the header
             padded = zip(names, cells + [""] * len(names), strict=False)
             rows.append(Row(path, line, {name: cell for name, cell in padded if name}, mark))
     if not rows:
@@ -142,13 +145,13 @@ def _records(path: Path, text: str, delimiter: str, first_line: int = 1, strict:
     reader = csv.reader(
         islice(io.StringIO(text), first_line - 1, None), delimiter=delimiter, skipinitialspace=True, strict=False
     )
-    line = first_line
+    line, odd_quotes = first_line, strict and text.count('"') % 2
     try:
         for raw in reader:
             cells = [cell.strip().strip("\ufeff\u200b") for cell in raw]
-            if strict and raw and raw[-1].endswith("\n") and raw[-1].count(delimiter) and text.count('"') % 2:
+            if odd_quotes and raw and "\n" in raw[-1] and delimiter in raw[-1]:
                 raise csv.Error("a quote is never closed")
-            if any(cells) and not (cells[0].startswith("# ") and line > first_line):
+            if any(cells) and not (cells[0].startswith(("# ", "```")) and line > first_line):
                 yield line, cells
             line = first_line + reader.line_num
     except csv.Error as error:
@@ -158,7 +161,7 @@ def _records(path: Path, text: str, delimiter: str, first_line: int = 1, strict:
 
 def _readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that makes sense of it."""
-    cell = cell.strip().replace("\N{MINUS SIGN}", "-")
+    cell = unicodedata.normalize("NFKC", cell).strip().replace("\N{MINUS SIGN}", "-")
     return {
         mark: float(re.sub(rf"[^\deE+\-{mark}]", "", cell).replace(",", "."))
         for mark, pattern in _NUMBER.items()
