@@ -70,14 +70,14 @@ def littles_law(point: Point) -> Iterator[Flag]:
     users, in_flight = point.get("concurrency"), point.get("mean_in_flight")
     if not users or is_open(point):
         return
-    floor = users * (MIN_IN_FLIGHT_SHARE - _drain(point))
+    floor = users * (MIN_IN_FLIGHT_SHARE - drain_share(point))
     if (sent := point.get("num_requests")) and sent < MIN_IN_FLIGHT_SHARE * users:
         yield flag("concurrency_not_reached", f"only {sent:,} requests were sent, for {users:,} users")
         return
     if in_flight is not None and in_flight < floor:
         yield flag("concurrency_not_reached", f"{in_flight:,.1f} requests were in flight on average, of {users:,}")
         return
-    rate, latency = _request_rate(point), e2e_ms(point) or point.get("e2e_p50_ms")
+    rate, latency = request_rate(point), e2e_ms(point) or point.get("e2e_p50_ms")
     if not rate or not latency or point.get("latency_basis") in ("derived", "little"):
         return
     implied, slack = rate * latency / 1000, 1 + _sampling_slack(point)
@@ -85,7 +85,7 @@ def littles_law(point: Point) -> Iterator[Flag]:
     if implied > users * (1 + LITTLE_TOLERANCE) * slack:
         yield flag("littles_law", evidence)
     # Failed requests hold their users too, and are in neither figure.
-    elif implied * slack < floor and (in_flight is None or not failed_share(point)):
+    elif implied * slack < floor * (1 - failed_share(point)) and (in_flight is None or not failed_share(point)):
         yield flag("concurrency_not_reached" if in_flight is None else "littles_law", evidence)
 
 
@@ -93,13 +93,13 @@ def _windowed(point: Point) -> bool:
     return point.get("load_mode") == "steady" or bool(point.get("unfinished"))
 
 
-def _request_rate(point: Point) -> float | None:
+def request_rate(point: Point) -> float | None:
     tokens, length = point.get("output_tok_s"), point.get("output_tokens")
     by_tokens = tokens / length if tokens and length else None
     return (by_tokens or point.get("req_s")) if _windowed(point) else (point.get("req_s") or by_tokens)
 
 
-def _drain(point: Point) -> float:
+def drain_share(point: Point) -> float:
     """The share of users that may stand idle, on average, because the last requests of a run end one by one."""
     if point.get("load_mode") == "steady":
         return 0
@@ -120,7 +120,7 @@ def _sampling_slack(point: Point) -> float:
 
 
 def overloaded(point: Point) -> Iterator[Flag]:
-    offered, served, seconds = point.get("request_rate"), _request_rate(point), point.get("duration_s")
+    offered, served, seconds = point.get("request_rate"), request_rate(point), point.get("duration_s")
     if not (is_open(point) and offered and served):
         return
     noise = 2 / math.sqrt(point.get("num_requests") or offered * (seconds or math.inf))
@@ -215,7 +215,7 @@ def outside_engine(point: Point) -> Iterator[Flag]:
         yield flag("outside_engine", f"the server's API process used {share:.0%} of a core")
         return
     in_flight = point.get("mean_in_flight") or (point.get("load_mode") == "steady" and point.get("concurrency"))
-    running, rate, tpot = point.get("engine_running"), _request_rate(point), point.get("tpot_mean_ms")
+    running, rate, tpot = point.get("engine_running"), request_rate(point), point.get("tpot_mean_ms")
     if not (in_flight and running and rate and tpot):
         return
     outside = in_flight - running - (point.get("engine_waiting") or 0)

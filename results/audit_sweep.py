@@ -55,7 +55,14 @@ def superlinear(sweep: Sequence[Point]) -> Iterator[Finding]:
     if is_open(sweep[0]):
         return  # random arrivals do not hold a short run to its rate
     sound = _sound(sweep)
-    column = throughput_column(sound)
+    found = list(_jumps(sound, throughput_column(sound)))
+    # Dropped work swells requests a second first. In a short window they are too few to judge.
+    if not found and not any(point.get("load_mode") == "steady" or _proven(point) for point in sound):
+        found = list(_jumps(sound, "req_s"))
+    yield from found
+
+
+def _jumps(sound: Sequence[Point], column: str) -> Iterator[Finding]:
     steps = levels(sound, column)
     for index, (below, above) in enumerate(pairwise(steps)):
         low = _best(below, column)

@@ -1,0 +1,43 @@
+"""How often the audit marks a sound point invalid.
+
+    python benchmarks/false_alarms.py SWEEPS.csv [RESULTS...]
+
+A point is taken as sound unless its `suspect` column is filled, which the audit never reads. Results of clean runs
+have no such column, so every invalid point in them is a false alarm. Exits 1 if over 2% of sound points are invalid.
+"""
+
+import sys
+from collections import Counter
+
+from sweepfit.api import check
+from sweepfit.cli.output import print_table
+from sweepfit.results.sweeps import group
+
+TARGET = 0.02
+
+
+def main(paths):
+    rows, causes = [], Counter()
+    for path in paths:
+        for points in group(check(path), lambda point: point["source"]):
+            sound = [point for point in points if not point.get("suspect")]
+            suspect = [point for point in points if point.get("suspect")]
+            causes.update(flag["code"] for point in sound for flag in point["flags"] if flag["severity"] == "error")
+            rows.append(
+                [
+                    points[0]["source"] or path,
+                    len(sound),
+                    sum(not point["valid"] for point in sound),
+                    len(suspect),
+                    sum(not point["valid"] for point in suspect),
+                    sum(any(flag["code"] != "few_samples" for flag in point["flags"]) for point in suspect),
+                ]
+            )
+    total = ["all", *(sum(column) for column in list(zip(*rows, strict=True))[1:])]
+    print_table(["source", "sound", "invalid", "suspect", "invalid", "flagged"], [*rows, total])
+    print(f"\nFalse alarms: {total[2] / total[1]:.2%} of sound points, by {dict(causes)}")
+    return int(total[2] > TARGET * total[1])
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]) if sys.argv[1:] else __doc__)
