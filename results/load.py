@@ -149,13 +149,25 @@ def distinct(points: list[Point]) -> list[Point]:
     dropped = set()
     for alike in group(unique, _fingerprint):
         fullest, *others = sorted(alike, key=lambda point: -sum(value is not None for value in point.values()))
-        dropped |= {id(p) for p in others if p.get("origin") != fullest.get("origin") and not conflict(p, fullest)}
+        dropped |= {id(other) for other in others if _same_run(other, fullest)}
     return [point for point in unique if id(point) not in dropped]
 
 
 def _fingerprint(point: Point) -> object:
-    """Two runs never agree on all three to the two decimals that tools print."""
-    values = [point.get(name) for name in ("output_tok_s", "ttft_mean_ms", "tpot_mean_ms")]
-    return (
-        (point["source"], *(f"{value:.2f}" for value in values)) if all(values) and point.get("source") else id(point)
-    )
+    """Two runs never agree on both means to the two decimals that tools print, and on their throughput too."""
+    ttft, tpot = point.get("ttft_mean_ms"), point.get("tpot_mean_ms")
+    known = ttft and tpot and point.get("source") and point.get("output_tok_s")
+    return (point["source"], f"{ttft:.2f} {tpot:.2f}") if known else id(point)
+
+
+def _same_run(other: Point, fullest: Point) -> bool:
+    """The fuller file may have shown failures that the other hides, and so have less throughput."""
+    if other.get("origin") == fullest.get("origin"):
+        return False
+    if (
+        fullest.get("outcomes")
+        and not other.get("outcomes")
+        and other.get("num_requests") == fullest.get("num_requests")
+    ):
+        return not conflict(other | {"failed": None}, fullest)
+    return abs(other["output_tok_s"] - fullest["output_tok_s"]) < 0.01 and not conflict(other, fullest)

@@ -53,7 +53,7 @@ def _merged(stored: list[Point], incoming: list[Point]) -> list[Point]:
             relabelled = measurement_of(new) != new["point_id"] and old.get("origin") == new.get("origin")
             same_speeds = measurement_of(new) != new["point_id"] or digest(old, SPEEDS) == digest(new, SPEEDS)
             if relabelled or (same_speeds and not conflict(old, new)):
-                old |= new | {"point_id": old["point_id"]}
+                old |= new | {name: old[name] for name in ("point_id", "origin") if name in old}
                 break
         else:
             if new["point_id"] in points:  # another run of the same level

@@ -1,6 +1,7 @@
 """Other tools' result files: one module to a format, and here the choice between them."""
 
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from sweepfit.results.importers import (
     aiperf,
     gpu_conc,
     guidellm,
+    guidellm_console,
     inference_perf,
     inferencemax,
     llama_bench,
@@ -38,14 +40,16 @@ _BY_KEYS: dict[tuple[str, ...], Callable[[Path, list[Any]], list[Point]]] = {
     ("test_info", "results"): gpu_conc.read,
     ("point_id", "sweep_id"): lambda path, records: records,  # our own --format json
 }
-# A reader of text, by what the text holds.
+# A reader of text, by a pattern that the text holds.
 _BY_MARK: dict[str, Callable[[Path, str], list[Point]]] = {
     "Serving Benchmark Result": vllm_console.read,
-    "Benchmarks Stats:": guidellm.read_console,
-    "Request Latency (": aiperf.read_csv,
+    "Benchmarks Stats:": guidellm_console.read_old,
+    "Run Summary Info": guidellm_console.read_new,
+    r"(Metric|Statistic) *[┃│|] *avg": aiperf.read_console,
+    r'Metric"? *[,;\t] *"?avg': aiperf.read_csv,
     "first-time-to-token": llmperf.read_csv,
     "avg_ts": llama_bench.read_csv,
-    " t/s |": llama_bench.read_markdown,
+    r" t/s \|": llama_bench.read_markdown,
 }
 
 
@@ -69,7 +73,8 @@ def _reader(path: Path, text: str, time_unit: str | None) -> Callable[[], list[P
     except json.JSONDecodeError as error:
         if path.suffix.lower() in (".json", ".jsonl") and "Serving Benchmark Result" not in text:
             raise InputError(f"{path}, line {error.lineno}: the JSON is cut short or broken. Copy it again.") from error
-        by_mark = next((read for mark, read in _BY_MARK.items() if mark in text), None)
+        text = re.sub(r"\x1b\[[\d;]*m", "", text).replace("\xa0", " ")  # a terminal's colours, a web page's spaces
+        by_mark = next((read for mark, read in _BY_MARK.items() if re.search(mark, text)), None)
         return partial(by_mark, path, text) if by_mark else partial(table.read, path, text, time_unit)
     for keys, read in _BY_KEYS.items():
         if records and isinstance(records[0], dict) and records[0].keys() >= set(keys):

@@ -1,12 +1,13 @@
-"""AIPerf and genai-perf: the summary as JSON or CSV, and AIPerf's line for each request."""
+"""AIPerf and genai-perf: the summary as JSON, CSV or console text, and AIPerf's line for each request."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from sweepfit.configs.tables import column_name, split_table, to_rows
+from sweepfit.configs.tables import Row, column_name, split_table, to_rows
 from sweepfit.results.importers.fields import MS_PER, find, latency, records_beside
 from sweepfit.results.importers.proof import Request, summarize
 from sweepfit.results.schema import Point
@@ -47,6 +48,7 @@ def _point(summary: dict[str, Any], lines: Sequence[Any] = ()) -> Point:
     forced = str(find(config, "ignore_eos")).lower() == "true" or "'ignore_eos', True" in str(config)
     if (done := point["succeeded"]) is not None or "error_summary" in summary:
         failed = average("error_request_count") or sum(one["count"] for one in summary.get("error_summary") or ())
+        failed = max(failed, (average("completed_request_count") or 0) - (done or 0))
         point |= {"succeeded": done or 0, "failed": failed, "num_requests": (done or 0) + failed}
     if lines:
         point["requests"] = [_request(line, forced) for line in lines]
@@ -95,13 +97,41 @@ def read_requests(path: Path, records: list[Any]) -> list[Point]:
 def read_csv(path: Path, text: str) -> list[Point]:
     """A table of statistics, and below it one of single values."""
     records, delimiter = split_table(path, text, ("metric", "avg", "p99"))
-    summary = {}
-    for row in to_rows(path, [(line, cells[: len(records[0][1])]) for line, cells in records], delimiter):
-        name, _, unit = row.cells["metric"].partition(" (")
-        if column_name(name) in (*_LATENCIES.values(), *_MEANS.values(), "error_request_count"):
+    width = len(records[0][1])
+    return [_from_rows(path, to_rows(path, [(line, cells[:width]) for line, cells in records], delimiter))]
+
+
+def read_console(path: Path, text: str) -> list[Point]:
+    """A run's boxed tables, in which a long name wraps onto lines that have no figures."""
+    rows: list[Row] = []
+    header: list[str] = []
+    for number, line in enumerate(text.splitlines(), 1):
+        cells = [cell.strip() for cell in re.split("[┃│|]", line)[1:-1]]
+        if cells[1:2] == ["avg"]:
+            header = ["metric", *cells[1:]]
+        elif len(cells) == len(header) > 0 and any(cells[1:]):
+            rows.append(Row(path, number, dict(zip(header, cells, strict=True))))
+        elif len(cells) == len(header) > 0 and rows:
+            rows[-1].cells["metric"] += f" {cells[0]}"
+    return [_from_rows(path, rows)]
+
+
+def _from_rows(path: Path, rows: Sequence[Row]) -> Point:
+    summary: dict[str, Any] = {}
+    for row in rows:
+        heading, unit = [*row.cells["metric"].rsplit(" (", 1), ""][:2]
+        name = "completed_request_count" if heading.startswith("Completed Requests") else column_name(heading)
+        if name in summary:
+            raise row.error(f"{heading} comes twice. Put each run in a file of its own.")
+        if name in (*_LATENCIES.values(), *_MEANS.values(), "error_request_count", "completed_request_count"):
             row = replace(row, decimal_mark=row.decimal_mark or ".")
-            values = {stat: row.number(stat) for stat in ("avg", "p50", "p95", "p99")}
-            summary[column_name(name)] = values | {"unit": unit.rstrip(")")}
-    if "request_throughput" not in summary:
+            summary[name] = {stat: row.number(stat) for stat in ("avg", "p50", "p95", "p99")} | {
+                "unit": unit.rstrip(")")
+            }
+    # These formats have no settings and no requests, but the files that AIPerf wrote beside them do.
+    stem = re.sub(r"(_aiperf\.csv|_console\.txt)$", "", path.name)
+    if whole := records_beside(path, stem + _SUMMARY):
+        summary |= {name: whole[0].get(name) for name in ("input_config", "error_summary", "osl_mismatch_count")}
+    elif "request_throughput" not in summary:
         raise KeyError("Request Throughput")
-    return [_point(summary)]
+    return _point(summary, _measured(records_beside(path, f"{stem}.jsonl")))

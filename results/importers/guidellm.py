@@ -1,11 +1,10 @@
-"""GuideLLM's JSON, old and new, and the console tables of its 0.2 and 0.3 releases."""
+"""GuideLLM's JSON, old and new."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
-from sweepfit.results.importers.fields import find, latency, only
+from sweepfit.results.importers.fields import find, latency
 from sweepfit.results.importers.proof import Request
 from sweepfit.results.schema import Point
 
@@ -15,8 +14,6 @@ _LATENCIES = (
     ("tpot", "inter_token_latency_ms", "ms"),
     ("e2e", "request_latency", "s"),
 )
-_ROW = re.compile(r"(synchronous|throughput|concurrent|constant|poisson)(?:@([\d.]+))?((?:\|[\d.:]+){16,18})")
-_STATS_HEADING = "Benchmark|PerSecond|Concurrency|mean|mean|" + "|".join(["mean|median|p99"] * 4)
 
 
 def read_json(path: Path, records: list[Any]) -> list[Point]:
@@ -44,7 +41,7 @@ def _point(run: dict[str, Any]) -> Point:
         Request(0, error=str(find(one, "error") or "error")) for one in kept.get("errored") or ()
     ]
     level = strategy.get("streams") or strategy.get("rate")
-    return point | _run(strategy["type_"], level, totals["successful"], totals["incomplete"], totals["errored"])
+    return point | run_columns(strategy["type_"], level, totals["successful"], totals["incomplete"], totals["errored"])
 
 
 def _request(request: dict[str, Any]) -> Request:
@@ -56,30 +53,9 @@ def _request(request: dict[str, Any]) -> Request:
     return Request(0 if silent else request["output_tokens"] or 0, asked)
 
 
-def _run(strategy: str, level: float | None, done: float, unfinished: float, failed: float) -> Point:
+def run_columns(strategy: str, level: float | None, done: float, unfinished: float, failed: float) -> Point:
     point: Point = {"source": "guidellm", "succeeded": done, "unfinished": unfinished, "failed": failed}
     point["num_requests"] = done + unfinished + failed
     if strategy in ("constant", "poisson"):
         return point | {"load_mode": "open", "request_rate": level}
     return point | {"load_mode": "closed", "concurrency": {"synchronous": 1, "concurrent": level}.get(strategy)}
-
-
-def read_console(path: Path, text: str) -> list[Point]:
-    # The terminal wraps the rows at any space.
-    info, _, stats = "".join(text.split()).partition("BenchmarksStats:")
-    if _STATS_HEADING not in stats:
-        raise KeyError("table of statistics in a known layout")
-    points = []
-    for (strategy, level, counts), (_, _, speeds) in zip(_ROW.findall(info), _ROW.findall(stats), strict=True):
-        duration, done, unfinished, failed, prompt, _, _, output, *_ = map(float, counts.split("|")[3:])
-        rate, in_flight, tokens, _, *times = map(float, speeds.split("|")[1:])
-        point: Point = {"duration_s": duration, "input_tokens": prompt, "output_tokens": output}
-        point["mean_in_flight"] = in_flight
-        point |= {"model": only(r"backend_model='([^']+)'", info), "req_s": rate, "output_tok_s": tokens}
-        for index, (name, unit) in enumerate((("e2e", "s"), ("ttft", "ms"), ("tpot", "ms"))):
-            if unit == "ms" or "ReqLatency(sec)" in stats:
-                point |= latency(
-                    name, dict(zip(("mean", "median", "p99"), times[3 * index :], strict=False)), unit=unit
-                )
-        points.append(point | _run(strategy, float(level or 0) or None, done, unfinished, failed))
-    return points

@@ -30,7 +30,7 @@ _SETTINGS = {
     "tp": r"--(?:tensor-parallel-size|tp-size|tp)[ =](\d+)",
     "max_num_seqs": r"--max-num-seqs[ =](\d+)",
 }
-_MODEL = r"(?:--model[ =]|--model-path[ =]|\bmodel=|vllm serve )['\"]?([\w/.][\w/.:-]*)"
+_MODEL = r"(?:--model[ =]|--model-path[ =]|, model=|vllm serve )['\"]?([\w/.][\w/.:-]*)"
 _SERVERS = {
     "vllm serve": "vllm",
     "vllm/vllm-openai": "vllm",
@@ -41,8 +41,7 @@ _FIGURE = re.compile(r"([A-Z][\w ()/-]{0,60}): +(\d[\d.]*|inf|nan|sglang|vllm)[\
 
 
 def read(path: Path, text: str) -> list[Point]:
-    text = re.sub(r"\x1b\[[\d;]*m", "", text.expandtabs()).replace("\xa0", " ")
-    before, *runs = text.split("Serving Benchmark Result")
+    before, *runs = text.expandtabs().split("Serving Benchmark Result")
     points, engine = [], None
     whole_file = {"model_id": only(_MODEL, text), "gpu_name": gpu_named_in(text)}
     for run in runs:
