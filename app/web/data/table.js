@@ -1,0 +1,46 @@
+// Tables, which save as CSV or Markdown. A column is [heading, key or function of the row, format].
+
+function table(title, columns, rows, { footnote, rowClass, keepEmpty } = {}) {
+  const read = ([, key], row) => (typeof key === "function" ? key(row) : row[key]);
+  if (!keepEmpty) columns = columns.filter((column) => rows.some((row) => (read(column, row) ?? "") !== ""));
+  const values = rows.map((row) => columns.map((column) => read(column, row)));
+  const shown = values.map((line, r) => line.map((value, c) => (columns[c][2] ?? plain)(value, rows[r])));
+  const align = columns.map((_, c) => (values.some((line) => typeof line[c] === "number") ? "number" : null));
+  const headings = columns.map(([heading]) => heading);
+  const texts = shown.map((line) => line.map((cell) => cell?.textContent ?? cell));
+  const save = (label, extension, text) =>
+    button(label, () => download(title, extension, text()), { "aria-label": `Save “${title}” as ${label}` });
+  const body = shown.map((line, r) =>
+    el("tr", { class: rowClass?.(rows[r]) }, line.map((cell, c) => el("td", { class: align[c] }, cell))));
+  return el("figure.card", {},
+    caption(title, save("CSV", "csv", () => toCsv([headings, ...values])), save("Markdown", "md", () => toMarkdown(headings, align, texts))),
+    el(".scroll", { tabindex: 0, role: "region", "aria-label": title },
+      el("table", {},
+        el("thead", {}, el("tr", {}, headings.map((heading, c) => el("th", { scope: "col", class: align[c] }, heading)))),
+        el("tbody", {}, body))),
+    footnote && note(footnote));
+}
+
+const caption = (title, ...tools) => el("figcaption", {}, el("h3", {}, title), el(".tools", {}, tools));
+
+function plain(value) {
+  if (typeof value === "boolean") return value ? "yes" : "no";
+  return typeof value === "number" ? num(value) : (value ?? UNKNOWN);
+}
+
+function toCsv(lines) {
+  const cell = (value) => {
+    if (typeof value !== "string") return value ?? "";
+    // A spreadsheet would run such text as a formula.
+    const text = /^\s*[=+\-@]|^[\t\r]/.test(value) ? `'${value}` : value;
+    return `"${text.replaceAll('"', '""')}"`;
+  };
+  // Excel needs the byte order mark to read UTF-8.
+  return "\ufeff" + lines.map((line) => line.map(cell).join(",") + "\r\n").join("");
+}
+
+function toMarkdown(headings, align, lines) {
+  const cell = (text) => String(text ?? "").replace(/[\\`*_[\]<>|&$]/g, "\\$&").replace(/\s+/g, " ");
+  const row = (cells) => `| ${cells.join(" | ")} |\n`;
+  return [headings.map(cell), align.map((right) => (right ? "---:" : "---")), ...lines.map((line) => line.map(cell))].map(row).join("");
+}

@@ -1,0 +1,53 @@
+"""One HTML file with its styles, scripts and data inside it."""
+
+import base64
+import hashlib
+import html
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+import orjson
+
+_LIBRARIES = {"vendor/d3.min.js": "vendor/d3.LICENSE", "vendor/plot.umd.min.js": "vendor/plot.LICENSE"}
+_VIEWS = ("dom", "table", "chart", "curves", "levels", "report", "size", "predict", "memory", "views")
+
+
+@cache
+def asset(name: str) -> str:
+    return (files("sweepfit.web") / "data" / name).read_text(encoding="utf-8")
+
+
+def report_page(title: str, view: str, answer: Mapping[str, Any], **more: object) -> str:
+    """A view's answer as a file to keep or send. It may connect to nothing."""
+    made = f"Made by sweepfit {version('sweepfit')} on {datetime.now(UTC):%Y-%m-%d}"
+    data = {"title": title, "made": made, "view": view, "answer": answer, **more}
+    return _page(title, data, ("document",), connect="'none'")
+
+
+def calculator_page(data: Mapping[str, Any]) -> str:
+    return _page("Calculator", data, ("state", "form", "saved", "app"), connect="'self'")
+
+
+def _page(title: str, data: Mapping[str, Any], own_scripts: tuple[str, ...], connect: str) -> str:
+    scripts = [f"/*\n{asset(licence)}*/\n{asset(library)}" for library, licence in _LIBRARIES.items()]
+    scripts += [f'"use strict";\n{asset(f"{name}.js")}' for name in (*_VIEWS, *own_scripts)]
+    hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts)
+    return Template(asset("page.html")).substitute(
+        title=html.escape(title),
+        policy=f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data:; "
+        f"connect-src {connect}; base-uri 'none'; form-action 'none'",
+        style=asset("style.css") + asset("views.css"),
+        # With no "<" in it, no name in the data can end its script element.
+        data=to_json(data).replace("<", "\\u003c"),
+        scripts="\n".join(f"<script>{script}</script>" for script in scripts),
+    )
+
+
+def to_json(data: object) -> str:
+    """NaN and infinity become null."""
+    return orjson.dumps(data, default=str, option=orjson.OPT_SERIALIZE_NUMPY).decode()
