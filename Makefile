@@ -23,7 +23,8 @@ lint: dev
 
 # Always installs again: the editable install is a tree of links, and a new file needs its link.
 install dev: $(BIN)/python
-	@$(UV) pip install --quiet --python $(BIN)/python --editable . $(if $(filter dev,$@),--group dev)
+	@$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --editable . $(if $(filter dev,$@),--group dev)
+	@$(BIN)/python -m compileall -q build
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "sweepfit needs Python 3.11 or newer: make PYTHON=python3.12 ...")'

@@ -164,7 +164,7 @@ async def _exchange(session: aiohttp.ClientSession, url: str, request: Request) 
 class _Tap(asyncio.Protocol):
     """Stands between the socket and aiohttp while a body streams, so that no task wakes for a token.
 
-    A read that is exactly one HTTP chunk goes straight to the stream: a chunked body is still valid without it.
+    Whole HTTP chunks go straight to the stream: a chunked body is still valid without them.
     All else passes through aiohttp's parser, and is taken from its buffer at once.
     """
 
@@ -192,12 +192,19 @@ class _Tap(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         now_s = monotonic()
-        if self.between_chunks:
+        while self.between_chunks:
             start = data.find(10) + 1
-            if data[:start].lower() == b"%x\r\n" % (len(data) - start - 2) and data[-2:] == b"\r\n" and data[0] != 48:
-                self.stream.feed(data[start:-2], now_s)
-                if self.stream.failure:
-                    self._drain(now_s)
+            try:
+                end = start + int(data[:start], 16)
+            except ValueError:
+                break
+            if end <= start or data[end : end + 2] != b"\r\n":
+                break
+            self.stream.feed(data[start:end], now_s)
+            data = data[end + 2 :]
+            if self.stream.failure:
+                break
+            if not data:
                 return
         self.parser.data_received(data)
         tail = self._drain(now_s)[-8:]

@@ -1,16 +1,21 @@
 """One response, read as server-sent events: when its tokens came, and whether it proves a success."""
 
 import json
+import re
 from array import array
 from typing import Any
 
 import orjson
+
+from sweepfit.bench.event_shape import shape_of
 
 MAX_EVENT_BYTES = 1 << 20
 MAX_BYTES_PER_TOKEN = 16 << 10
 MAX_TOKENS = 1 << 30
 MAX_ERROR_CHARACTERS = 300
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
+MAX_SHAPES = 8  # a server whose events all differ is simply parsed
+_ONE_EVENT = re.compile(rb"data: [^\r\n]{1,%d}+\n\n" % (MAX_EVENT_BYTES // 2))
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -37,28 +42,27 @@ class Stream:
         self.done_s: float | None = None
         self.failure: tuple[str, str] | None = None
         self._room_bytes = 2 * MAX_EVENT_BYTES + MAX_BYTES_PER_TOKEN * asked_tokens
+        self._shape: re.Pattern[bytes] | None = None
+        self._shapes_left = MAX_SHAPES
         self._line = self._data = self._event_name = b""
         self._first_line, self._after_cr, self._between_events = True, False, True
 
     def feed(self, data: bytes, now_s: float) -> None:
-        size = len(data)
-        self._room_bytes -= size
+        self._room_bytes -= len(data)
         if self._room_bytes < 0:
             self.fail("malformed", "the body is far larger than the tokens asked for explain")
-        elif (
-            self._between_events
-            and data.find(10) == size - 2 < MAX_EVENT_BYTES
-            and data[:6] == b"data: "
-            and data[-1] == 10
-            and 13 not in data
-        ):  # exactly one event: nearly every call
-            self._first_line = False
-            self._read_event(data[6:-2], now_s)
+        elif self._shape and (match := self._shape.fullmatch(data)) and (tokens := int(match[1])) > self.tokens:
+            self.tokens = tokens  # one more event like the last: nearly every call
+            self.times_s.append(now_s)
+            self.totals.append(tokens)
+        elif self._between_events and _ONE_EVENT.fullmatch(data):
+            self._read_whole_event(data[6:-2], now_s)
         elif data:
+            self._shape = None
             self._read_lines(data, now_s)
 
     def fail(self, outcome: str, detail: str) -> None:
-        self.failure = self.failure or (outcome, detail)
+        self.failure, self._shape = self.failure or (outcome, detail), None
 
     def close(self, now_s: float) -> None:
         """The body has ended. Some servers leave out the blank line after [DONE]."""
@@ -92,6 +96,12 @@ class Stream:
             proven = reason == "length" and tokens + self.blank_chunks >= self.asked_tokens
             return ("ok", None) if proven else ("unproven", seen)
         return ("clipped", seen) if reason == "length" and tokens < self.asked_tokens else ("ok", None)
+
+    def _read_whole_event(self, data: bytes, now_s: float) -> None:
+        self._first_line, self._shape, chunks = False, None, len(self.totals)
+        self._read_event(data, now_s)
+        if len(self.totals) > chunks and self._shapes_left and not self.finish_reason:
+            self._shape, self._shapes_left = shape_of(data), self._shapes_left - 1
 
     def _read_lines(self, data: bytes, now_s: float) -> None:
         if self._after_cr and data[0] == 10:  # a CRLF split between two reads

@@ -21,19 +21,21 @@ from statistics import median
 
 import numpy as np
 import psutil
+from huggingface_hub import snapshot_download
 
 HERE = Path(__file__).resolve().parent
 USERS, INPUT, OUTPUT, REQUESTS, SECONDS = 512, 128, 200, 3072, 24
 MODEL = "openai-community/gpt2"
 LIMIT_S = 300
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1", "NO_GCE_CHECK": "true"}
+QUIET |= {"AWS_EC2_METADATA_DISABLED": "true"}
 
 OURS = (
     "{exe} -m sweepfit bench --url {url} --endpoint chat --concurrency {users} --input-tokens {input} "
     "--output-tokens {output} --warmup 0 --out out --format json --duration "
 )
 VLLM = (
-    " --backend openai-chat --endpoint /v1/chat/completions --base-url {url} --model {model} --dataset-name random "
+    " --backend openai-chat --endpoint /v1/chat/completions --base-url {url} --model {model} --tokenizer {tokenizer} --dataset-name random "
     "--random-input-len {input} --random-output-len {output} --num-prompts {requests} --max-concurrency {users} "
     "--ignore-eos --save-result --result-filename result.json"
 )
@@ -113,6 +115,7 @@ def measure(name, exe):
             url, folder = server.stdout.readline().split()[-1], Path(scratch)
             values = {"exe": shlex.quote(exe), "here": shlex.quote(str(HERE)), "url": url, "port": url.split(":")[-1]}
             values |= {"users": USERS, "input": INPUT, "output": OUTPUT, "requests": REQUESTS, "model": MODEL}
+            values["tokenizer"] = snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer*.json"])
             (folder / "config.yaml").write_text(INFERENCE_PERF.format(**values))
             launched_s, history, peak_bytes = watch(shlex.split(template.format(**values)), folder)
             with urllib.request.urlopen(f"{url}/stats") as response:

@@ -11,8 +11,9 @@ from itertools import pairwise
 from pathlib import Path
 
 import aiohttp
+import orjson
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweepfit.bench.client import Request, open_session, send
@@ -269,6 +270,27 @@ def test_noise_gets_a_named_outcome_that_does_not_depend_on_the_split(pieces, pl
     rows = [Request(b"", 1, read(split)).row(0) for split in (pieces, [body], cut(body, places))]
     assert len({(row["outcome"], row["output_tokens"]) for row in rows}) == 1
     assert rows[0]["outcome"] in (*FAILURES, "ok")
+
+
+@given(
+    st.lists(st.text(max_size=4), min_size=3, max_size=6), st.integers(0, 400), st.binary(max_size=2), st.integers(0, 2)
+)
+@settings(max_examples=1000)
+def test_skipping_the_parse_changes_nothing(texts, place, patch, removed):
+    events = [event(text, tokens=number, id="a", error="") for number, text in enumerate(texts, 1)]
+    place %= len(events[2])
+    events[2] = events[2][:place] + patch + events[2][place + removed :]
+    events += [event(finish="length", tokens=len(texts) + 1), DONE]
+    quick, parsed = read(events, len(texts) + 1), read([b"".join(events)], len(texts) + 1)
+    assert (quick.verdict()[0], quick.totals) == (parsed.verdict()[0], parsed.totals)
+
+
+def test_real_chunks_need_no_parse(monkeypatch):
+    parsed = []
+    monkeypatch.setattr("orjson.loads", lambda data, loads=orjson.loads: parsed.append(data) or loads(data))
+    stream = read(re.findall(rb"data: .*\n\n", (WIRE / "chat_min_tokens.http").read_bytes()), asked=16)
+    assert (stream.verdict()[0], len(stream.times_s)) == ("ok", 16)
+    assert len(parsed) == 5  # the role, the first token and the last, the usage, and [DONE]
 
 
 @given(st.integers(0, len(BODY) - 3))

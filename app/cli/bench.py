@@ -77,6 +77,11 @@ def command(
 
 
 def _measure(given: dict[str, Any]) -> list[dict[str, Any]]:
+    if "campaign" in given:
+        from sweepfit.tasks.run import measure_campaign
+
+        return measure_campaign(given["campaign"], given.get("out"), progress=True)
+
     from sweepfit.tasks.bench import bench
 
     points = bench(**given, progress=True)
