@@ -2,13 +2,14 @@
 
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from sweepfit.cli.output import say
 from sweepfit.configs.errors import SweepfitError
+
+COMMANDS = ("run", "bench", "check", "import", "fit", "predict", "size", "memory", "report", "compare", "ui")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -37,12 +38,10 @@ def _options(
     """
 
 
-for _name in "run bench check import_results fit predict size memory report compare ui".split():  # noqa: SIM905
-    if find_spec(f"sweepfit.cli.{_name}"):
-        app.command(_name.removesuffix("_results"))(import_module(f"sweepfit.cli.{_name}").command)
-
-
 def main() -> None:
+    # Building every command's options would take longer than a prediction does.
+    for name in [name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS:
+        app.command(name)(import_module(f"sweepfit.cli.{name.replace('import', 'import_results')}").command)
     try:
         app(prog_name="sweepfit")
     except SweepfitError as error:
