@@ -82,12 +82,18 @@ def _quantized(method: str) -> str | None:
 
 
 def cause(text: str, status: int | None) -> str:
+    # A healthy start warns of errors that might happen, and logs imports that failed.
+    lines = [line for line in text.splitlines() if line.strip() and not re.search(r"\b(INFO|WARNING|DEBUG)\b", line)]
+    trouble = "\n".join(lines)
     for pattern, explanation in CAUSES.items():
-        if match := re.search(pattern, text):
+        if match := re.search(pattern, trouble):
             return explanation.format(match[0].removeprefix("sweepfit: ").strip()[:200])
-    if status == 137:
-        return "it was killed, most often for lack of main memory"
-    # A healthy start logs failed imports too, and the last errors only point back to the first real one.
-    errors = [e for e in re.findall(r"\b\w+(?:Error|Exception): .*", text) if not re.search("root cause|ModuleNot", e)]
-    last_words = (errors or text.strip().splitlines() or ["nothing"])[-1].strip()[:300].rstrip(".")
+    errors = re.findall(r"\b\w+(?:Error|Exception): .*", trouble)
+    # The last errors only point back to the first real one.
+    errors = [error for error in errors if not re.search("root cause|ModuleNotFound", error)]
+    if status == 137 or (not errors and "EngineDeadError" in trouble):
+        return "it was killed, or died with no error of its own, most often for lack of main memory"
+    if status is None and not errors:
+        return "it stopped generating, and logged no error"
+    last_words = (errors or lines or ["nothing"])[-1].strip()[:300].rstrip(".")
     return f"it {'stopped generating' if status is None else f'exited with status {status}'}, and said: {last_words}"

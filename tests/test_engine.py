@@ -93,6 +93,11 @@ def test_commands_are_filled_in_word_by_word():
         ("vllm: error: unrecognized arguments: --max-seqs 4", "unrecognized arguments: --max-seqs 4"),
         ("OSError: [Errno 98] Address already in use", "port is in use"),
         (
+            "WARNING This can cause fd limit errors like `OSError: [Errno 24] Too many open files`\n"
+            "ERROR EngineDeadError: EngineCore encountered an issue. See stack trace (above) for the root cause.",
+            "died with no error of its own",
+        ),
+        (
             "KeyError: 'rope'\nRuntimeError: Engine core initialization failed. See root cause above.",
             "KeyError: 'rope'",
         ),
@@ -115,7 +120,8 @@ def test_the_true_settings_are_read_from_a_real_log(vllm):
         **dict.fromkeys(["weight_dtype", "kv_dtype"], "fp32"),
         "random_weights": True,
     }
-    assert engine_log.cause(text, 1).startswith("it exited with status 1"), "a healthy log matches no known cause"
+    start_up = text.partition("Application startup complete")[0]
+    assert engine_log.cause(start_up, None) == "it stopped generating, and logged no error"
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from types import FrameType
@@ -181,7 +180,7 @@ def _analyse(session: Session, points: list[Point]) -> dict[str, Any]:
             with attempt("prediction"):
                 found["prediction"] = _predict_between(points, found["calibration"])
         with attempt("report"):
-            report = import_module("sweepfit.tasks.report").report
+            from sweepfit.tasks.report import report
 
             found["report"] = report(session.folder, calibration=found["calibration"])["report"]
     return found
