@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from sweepfit.configs.errors import InputError
+from sweepfit.predict.deployment import deployment_of
+from sweepfit.predict.memory import weight_bytes
 from sweepfit.predict.roofline import max_output_tok_s
 from sweepfit.results.audit_flags import Flag, flag
 from sweepfit.results.audit_point import drain_share, request_rate
@@ -25,10 +28,28 @@ def beyond_hardware(point: Point) -> Iterator[Flag]:
     if counted := point.get("input_tokens_measured"):
         lengths["input_tokens"] = counted
     limit = max_output_tok_s(point | lengths | {"cache_hit": hits})
-    if limit and tokens > MARGIN * limit:
+    if limit is None:
+        yield from _too_large(point)
+    elif tokens > MARGIN * limit:
         guess = "" if point.get("tp") or point.get("gpu_count") else ", if it ran on one GPU"
         evidence = f"{tokens:,.0f} tokens/s is over the {limit:,.0f} that the {point['gpu']}'s data sheet allows{guess}"
         yield flag("beyond_hardware", evidence)
+
+
+def _too_large(point: Point) -> Iterator[Flag]:
+    """Only where the point states its GPUs and its precision, and keeps no weights in the host's memory."""
+    offloads = point.get("engine") == "llama.cpp" or "offload" in (point.get("engine_flags") or "")
+    if offloads or not point.get("weight_dtype") or not (point.get("tp") or point.get("gpu_count")):
+        return
+    try:
+        deployment = deployment_of(point)
+    except InputError:
+        return
+    weights_gib, memory_gib = weight_bytes(deployment.model).total / 2**30, deployment.gpus * deployment.gpu.memory_gib
+    if weights_gib > MARGIN * memory_gib:
+        yield flag(
+            "beyond_hardware", f"{weights_gib:,.0f} GiB of weights cannot fit in {memory_gib:,.0f} GiB of GPU memory"
+        )
 
 
 def _length(point: Point, kind: str) -> float | None:

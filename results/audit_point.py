@@ -11,8 +11,8 @@ from sweepfit.results.values import SPEEDS
 
 MAX_FAILED_SHARE = 0.01
 MAX_PAUSE_SHARE = 0.10
-MAX_LAG_SHARE_OF_E2E = 0.10
-TIMER_NOISE_MS = 5
+MAX_LAG_SHARE = 0.10
+TIMER_NOISE_MS = 2
 MIN_IN_FLIGHT_SHARE = 0.85
 MIN_OUTPUT_SHARE = 0.85
 LITTLE_TOLERANCE = 0.2
@@ -121,7 +121,7 @@ def _sampling_slack(point: Point) -> float:
 
 def overloaded(point: Point) -> Iterator[Flag]:
     offered, served, seconds = point.get("request_rate"), request_rate(point), point.get("duration_s")
-    if not (is_open(point) and offered and served):
+    if not (is_open(point) and offered and served) or point.get("prompt_source") == "trace":
         return
     noise = 2 / math.sqrt(point.get("num_requests") or offered * (seconds or math.inf))
     # A run's duration includes the wait for its last request.
@@ -167,7 +167,8 @@ def prompts(point: Point) -> Iterator[Flag]:
     if point.get("prompt_source") in ("file", "trace"):
         return  # real prompts have the lengths and the hits that they have
     asked, counted = point.get("input_tokens"), point.get("input_tokens_measured")
-    noise = 0 if point.get("workload") is None or '"lengths":"' not in point["workload"] else _length_noise(point)
+    spread = any(f'"{word}"' in (point.get("workload") or "") for word in ("uniform", "lognormal"))
+    noise = 2 / math.sqrt(point.get("ttft_samples") or 1) if spread else 0
     if asked and counted and abs(counted - asked) > max(2, (0.05 + noise) * asked):
         yield flag("prompt_length", f"the server counted {counted:,.0f} prompt tokens, and {asked:,.0f} were asked")
     wanted, hits = point.get("cache_hit") or 0, point.get("cache_hit_measured")
@@ -175,11 +176,6 @@ def prompts(point: Point) -> Iterator[Flag]:
     if hits is not None and abs(hits - wanted) > max(0.05, min(0.25, 32 / (asked or math.inf))):
         evidence = f"{hits:.0%} of prompt tokens came from the prefix cache, and {wanted:.0%} were meant to"
         yield flag("cache_hits" if hits > wanted else "cache_misses", evidence)
-
-
-def _length_noise(point: Point) -> float:
-    spread = any(f'"{word}"' in point["workload"] for word in ("uniform", "lognormal"))
-    return 2 / math.sqrt(point.get("ttft_samples") or 1) if spread else 0
 
 
 def server_counters(point: Point) -> Iterator[Flag]:
@@ -202,12 +198,14 @@ def server_counters(point: Point) -> Iterator[Flag]:
 
 def client(point: Point) -> Iterator[Flag]:
     lag, latency = point.get("client_lag_ms") or 0, e2e_ms(point) or point.get("e2e_p50_ms")
-    if latency and lag > max(TIMER_NOISE_MS, MAX_LAG_SHARE_OF_E2E * latency):
+    if latency and lag > max(TIMER_NOISE_MS, MAX_LAG_SHARE * latency):
         yield flag("client_lag", f"the client ran {lag:,.0f} ms late, {lag / latency:.0%} of a request's E2E")
     elif (share := point.get("client_cpu_share") or 0) > BUSY_CORE:
         yield flag("client_busy", f"a client process used {share:.0%} of a core")
-    elif lag > max(10 * TIMER_NOISE_MS, (point.get("ttft_mean_ms") or math.inf) / 2):
-        yield flag("client_busy", f"the client ran {lag:,.0f} ms late, over half of the mean TTFT")
+    elif lag > max(TIMER_NOISE_MS, MAX_LAG_SHARE * (point.get("ttft_mean_ms") or math.inf)):
+        yield flag(
+            "client_busy", f"the client ran {lag:,.0f} ms late, {lag / point['ttft_mean_ms']:.0%} of the mean TTFT"
+        )
 
 
 def outside_engine(point: Point) -> Iterator[Flag]:

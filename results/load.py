@@ -12,7 +12,7 @@ from typing import Any
 from sweepfit.configs.errors import InputError
 from sweepfit.results import store
 from sweepfit.results.audit_point import MIN_OUTPUT_SHARE
-from sweepfit.results.importers import read_file
+from sweepfit.results.importers import inference_perf, read_file
 from sweepfit.results.importers.fields import UnknownFormat
 from sweepfit.results.importers.proof import recount
 from sweepfit.results.schema import Point
@@ -23,6 +23,7 @@ Paths = str | Path | Iterable[str | Path]
 
 MAX_FILES = 20_000
 _SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".log", ".out", ".md")
+_STAGE = "stage_0_lifecycle_metrics.json"
 _IDENTITY = (*DEPLOYMENT, "concurrency", "request_rate", "repeat", "failed")
 
 
@@ -67,6 +68,8 @@ def _files(path: Path) -> Iterator[Path]:
         if (seen := seen + 1 + len(names)) > MAX_FILES:
             raise InputError(f"{path} holds over {MAX_FILES:,} files. Give the folder that has the results.")
         wanted = [store.POINTS_FILE] if ours else [n for n in names if n.lower().endswith(_SUFFIXES) and n[0] != "."]
+        if _STAGE in names:  # these pool all of inference-perf's stages, each of which has a file of its own
+            wanted = [name for name in wanted if name not in (inference_perf.SUMMARY, inference_perf.REQUESTS)]
         yield from (file for name in sorted(wanted) if (file := Path(folder, name)).is_file())
 
 

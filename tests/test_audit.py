@@ -45,7 +45,8 @@ def codes(*points):
         ("concurrency_not_reached", False, {"num_requests": 8}, {"num_requests": 32}),
         ("littles_law", False, {"e2e_mean_ms": 1500}, {"e2e_mean_ms": 1500, "latency_basis": "little"}),
         ("littles_law", False, {"e2e_mean_ms": 600, "mean_in_flight": 32}, {"e2e_mean_ms": 1100}),
-        ("client_lag", False, {"client_lag_ms": 120}, {"client_lag_ms": 20}),
+        ("client_lag", False, {"client_lag_ms": 120}, {"client_lag_ms": 4}),
+        ("client_busy", True, {"client_lag_ms": 8}, {"client_lag_ms": 1.5, "ttft_mean_ms": 5}),
         ("client_busy", True, {"client_cpu_share": 0.97}, {"client_cpu_share": 0.6}),
         ("server_pauses", False, {"pause_share": 0.2}, {"pause_share": 0.01}),
         ("server_pauses", True, {"pause_share": 0.05}, {"pause_share": 0.0, "tokens_each_s": [900, 0, 900]}),
@@ -103,6 +104,9 @@ def test_throughput_beyond_the_hardware():
     assert codes(level(1, 400, **on_h100)) == [["beyond_hardware"]]
     assert codes(level(1, 400, **on_h100, output_tok_s=None, req_s=None)) == [["beyond_hardware"]]
     assert codes(on_h100 | {"concurrency": 1, "output_tok_s": 400}) == [["beyond_hardware"]]
+    too_large = {"model": "meta-llama/Llama-3.1-70B", "gpu": "H100", "weight_dtype": "bf16"}
+    assert codes(level(1, 10, **too_large, tp=1)) == [["beyond_hardware"]]
+    assert codes(level(1, 10, **too_large)) == [[]]
     for sound in (level(1, 180, **on_h100), level(1, 400, **on_h100, tp=4), level(1, 400, model="mine", gpu="H100")):
         assert codes(sound) == [[]]
 

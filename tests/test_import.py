@@ -112,6 +112,32 @@ def test_the_load_is_whichever_limit_binds(tmp_path, changes, load):
     assert (point["load_mode"], point["concurrency"], point["request_rate"]) == load
 
 
+def test_an_old_console_log_takes_its_load_from_a_flag(tmp_path):
+    path = save(tmp_path, "log.txt", tools.VLLM_CONSOLE.partition("\n")[2])
+    assert [check(path, **flags)[0]["concurrency"] for flags in ({}, {"rate": math.inf}, {"concurrency": 4})] == [
+        None,
+        8,
+        4,
+    ]
+
+
+def test_each_stage_of_inference_perf_has_its_own_load_and_requests(tmp_path):
+    save(tmp_path, "config.yaml", "load: {stages: [{concurrency_level: 4}, {rate: 4}]}")
+    later = [r | {"start_time": r["start_time"] + 9} for r in tools.inference_perf_requests(HIDDEN)]
+    save(tmp_path, "per_request_lifecycle_metrics.json", later + tools.inference_perf_requests())
+    for stage, lengths in enumerate((tools.WHOLE, HIDDEN)):
+        save(tmp_path, f"stage_{stage}_lifecycle_metrics.json", tools.inference_perf(lengths))
+    save(tmp_path, "summary_lifecycle_metrics.json", tools.inference_perf())
+    assert [(p["concurrency"], p["request_rate"], p["failed"]) for p in check(tmp_path)] == [(4, None, 0), (None, 4, 2)]
+
+
+def test_llama_benchs_csv_reads_as_its_json(tmp_path):
+    runs = tools.llama_bench()
+    text = "\n".join(",".join(f'"{cell}"' for cell in row) for row in [runs[0], *(run.values() for run in runs)])
+    prompt, decode = check(save(tmp_path, "r.csv", text))
+    assert (prompt["ttft_mean_ms"], decode["tpot_mean_ms"], decode["gpu_layers"]) == (250, 20, 99)
+
+
 def test_a_unit_is_never_guessed(tmp_path):
     path = save(tmp_path, "t.csv", "concurrency,ttft_p50_median,throughput\n1,0.25,40\n")
     with pytest.raises(InputError, match="ttft_p50_median has no unit"):

@@ -33,7 +33,8 @@ def command(
         for word in filter(({*verdicts} | {row["noise_basis"] for row in rows}).__contains__, _NOTES):
             print_line(_NOTES[word])
         counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
-        print_line(f"{'Regression' if verdicts['worse'] else 'No regression found'}: {counts}.")
+        outcome = "Regression" if verdicts["worse"] else "Incomplete" if verdicts["invalid"] else "No regression found"
+        print_line(f"{outcome}: {counts}.")
     if verdicts["worse"] or verdicts["invalid"]:
         raise typer.Exit(REGRESSION if verdicts["worse"] else SOME_POINTS_INVALID)
 

@@ -17,7 +17,7 @@ _LATENCIES = {
     "itl": "inter_token_latency",
     "e2e": "request_latency",
 }
-_SUMMARY, _REQUESTS = "summary_lifecycle_metrics.json", "per_request_lifecycle_metrics.json"
+SUMMARY, REQUESTS = "summary_lifecycle_metrics.json", "per_request_lifecycle_metrics.json"
 
 
 def read_summary(path: Path, records: list[Any]) -> list[Point]:
@@ -39,7 +39,7 @@ def read_summary(path: Path, records: list[Any]) -> list[Point]:
     if rate := report.get("load_summary", {}).get("requested_rate"):
         point = {"load_mode": "open", "request_rate": rate} | point
     # The requests are those of all stages, in the order in which they were sent.
-    requests = sorted(records_beside(path, _REQUESTS), key=lambda request: request["start_time"])
+    requests = sorted(records_beside(path, REQUESTS), key=lambda request: request["start_time"])
     stage, first = _stage(path), 0
     for earlier in range(stage or 0):
         reports = records_beside(path, f"stage_{earlier}_lifecycle_metrics.json")
@@ -48,8 +48,8 @@ def read_summary(path: Path, records: list[Any]) -> list[Point]:
 
 
 def read_requests(path: Path, records: list[Any]) -> list[Point]:
-    if path.name == _REQUESTS and (summary := records_beside(path, _SUMMARY)):
-        return read_summary(path.with_name(_SUMMARY), summary)
+    if path.name == REQUESTS and (summary := records_beside(path, SUMMARY)):
+        return read_summary(path.with_name(SUMMARY), summary)
     point = _setup(path) | summarize(list(map(_request, records)), [(r["start_time"], r["end_time"]) for r in records])
     streams = [(r, times) for r in records if not r.get("error") and (times := find(r["info"], "output_token_times"))]
     if streams:
