@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from sweepfit.results.audit_flags import ERROR, has_error
-from sweepfit.results.audit_hardware import beyond_hardware
+from sweepfit.results.audit_hardware import beyond_hardware, random_tokens
 from sweepfit.results.audit_point import point_flags
 from sweepfit.results.audit_sweep import SWEEP_RULES
 from sweepfit.results.schema import Point
@@ -17,7 +17,7 @@ def audit(points: Iterable[Point]) -> list[Point]:
     for sweep in sweeps(audited):
         prompt_ms = min((point.get("ttft_mean_ms") or math.inf) for point in sweep)
         for point in sweep:
-            point["flags"] = [*point_flags(point, prompt_ms), *beyond_hardware(point)]
+            point["flags"] = [*point_flags(point, prompt_ms), *beyond_hardware(point), *random_tokens(point)]
         for rule in SWEEP_RULES:
             for point, flag in list(rule(sweep)):
                 point["flags"].append(flag)

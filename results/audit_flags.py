@@ -80,6 +80,11 @@ FLAGS = {
         "a chat template or another tokenizer changed the prompt, or the server truncated it",
         "use --endpoint completions for exact lengths, and check --max-model-len",
     ),
+    "random_tokens": (
+        WARNING,
+        "random tokens pick other experts than real text does, and their drafts are accepted at another rate",
+        "confirm a level or two with your own --prompts",
+    ),
     "preemption": (
         WARNING,
         "the KV cache was full, so requests were evicted and computed again",

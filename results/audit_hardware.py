@@ -1,9 +1,10 @@
-"""The rule that needs to know the model and the GPU."""
+"""The rules that need to know the model and the GPU."""
 
 import re
 from collections.abc import Iterator
 
 from sweepfit.configs.errors import InputError
+from sweepfit.configs.models import load_model
 from sweepfit.predict.deployment import deployment_of
 from sweepfit.predict.memory import weight_bytes
 from sweepfit.predict.roofline import max_output_tok_s
@@ -34,6 +35,20 @@ def beyond_hardware(point: Point) -> Iterator[Flag]:
         guess = "" if point.get("tp") or point.get("gpu_count") else ", if it ran on one GPU"
         evidence = f"{tokens:,.0f} tokens/s is over the {limit:,.0f} that the {point['gpu']}'s data sheet allows{guess}"
         yield flag("beyond_hardware", evidence)
+
+
+def random_tokens(point: Point) -> Iterator[Flag]:
+    if point.get("prompt_source") not in ("random_ids", "random_text", "trace"):
+        return
+    if point.get("spec_decode"):
+        yield flag("random_tokens", "speculative decoding was measured on random prompts")
+        return
+    try:
+        experts = load_model(point["model"], offline=True).experts if point.get("model") else 0
+    except InputError:
+        return
+    if experts > 1:
+        yield flag("random_tokens", "a mixture of experts was measured on random prompts")
 
 
 def _too_large(point: Point) -> Iterator[Flag]:

@@ -1,5 +1,4 @@
 import copy
-import json
 
 import pytest
 from hypothesis import given
@@ -67,6 +66,18 @@ def codes(*points):
             {"cache_hit": 0.7, "cache_hit_measured": 0.69},
         ),
         ("prompt_length", True, {"input_tokens_measured": 128}, {"input_tokens_measured": 1020}),
+        (
+            "random_tokens",
+            True,
+            {"prompt_source": "random_ids", "model": "openai/gpt-oss-20b"},
+            {"prompt_source": "random_ids", "model": "meta-llama/Llama-3.1-8B"},
+        ),
+        (
+            "random_tokens",
+            True,
+            {"prompt_source": "trace", "spec_decode": "ngram"},
+            {"prompt_source": "file", "spec_decode": "ngram"},
+        ),
         ("preemption", True, {"preemptions": 3}, {"preemptions": 0}),
         ("throttled", True, {"throttled_share": 0.5}, {"throttled_share": 0.02}),
         (
@@ -193,7 +204,7 @@ def test_any_columns_can_be_audited(points):
 
 def test_check_tells_a_jump_from_a_plateau(sweepfit, tmp_path):
     (tmp_path / "gemma.csv").write_text(GEMMA)
-    points = json.loads(sweepfit("check", "gemma.csv", "--format", "json", status=3).stdout)
+    points = check(tmp_path / "gemma.csv")
     assert [point["valid"] for point in points] == [True, True, True, False, True, True, True, True]
     assert [point["shape"] for point in points[4:]] == ["rising", "rising", "knee", "plateau"]
     table = sweepfit("check", "gemma.csv", status=3).stdout

@@ -2,8 +2,11 @@ import json
 import random
 
 import pytest
+from typer import Typer
+from typer.testing import CliRunner
 
 from sweepfit.api import InputError, compare
+from sweepfit.cli.compare import command
 from sweepfit.results.audit import audit
 from sweepfit.results.compare import compare_points
 
@@ -78,11 +81,16 @@ def test_runs_with_nothing_in_common_are_refused(tmp_path):
         compare(save(tmp_path / "a.csv", run(input_tokens=100)), save(tmp_path / "b.csv", run(input_tokens=900)))
 
 
-def test_the_exit_status(sweepfit, tmp_path):
-    for name, points in {"a": run(), "slow": run(0.8), "broken": run(num_requests=10, failed=5)}.items():
-        save(tmp_path / f"{name}.csv", points)
-    assert "WORSE" in sweepfit("compare", "a.csv", "slow.csv", status=1).stdout
-    rows = json.loads(sweepfit("compare", "a.csv", "slow.csv", "--threshold", "0.3", "--format", "json").stdout)
-    assert [row["change"] for row in rows] == pytest.approx([-0.2, -0.2])
-    sweepfit("compare", "a.csv", "broken.csv", status=3)
-    sweepfit("compare", "a.csv", "a.csv", "--threshold", "nan", status=2)
+def test_the_exit_status(tmp_path):
+    runs = {"a": run(), "slow": run(0.8), "broken": run(num_requests=10, failed=5)}
+    a, slow, broken = (str(save(tmp_path / f"{name}.csv", points)) for name, points in runs.items())
+    app = Typer()
+    app.command()(command)
+    worse = CliRunner().invoke(app, [a, slow])
+    assert (worse.exit_code, "WORSE" in worse.stdout) == (1, True)
+    allowed = CliRunner().invoke(app, [a, slow, "--threshold", "0.3", "--format", "json"])
+    assert allowed.exit_code == 0
+    assert [row["change"] for row in json.loads(allowed.stdout)] == pytest.approx([-0.2, -0.2])
+    assert CliRunner().invoke(app, [a, broken]).exit_code == 3
+    with pytest.raises(InputError, match="threshold"):
+        compare(a, a, threshold=float("nan"))

@@ -78,7 +78,11 @@ def _print_flags(sweep: Sequence[Point]) -> None:
             key = flag["severity"], flag["code"], flag["cause"], flag["advice"]
             seen[key].append(f"at {describe_load(point)}: {flag['evidence']}")
     for (severity, code, cause, advice), evidence in sorted(seen.items()):
-        shown = evidence if severity == "error" else evidence[: 1 if code == "few_samples" else _EXAMPLES]
+        shown = (
+            evidence
+            if severity == "error"
+            else evidence[: 1 if code in ("few_samples", "random_tokens") else _EXAMPLES]
+        )
         more = f" (and {len(evidence) - len(shown)} more)" if len(shown) < len(evidence) else ""
         print_line("\n".join(f"{severity} {code} {' '.join(line.split())}" for line in shown) + more)
         print_line(f"  likely cause: {cause}\n  try: {advice}")
