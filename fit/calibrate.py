@@ -35,6 +35,7 @@ def calibrate(points: Iterable[Point], validate: bool = False, offline: bool = T
     curves, curve_errors, unfitted = _curves(undescribed) if undescribed else ([], {}, [])
     about = {"points": len(described) + len(undescribed) - len(unfitted), "left_out": dropped + unfitted}
     about |= {"outliers": [], "held_out": [], "measure_next": [], "starts_from": shipped.about}
+    about["shipped_has_seen"] = any(shipped.group_offsets(d)[-1] for d in {o.deployment for o in described})
     if validate and described:
         calibration, about["held_out"] = _validated(described, shipped, calibration)
         about |= {"outliers": _outliers(described, calibration), "measure_next": _advice(described, calibration)}

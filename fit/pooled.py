@@ -16,25 +16,33 @@ from sweepfit.predict.rows import LABELS
 from sweepfit.predict.uncertainty import NOISE, covariance, deviations, slopes_at
 
 _SMALLEST_OFFSET = 0.002
+# Throughput alone cannot tell prefill from decoding from the harness's own time. What is odd in such points is put
+# down to their set-up, rather than to the GPU or the model, by this much more room for these groups.
+_SET_UP, _BLIND_ROOM = ("source", "machine"), 3
+# A deployment's points share the model's faults, so many of them say less than as many independent ones would.
+_INDEPENDENT_POINTS, _CROWDING = 5, 0.4
 
 
 def fit_offsets(observations: Sequence[Observation], start: Calibration) -> Calibration:
     """`start`, moved toward the observations, which become its measured deployments."""
     index: dict[tuple[str, str], int] = {}
     spreads, before, members, priors = [], [], {}, {}
+    timed = {o.deployment.source for o in observations if np.isfinite(o.logs[1:]).any()}
     for d in dict.fromkeys(o.deployment for o in observations):
         path = []
         for level, key, spread, known in zip(LEVELS, groups(d), start.spreads(d), start.group_offsets(d), strict=True):
             if key and (level, key) not in index:
                 index[level, key] = len(index)
-                spreads.append(spread)
+                spreads.append(spread * (_BLIND_ROOM if level in _SET_UP and d.source not in timed else 1))
                 before.append(known or {})
             path += [index[level, key]] if key else []
         members[d], priors[d] = path, start.total_offsets(d)
+    finest = np.array([members[o.deployment][-1] for o in observations])
+    crowding = np.maximum(1, np.bincount(finest)[finest] / _INDEPENDENT_POINTS) ** _CROWDING
     problem = Problem(
         stack([o.case for o in observations]),
         np.array([o.logs for o in observations]),
-        np.array([_noise(o) for o in observations]),
+        np.array([_noise(o) for o in observations]) * crowding[:, None],
         np.array([priors[o.deployment] for o in observations]),
         [members[o.deployment] for o in observations],
         np.array(spreads),

@@ -10,10 +10,9 @@ from scipy.sparse.linalg import LinearOperator, cg
 from sweepfit.predict.arrays import log_metrics, with_slopes
 from sweepfit.predict.coefficients import Array
 
-# Student's t for the errors of points, and for the offsets of groups: outliers of either kind lose their pull.
+# Errors follow Student's t, and so do the finest groups' offsets: an odd point or deployment loses its pull.
 POINT_FREEDOM = 3
-GROUP_FREEDOM = 8
-_DAMPING = 0.3
+LEAF_FREEDOM = 8
 _SETTLED = 1e-3  # a step that lowers the cost by a smaller share than this is the last
 
 
@@ -33,7 +32,7 @@ def point_weights(errors: Array, noise: Array) -> Array:
 
 
 class Solver:
-    """Gauss-Newton with reweighting. The finest groups are eliminated first, and conjugate gradients do the rest."""
+    """Levenberg-Marquardt with reweighting. It eliminates the finest groups, then uses conjugate gradients."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -49,21 +48,22 @@ class Solver:
 
     def solve(self, steps: int = 30) -> Array:
         """The offsets [group, coefficient] to add to the prior."""
-        offsets = np.zeros_like(self.problem.spreads)
+        offsets, damping = np.zeros_like(self.problem.spreads), 30.0
         for step in range(steps):
             # At first everything is far off, and nothing can yet be called an outlier.
-            noise = self.problem.noise * max(1.0, 6 * 0.6**step)
+            noise = self.problem.noise * max(1.0, 4 * 0.7**step)
             logs, slopes = with_slopes(self.problem.cases, self.at_points(offsets))
             errors = self.problem.logs - logs[:, :3]
-            before = self._cost(errors, noise, offsets)
-            direction = self._newton(np.nan_to_num(errors), point_weights(errors, noise) / noise**2, slopes, offsets)
-            for length in (1, 0.5, 0.25, 0.1, 0.03):
-                trial = offsets + length * direction
-                after = self._cost(self.errors(trial), noise, trial)
+            before, weights = self._costs(noise, offsets)[1], point_weights(errors, noise) / noise**2
+            for _ in range(6):
+                trial = self._newton(np.nan_to_num(errors), weights, slopes, offsets, damping)
+                trial = self._retreated(noise, offsets, trial)
+                after = self._costs(noise, trial)[1]
                 if after < before:
-                    offsets = trial
+                    offsets, damping = trial, damping / 2.5
                     break
-            if step > 3 and before - after < _SETTLED * before:
+                damping = 4 * damping + 1
+            if step > 4 and before - after < _SETTLED * before:
                 break
         return offsets
 
@@ -78,15 +78,32 @@ class Solver:
         sizes: Array = ((offsets / np.maximum(self.problem.spreads, 1e-9)) ** 2).sum(axis=1)
         return sizes
 
-    def _cost(self, errors: Array, noise: Array, offsets: Array) -> float:
-        points = (POINT_FREEDOM + 1) * np.nansum(np.log1p((errors / noise) ** 2 / POINT_FREEDOM))
-        return float(points + (2 * GROUP_FREEDOM) * np.log1p(self._sizes(offsets) / (2 * GROUP_FREEDOM)).sum())
+    def _costs(self, noise: Array, offsets: Array) -> tuple[Array, float]:
+        """Of each finest group with its points, and of everything."""
+        points = (POINT_FREEDOM + 1) * np.nansum(np.log1p((self.errors(offsets) / noise) ** 2 / POINT_FREEDOM), axis=1)
+        sizes = self._sizes(offsets)
+        leaves = np.bincount(self.leaf_of, points) + LEAF_FREEDOM * np.log1p(sizes[self.leaves] / LEAF_FREEDOM)
+        return leaves, float(leaves.sum() + sizes.sum() - sizes[self.leaves].sum())
 
-    def _newton(self, errors: Array, weights: Array, slopes: Array, offsets: Array) -> Array:
-        spreads = self.problem.spreads * np.sqrt(1 + self._sizes(offsets) / (2 * GROUP_FREEDOM))[:, None]
+    def _retreated(self, noise: Array, offsets: Array, trial: Array) -> Array:
+        """A deployment that stepped over a kink goes part of the way back, so that it does not hold up the rest."""
+        move = self.ancestors @ (trial - offsets) + (trial - offsets)[self.leaves]
+        options = np.tile(trial, (4, 1, 1))
+        options[:, self.leaves] -= (
+            np.array([0, 0.5, 0.8, 1])[:, None, None] * move * (self.problem.spreads[self.leaves] > 0)
+        )
+        best = np.argmin([self._costs(noise, option)[0] for option in options], axis=0)
+        trial[self.leaves] = options[best, self.leaves]
+        return trial
+
+    def _newton(self, errors: Array, weights: Array, slopes: Array, offsets: Array, damping: float) -> Array:
+        # Damping is a tighter prior, centred nearer to where we are.
+        centre = offsets * damping / (1 + damping)
+        spreads = self.problem.spreads / np.sqrt(1 + damping)
+        spreads[self.leaves] *= np.sqrt(1 + self._sizes(offsets)[self.leaves] / LEAF_FREEDOM)[:, None]
         slopes, count = slopes[:, :3], spreads.shape[1]
-        # The errors that the linearised model would have with no offsets at all.
-        targets = errors + np.einsum("pmc,pc->pm", slopes, self.at_points(offsets) - self.problem.prior)
+        # The errors that the linearised model would have at the centre.
+        targets = errors + np.einsum("pmc,pc->pm", slopes, self.at_points(offsets) - self.at_points(centre))
         design, targets = slopes * np.sqrt(weights)[..., None], targets * np.sqrt(weights)
         blocks = [design[rows].reshape(-1, count) for rows in self.rows]
         curvature = np.array([block.T @ block for block in blocks])
@@ -95,10 +112,10 @@ class Solver:
         covariance = scale * np.linalg.inv(np.eye(count) + scale * curvature)
         left = np.eye(count) - curvature @ covariance
 
-        best = self._shared(left @ curvature, (left @ pull[..., None])[..., 0], spreads, offsets)
+        best = self._shared(left @ curvature, (left @ pull[..., None])[..., 0], spreads, offsets - centre)
         shared = (self.ancestors @ best)[..., None]
         best[self.leaves] = (covariance @ (pull[..., None] - curvature @ shared))[..., 0]
-        return best - offsets
+        return centre + best
 
     def _shared(self, curvature: Array, pull: Array, spreads: Array, guess: Array) -> Array:
         """Solves for the shared groups' offsets, in units of their spreads, from each finest group's evidence."""
@@ -110,7 +127,7 @@ class Solver:
             return product
 
         blocks = (self.descendants @ curvature.reshape(len(curvature), -1)).reshape(*shape, -1)
-        inverses = np.linalg.inv(np.eye(shape[1]) + _DAMPING * blocks * spreads[:, :, None] * spreads[:, None, :])
+        inverses = np.linalg.inv(np.eye(shape[1]) + 0.1 * blocks * spreads[:, :, None] * spreads[:, None, :])
         system = LinearOperator((size, size), times, dtype=float)
         rough = LinearOperator((size, size), lambda flat: (inverses @ flat.reshape(*shape, 1)).ravel(), dtype=float)
         start = (guess / np.maximum(spreads, 1e-9)).ravel()

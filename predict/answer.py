@@ -10,6 +10,7 @@ import numpy as np
 from sweepfit.predict import serving
 from sweepfit.predict.calibration import SETTINGS, Calibration
 from sweepfit.predict.case import case_of
+from sweepfit.predict.coefficients import engine_name
 from sweepfit.predict.deployment import Deployment, Load, load_of
 from sweepfit.predict.roofline import ceiling_tok_s, power_share
 from sweepfit.predict.step import Case, Coefficients, step
@@ -99,7 +100,7 @@ def answers(
         watts = d.gpus * d.gpu.tdp_w * power_share(case, outcome.batch.running, mean.output_tok_s)
         basis = _basis(load, known) if measured else "transferred" if calibration.measured else "specifications"
         answer |= {"pred_power_w": watts or None, "stable": mean.stable, "limit": _limit(case, k, outcome.batch)}
-        answer |= {"basis": basis, "basis_note": BASES[basis], "assumed": _assumed(d, load)}
+        answer |= {"basis": basis, "basis_note": BASES[basis], "assumed": _assumed(d, load, calibration)}
         if load.rate:
             answer["capacity_req_s"] = 1000 * d.dp * _capacity_per_ms(case, k)
         results.append(answer)
@@ -137,7 +138,7 @@ def _limit(case: Case, k: Coefficients, at: serving.Batch) -> str:
         step(case, k, sequences, 0.0),
         step(case._replace(dense_math_ms=0, expert_math_ms=0), k, sequences, 0),
     )
-    prompt_link = min(case.prefill_tokens * case.link_ms / k.link_bandwidth, at.prompt_ms)
+    prompt_link = min(step(case, k, sequences, case.prefill_tokens).interconnect - parts.interconnect, at.prompt_ms)
     math_bound = parts.weights > 1.3 * alone.weights
     times = {
         "weight bandwidth": steps * parts.weights * (not math_bound),
@@ -150,8 +151,12 @@ def _limit(case: Case, k: Coefficients, at: serving.Batch) -> str:
     return "host" if steps and streaming > 0.8 * at.tpot_ms else max(times, key=lambda name: times[name])
 
 
-def _assumed(d: Deployment, load: Load) -> str | None:
+def _assumed(d: Deployment, load: Load, calibration: Calibration) -> str | None:
     notes = [d.model.note]
+    if engine_name(d) not in calibration.offsets.get("engine", ()):
+        notes.append(f"No measurement of the engine {d.engine!r} is known, so it is taken to be an average one.")
+    if d.gpu.vendor not in calibration.offsets.get("vendor", ()):
+        notes.append(f"No device like {d.gpu.name} has been measured, so it is taken to be as efficient as a GPU.")
     if load.mode == "closed" and not load.num_requests:
         notes.append("num_requests is not given, so each user is taken to send ten.")
     if d.speculation:

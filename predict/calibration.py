@@ -121,6 +121,7 @@ def _settle(calibration: Calibration, d: Deployment) -> tuple[Deployment, Simple
         usual = {name: {point.get(name) for point in measured.points} for name in SETTINGS}
         d = d.changed({name: getattr(d, name) or seen.pop() for name, seen in usual.items() if len(seen) == 1})
     elif not d.source:
+        d = replace(d, kv_dtype=d.kv_dtype or "auto")
         stacks = {tuple(m.labels.get(name) for name in SOFTWARE) for m in calibration.measured}
         if len(stacks) == 1:
             theirs = d.changed(dict(zip(SOFTWARE, stacks.pop(), strict=True)))

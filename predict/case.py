@@ -50,16 +50,18 @@ def _hardware(d: Deployment) -> dict[str, float]:
         "head_math_ms": 2 * model.embedding_params * per_flop / d.tp,
         "expert_math_ms": 2 * model.expert_params * share * per_quantized_flop / d.tp,
         "activation_ms": model.layers * model.hidden * 2 * per_byte,
+        "dispatch_ms": model.layers * model.hidden * 2 * per_byte * model.experts_per_token * ranks / d.tp / d.ep,
         "link_ms": sent * 1e-6 / (gpu.link_gb_s or gpu.pcie_gb_s),
         "layers": model.layers,
         "routed_layers": model.layers * (bool(model.experts) + bool(model.kv_latent) / 2) + model.state_layers / 2,
+        "quantized_layers": model.layers * (per_quantized_flop < per_flop and model.quantized != "experts"),
         "expert_share": share,
         "expert_feed": ranks / d.tp,
         "expert_split": 1 - 1 / d.ep,
         "hops": 2 * model.layers * (ranks > 1) * (1 + math.log2(ranks)) / 2 + 10 * (d.pp - 1),
+        "message_mb": model.hidden * 2e-6,
         "over_pcie": float(not gpu.link_gb_s),
         "stages": d.pp,
-        "replicas": d.dp,
         "verified_tokens": 1 + spec.tokens if spec else 1,
         "accepted_tokens": spec.accepted_tokens if spec else 1,
         "draft_share": spec.tokens * spec.draft_cost if spec else 0,
@@ -124,24 +126,28 @@ def case_of(d: Deployment, load: Load) -> Case:
     decode = full * (model.kv_latent or model.head_dim) * context + window * min(context, model.window)
     prefill = full * model.head_dim * (prompt**2 - cached**2) / 2
     prefill += window * (_window_pairs(prompt, model.window) - _window_pairs(cached, model.window))
-    requests = max(load.requests / d.dp, 1) if load.requests else ENDLESS
+    replicas = min(d.dp, load.concurrency or d.dp, load.requests or d.dp)
+    requests = load.requests / replicas if load.requests else ENDLESS
     return Case(
         **hardware,
+        replicas=replicas,
         # A linear layer's state is written back as well as read.
         kv_read_ms=(read.at(context) + read.state) * per_byte,
         shared_kv_read_ms=cached * read.full_per_token * per_byte,
         decode_attention_ms=decode,
         prefill_attention_ms=prefill,
         kv_sequences=max(pool - shared, 0) / max(stored.at(context) - shared, 1),
+        kv_growth=max(stored.at(context) - shared, 1) / max(stored.at(prompt) - shared, 1),
         input_tokens=prompt,
         prefill_tokens=prompt - cached,
         output_tokens=output,
+        lengths_are_nominal=float(load.nominal),
         spread=load.spread,
-        users=min(max((load.concurrency or 0) / d.dp, 1), requests),
-        requests_per_ms=(load.rate or 0) / 1000 / d.dp,
+        users=min(max((load.concurrency or 0) / replicas, 1), requests),
+        requests_per_ms=(load.rate or 0) / 1000 / replicas,
         requests=requests,
         together=float(load.mode == "closed"),
-    )._replace(replicas=min(d.dp, load.concurrency or d.dp, load.requests or d.dp))
+    )
 
 
 def _window_pairs(tokens: float, window: int) -> float:

@@ -101,6 +101,7 @@ class Load:
     mode: str = "steady"  # or closed: the users start together and send `num_requests`. A rate makes it open.
     num_requests: int | None = None
     spread: float = 0.0  # see SPREADS
+    nominal: bool = False  # the lengths are those asked of some tool, and were not measured
 
     def __post_init__(self) -> None:
         for name in ("input_tokens", "output_tokens"):
@@ -139,6 +140,8 @@ def speculation_of(text: object) -> Speculation | None:
     if text is None or str(text).strip().lower() in ("", "none", "no", "false", "off", "0"):
         return None
     given: dict[str, Any] = dict(re.findall(r"(\w+) *= *([^,; ]*)", str(text)[:500]))
+    if not given and not re.match(r"\s*[a-z{]", str(text), re.IGNORECASE):
+        given = {str(text): None}  # a bare number could be any of the three
     for key in given.keys() - set(Speculation._fields):
         raise InputError(f"spec_decode takes {', '.join(Speculation._fields)}, not {shown(key)}.", "spec_decode")
     return Speculation(**given)
@@ -198,7 +201,8 @@ def load_of(point: Row) -> Load:
         users, rate = (users, None) if mode in ("closed", "steady") else (None, rate)
     output = number("output_tokens", lengths[1], 1, MAX_TOKENS)
     hit = _first(point, "cache_hit_measured", "cache_hit") or 0.0
-    return Load(*lengths, users, rate, hit, mode or "steady", requests, _spread(point, output))  # type: ignore[call-arg]
+    nominal = point.get("input_tokens") is None
+    return Load(lengths[0], output, users, rate, hit, mode or "steady", requests, _spread(point, output), nominal)
 
 
 def _first(point: Row, *names: str) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from sweepfit.configs.errors import InputError
 from sweepfit.predict.case import case_of
+from sweepfit.predict.coefficients import COEFFICIENTS
 from sweepfit.predict.deployment import Row, deployment_of, load_of
 from sweepfit.predict.step import Case
 
@@ -15,10 +16,11 @@ _RESTING, _READING, _COMPUTING = 0.26, 0.72, 1.4
 def ideal_ms(case: Case, running: float, experts_touched: float) -> tuple[float, float]:
     """Reading and computing for one output token, with its share of the prompt, at the peak rates."""
     weights = case.dense_read_ms + case.head_read_ms + case.expert_read_ms * experts_touched
-    kv = case.kv_read_ms * (1 - case.kv_dtype_is_guess / 2) - case.shared_kv_read_ms
+    shortest = 1 - COEFFICIENTS["nominal_shortfall"].high * case.lengths_are_nominal
+    kv = case.kv_read_ms * (1 - case.kv_dtype_is_guess / 2) * shortest - case.shared_kv_read_ms
     steps = (1 + (case.output_tokens - 1) / case.accepted_tokens) / case.output_tokens
     reading = weights / running * steps + max(kv, 0) * (steps - 1 / case.output_tokens)
-    tokens = (case.prefill_tokens + case.output_tokens - 1) / case.output_tokens
+    tokens = (case.prefill_tokens * shortest + case.output_tokens - 1) / case.output_tokens
     return reading / case.stages, tokens * (case.dense_math_ms + case.expert_math_ms) / case.stages
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sweepfit.predict.step import Case, Coefficients, Number, kv_size, least, most, smoothmax, step
+from sweepfit.predict.step import Case, Coefficients, Number, kv_size, least, length_share, most, smoothmax, step
 
 # The `requests` of a load that never ends.
 ENDLESS = 1e12
@@ -51,7 +51,7 @@ def room(case: Case, k: Coefficients) -> Number:
 
 def _in_step(case: Case) -> Number:
     """1 where requests that start together also end together, falling to 0 as their lengths differ."""
-    return case.together / (1 + case.spread * case.output_tokens / 4)
+    return case.together / (1 + case.spread * case.output_tokens / 4 + case.lengths_are_nominal)
 
 
 def batch(case: Case, k: Coefficients, running: Number, first_wave: Number, pressure: Number) -> Batch:
@@ -65,10 +65,10 @@ def batch(case: Case, k: Coefficients, running: Number, first_wave: Number, pres
 
     # Prompts that share a step share its reading of the weights.
     waves = _in_step(case) * (1 - first_wave) * k.wave_share
-    group = smoothmax(1.0, others * (first_wave + waves + 1 / (steps + 2)), 2)
+    group = 1 + others * least(first_wave + waves + 1 / (steps + 2), 1.0)
     chunk = least(group * case.prefill_tokens, budget)
     added = (step(case, k, decoding, chunk).total - decode) * case.prefill_tokens / chunk
-    own = added + case.prefill_attention_ms / k.attention_flops
+    own = (added + case.prefill_attention_ms / k.attention_flops) * length_share(case, k)
     prompt = own / case.stages**k.pipelining * (1 + k.preemption * pressure)
     decode = decode * (1 + case.draft_share)
 
@@ -76,11 +76,13 @@ def batch(case: Case, k: Coefficients, running: Number, first_wave: Number, pres
     load = others * prompt / (others * prompt + (steps + 1) * decode)
     wait_steps = k.wait_steps * others / (others + 1) + k.wait_steps_loaded * load
     usual = others * wait_steps / (wait_steps + steps + 1e-9)
-    in_wave = least(others * k.wave_share, k.wave_chunks * most(per_chunk, 1.0)) * _in_step(case)
+    # Round after round, a wave breaks up into smaller steps.
+    together = 1 + most(per_chunk - 1, 0.0) * least(3 * first_wave + 1e-9, 1.0) ** k.wave_decay
+    in_wave = least(others * k.wave_share, k.wave_chunks * together) * _in_step(case)
     at_start = (others + least(others, most(per_chunk - 1, 0.0))) / 2
     ahead = first_wave * most(at_start, usual) + (1 - first_wave) * most(in_wave, usual)
     first = own + ahead * prompt + decode * (most(1 / per_chunk, 1.0) + k.wait_steps * others / (others + 1))
-    tpot = (decode + (others - ahead) * prompt / most(steps, 1.0)) / case.accepted_tokens
+    tpot = (decode + (others - ahead) * prompt / most(steps * length_share(case, k), 1.0)) / case.accepted_tokens
     tpot = smoothmax(tpot, running * k.api_token_us / 1000 * (steps > 0), 5)
     return Batch(running, decode, prompt, first, tpot, first + (case.output_tokens - 1) * tpot)
 
@@ -99,6 +101,12 @@ def _pressure(case: Case, k: Coefficients, wanted: Number) -> Number:
     return least(most(over * 5, 0.0), 1.0) * case.output_tokens / (case.input_tokens + case.output_tokens)
 
 
+def _admitted(case: Case, k: Coefficients, slots: Number) -> Number:
+    """An empty cache takes in more prompts than it can see through. Those wait after their first token, not before."""
+    by_prompts = least(kv_room(case, k) * case.kv_growth**k.eagerness, least(case.max_sequences, prompt_room(case, k)))
+    return most(least(by_prompts, case.requests), slots)
+
+
 def _drain_ms(case: Case, k: Coefficients, running: Number) -> Number:
     """How much longer than the average one the longest answer of a batch runs, nearly alone."""
     longer = case.spread * k.longest * (1 - running**-0.3) * case.output_tokens / case.accepted_tokens
@@ -114,11 +122,12 @@ def _run_ms(case: Case, k: Coefficients, at: Batch, slots: Number, ragged: Numbe
     return case.requests * (at.life_ms - fixed) / at.running + (rounds + unfilled) * fixed + _drain_ms(case, k, slots)
 
 
-def _mean_tpot_ms(case: Case, k: Coefficients, at: Batch, first_wave: Number) -> Number:
+def _mean_tpot_ms(case: Case, k: Coefficients, at: Batch, first_wave: Number, preempted_ms: Number) -> Number:
     """In a first wave of uneven answers the short ones see little but prompts, and the long ones a thinning batch."""
     decode = at.decode_ms / case.accepted_tokens
     uneven = case.spread * first_wave * (1 - 1 / at.running)
-    return at.tpot_ms + uneven * (most(at.tpot_ms - decode, 0.0) * k.short_answers - decode * k.thinning)
+    skew = uneven * (most(at.tpot_ms - decode, 0.0) * k.short_answers - decode * k.thinning)
+    return at.tpot_ms + skew + k.preempted_share * preempted_ms / most(case.output_tokens - 1, 1.0)
 
 
 def closed_loop(case: Case, k: Coefficients) -> Outcome:
@@ -134,7 +143,11 @@ def closed_loop(case: Case, k: Coefficients) -> Outcome:
     # Little's law, over a queue that is full until the last request has been sent.
     outside = outside_ms(case, k, running)
     waiting = queued * (1 - case.together * (users - slots * (1 - case.spread / 2)) / (2 * requests) - first_wave / 2)
-    ttft = at.first_ms + most(outside, waiting * at.life_ms / slots) + first_wave * k.cold_start_ms
+    early = least(_admitted(case, k, slots), users) - slots
+    later = least(early * first_wave, waiting) * at.life_ms / slots
+    first_prompts = early * first_wave * at.prompt_ms * (slots + early) / (2 * slots)
+    later = most(later - first_prompts, 0.0)
+    ttft = at.first_ms + most(outside, waiting * at.life_ms / slots - later) + first_wave * k.cold_start_ms
     cycle = (at.life_ms + outside) / users
     if np.all(requests >= ENDLESS):
         per_request = most(cycle, at.life_ms / slots)
@@ -142,7 +155,7 @@ def closed_loop(case: Case, k: Coefficients) -> Outcome:
         run = _run_ms(case, k, at, slots, ragged) + k.cold_start_ms * case.together
         per_request = run / requests + most(cycle - at.life_ms / slots, 0.0)
     tok_s = 1000 * case.output_tokens * case.replicas / per_request
-    return Outcome(tok_s, ttft, _mean_tpot_ms(case, k, at, first_wave), at)
+    return Outcome(tok_s, ttft, _mean_tpot_ms(case, k, at, first_wave, later), at)
 
 
 def full_batch(case: Case, k: Coefficients) -> Batch:
@@ -172,6 +185,13 @@ def _open_batch(case: Case, k: Coefficients, full: Batch) -> Batch:
     return batch(case, k, running, 0.0, overloaded * _pressure(case, k, case.requests))
 
 
+def _backlog_ms(case: Case, k: Coefficients, gap_ms: Number, slots: Number) -> Number:
+    """The mean wait in an overloaded server, where it grows evenly from the moment that the slots are full."""
+    growth = most(gap_ms - 1 / case.requests_per_ms, 1e-12)
+    last_wait = most(case.requests * growth - slots * gap_ms * k.head_start, 0.0)
+    return last_wait * least(last_wait / growth, case.requests - slots) / (2 * case.requests)
+
+
 def open_loop(case: Case, k: Coefficients) -> Outcome:
     """Past capacity, the wait grows with the number of requests, and so is absurd for an endless load."""
     rate, requests = case.requests_per_ms, case.requests
@@ -185,21 +205,19 @@ def open_loop(case: Case, k: Coefficients) -> Outcome:
     wait = k.queueing * at.prompt_ms * prefill / (2 * most(1 - prefill, headroom))
     busy = least(rate * at.life_ms / slots, 1.0)
     crowded = busy ** ((2 * slots + 2) ** 0.5 - 1) * (1 + case.spread**2) / 2
-    wait = wait + crowded * gap / most(1 - rate * gap, headroom)
-    # Overloaded, the backlog grows evenly from the moment that the slots are full, or from the start for prefill.
-    growth = most(gap - 1 / rate, 1e-12)
-    last_wait = most(requests * growth - slots * gap * k.head_start, 0.0)
-    backlog = last_wait * least(last_wait / growth, requests - slots) / (2 * requests)
-    backlog = most(backlog, requests * (at.prompt_ms - 1 / rate) / 2)
+    admitted = _admitted(case, k, slots)
+    wait = wait + crowded * gap / most(1 - rate * gap, headroom) * (1 - admitted / requests)
+    backlog = most(_backlog_ms(case, k, gap, admitted), requests * (at.prompt_ms - 1 / rate) / 2)
+    later = most(_backlog_ms(case, k, gap, slots) - backlog, 0.0) * (requests < ENDLESS)
 
     ttft = outside_ms(case, k, at.running) + at.first_ms + wait + backlog
     if np.all(requests >= ENDLESS):
         per_request = most(1 / rate, gap)
     else:
-        sent = (requests - 1) / rate + at.life_ms * k.last_life + _drain_ms(case, k, at.running)
+        sent = (requests - 1) / rate + at.life_ms + _drain_ms(case, k, at.running)
         per_request = most(sent, _run_ms(case, k, full, slots, 1.0)) / requests
     tok_s = 1000 * case.output_tokens * case.replicas / per_request
-    return Outcome(tok_s, ttft, _mean_tpot_ms(case, k, at, at.running / requests), at)
+    return Outcome(tok_s, ttft, _mean_tpot_ms(case, k, at, at.running / requests, later), at)
 
 
 def serve(case: Case, k: Coefficients) -> Outcome:

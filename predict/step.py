@@ -26,6 +26,7 @@ class Case(NamedTuple):
     head_math_ms: Number
     expert_math_ms: Number
     activation_ms: Number
+    dispatch_ms: Number
     link_ms: Number
     # For each running sequence.
     kv_read_ms: Number
@@ -36,10 +37,12 @@ class Case(NamedTuple):
     # The model and its layout.
     layers: Number
     routed_layers: Number
+    quantized_layers: Number  # those that quantise their activations too
     expert_share: Number  # of the experts, those that one token uses
     expert_feed: Number  # replicas that send tokens to the same experts
     expert_split: Number  # 0 without expert parallelism, and towards 1 with it
     hops: Number  # sequential exchanges between ranks in a step
+    message_mb: Number  # of one token
     over_pcie: Number
     stages: Number
     replicas: Number
@@ -52,12 +55,14 @@ class Case(NamedTuple):
     chunk_tokens: Number
     chunk_is_guess: Number
     kv_sequences: Number
+    kv_growth: Number  # a sequence's usual cache over that of its prompt
     kv_pool_is_guess: Number
     kv_dtype_is_guess: Number
     # The load, for one replica.
     input_tokens: Number
     prefill_tokens: Number
     output_tokens: Number
+    lengths_are_nominal: Number
     spread: Number
     users: Number
     requests_per_ms: Number
@@ -88,9 +93,14 @@ def smoothmax(a: Number, b: Number, sharpness: Number) -> Number:
     return (a**sharpness + b**sharpness) ** (1 / sharpness)
 
 
+def length_share(case: Case, k: Coefficients) -> Number:
+    """Some tools draw lengths from a range that ends at the nominal one."""
+    return 1 - case.lengths_are_nominal * k.nominal_shortfall
+
+
 def kv_size(case: Case, k: Coefficients) -> Number:
     """A quantised checkpoint may bring an FP8 cache with it, which results seldom record."""
-    return 1 - case.kv_dtype_is_guess * k.unstated_kv_saving
+    return (1 - case.kv_dtype_is_guess * k.unstated_kv_saving) * length_share(case, k)
 
 
 def step(case: Case, k: Coefficients, sequences: Number, prompt_tokens: Number) -> Step:
@@ -108,6 +118,7 @@ def step(case: Case, k: Coefficients, sequences: Number, prompt_tokens: Number) 
         case.expert_math_ms * tokens / k.expert_flops,
         k.expert_sharpness,
     )
+    experts = experts + tokens * case.dispatch_ms * k.dispatch_passes
     weights = weights + experts * (1 + k.expert_imbalance * case.expert_split)
 
     kv_read = sequences * case.kv_read_ms - most(sequences - 1, 0.0) * case.shared_kv_read_ms * k.shared_prefix_saving
@@ -116,9 +127,12 @@ def step(case: Case, k: Coefficients, sequences: Number, prompt_tokens: Number) 
     pcie = case.over_pcie
     hop_us = k.hop_us + pcie * (k.pcie_hop_us - k.hop_us)
     link = k.link_bandwidth + pcie * (k.pcie_bandwidth - k.link_bandwidth)
+    # Messages reach the link's full speed only at a few megabytes.
+    hop_us = hop_us + k.hop_growth_us * tokens * case.message_mb / (tokens * case.message_mb + 1)
     interconnect = case.hops * hop_us / 1000 + tokens * case.link_ms / link
 
-    kernels_us = case.layers * k.layer_us + case.routed_layers * k.routed_layer_us + sequences * k.sequence_us
+    kernels_us = case.layers * k.layer_us + case.routed_layers * k.routed_layer_us
+    kernels_us = kernels_us + case.quantized_layers * k.quantized_layer_us + sequences * k.sequence_us
     overhead = k.step_ms + kernels_us / 1000 + tokens * case.activation_ms * k.activation_passes
 
     # The host prepares the next step meanwhile. With a prompt in it, it launches kernels one by one.

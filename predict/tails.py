@@ -23,9 +23,9 @@ def tail_ratios(deployment: Deployment, load: Load, calibration: Calibration) ->
     ttft, decoding, steps = np.array(_simulate(case_of(d, load), k)).T
     samples = {"ttft": ttft, "tpot": (decoding + 1e-9) / np.maximum(steps, 1), "e2e": ttft + decoding}
     return {
-        f"{name}_p{p}": float(value / times.mean())
+        f"{name}_p{p}": float(np.interp(p, np.linspace(0, 100, len(times)), np.sort(times)) / times.mean())
         for name, times in samples.items()
-        for p, value in zip(PERCENTILES, np.percentile(times, PERCENTILES), strict=True)
+        for p in PERCENTILES
     }
 
 

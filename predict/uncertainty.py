@@ -13,7 +13,7 @@ from sweepfit.predict.coefficients import Array
 from sweepfit.predict.deployment import Deployment, Load, load_of
 
 # The scatter of sound points around the model, in logs, for the first three of METRICS.
-NOISE = np.array([0.03, 0.03, 0.08])
+NOISE = np.array([0.04, 0.04, 0.1])
 
 
 def slopes_at(d: Deployment, loads: Sequence[Load], calibration: Calibration) -> tuple[Array, Array]:

@@ -58,6 +58,8 @@ def print_fit(result: dict[str, Any]) -> None:
             for s in scores
         ]
         print_table(["held out", "by", "points", "median error", "P90 error", "median, uncalibrated"], rows)
+        if result["shipped_has_seen"]:
+            print_line("The shipped calibration rests on some such deployments too, which may flatter these errors.")
     else:
         print_line("No held-out error: that takes at least two loads.")
     _list("Left out", [_describe(point) for point in result["left_out"]])

@@ -72,7 +72,7 @@ def print_answers(rows: Sequence[dict[str, Any]]) -> None:
         answer = [*(_ranged(row, name) for name in figures), limit, row.get("basis") or f"error: {row['error']}"]
         table.append([subject] * several + [_load(row), *answer])
     print_table(header, table)
-    notes = [f"{row['basis']}: {row['basis_note']}." for row in rows if "basis" in row]
+    notes = [f"Basis ({row['basis']}): {row['basis_note']}." for row in rows if "basis" in row]
     print_line("\n".join(["", *dict.fromkeys(notes + [row["assumed"] for row in rows if row.get("assumed")])]))
 
 

@@ -40,7 +40,7 @@ def fit(
         "invalid": sum(not point["valid"] for point in points),
         "deployments": [m.labels | {"points": len(m.points)} for m in calibration.measured],
         "curves": [c.labels | {"axis": c.axis, "levels": c.levels, "reason": c.reason} for c in calibration.curves],
-    } | {key: about[key] for key in ("held_out", "left_out", "outliers", "measure_next")}
+    } | {key: about[key] for key in ("held_out", "shipped_has_seen", "left_out", "outliers", "measure_next")}
 
 
 def _check_replaceable(out: Path) -> None:
