@@ -134,7 +134,7 @@ def _method(sweep: Sequence[Point]) -> dict[str, Any]:
 
 
 def _cautions(points: Sequence[Point]) -> list[str]:
-    cautions = list(dict.fromkeys(point["note"] for point in points if point.get("note")))[:5]
+    cautions = []
     if any(str(point.get("gpu")).lower().startswith("cpu") for point in points):
         cautions.append("Figures measured on a CPU say nothing about GPUs.")
     if any(point.get("random_weights") for point in points):

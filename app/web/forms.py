@@ -58,7 +58,7 @@ def example(view: str) -> dict[str, Any]:
 
 
 def flags(view: str, inputs: Inputs) -> dict[str, Any]:
-    """The form's own fields that are filled in, as text under the names of the command's flags."""
+    """The form's own fields that are filled in, under the names of the command's flags."""
     typed = inputs.model_extra or {}
     given: dict[str, Any] = {}
     for field in fields(view):
@@ -67,7 +67,8 @@ def flags(view: str, inputs: Inputs) -> dict[str, Any]:
             if field.get("numeric"):
                 # Such as 8K, which a flag may not take. The command itself says what is wrong with a bad one.
                 with suppress(InputError):
-                    given[field["name"]] = f"{number(field['name'], text, 0, 1e15):.15g}"
+                    value = number(field["name"], text, 0, 1e15)
+                    given[field["name"]] = int(value) if value.is_integer() else value
     if view in ("size", "predict"):
         if not given.keys() >= {"demand", "demand_unit"}:
             raise InputError("give an amount, and what it counts.", "demand_unit" if "demand" in given else "demand")

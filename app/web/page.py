@@ -24,7 +24,7 @@ def asset(name: str) -> str:
 
 def report_page(title: str, view: str, answer: Mapping[str, Any], **more: object) -> str:
     """A view's answer as a file to keep or send. It may connect to nothing."""
-    made = f"Made by sweepfit {version('sweepfit')} on {datetime.now(UTC):%Y-%m-%d}"
+    made = f"Version {version('sweepfit')}, {datetime.now(UTC):%Y-%m-%d}"
     data = {"title": title, "made": made, "view": view, "answer": answer, **more}
     return _page(title, data, ("document",), connect="'none'")
 

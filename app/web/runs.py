@@ -9,7 +9,7 @@ from sweepfit.configs.errors import InputError
 from sweepfit.configs.values import is_file, shown
 from sweepfit.predict.calibration import Calibration
 from sweepfit.predict.coefficients import hardware_name
-from sweepfit.predict.deployment import deployment_of
+from sweepfit.predict.deployment import Deployment, deployment_of
 from sweepfit.results.audit import audit
 from sweepfit.results.load import load_points
 from sweepfit.results.schema import Point
@@ -35,7 +35,7 @@ class Run:
         table: dict[str, list[list[Point]]] = {}
         for sweep in sweeps(self.points):
             with suppress(InputError):
-                table.setdefault(hardware_name(deployment_of(sweep[0])), []).append(sweep)
+                table.setdefault(hardware(deployment_of(sweep[0])), []).append(sweep)
         return table
 
 
@@ -55,6 +55,10 @@ class Runs:
             raise InputError(f"the run {shown(name)} was not given to `sweepfit ui`. Choose another.", "run")
         files = (path / POINTS_FILE if is_file(path / POINTS_FILE) else path for path in self.paths[name])
         return _run(self.paths[name], self.calibration, tuple(is_file(f) and f.stat().st_mtime_ns for f in files))
+
+
+def hardware(deployment: Deployment) -> str:
+    return f"{hardware_name(deployment)}, {deployment.gpus} GPUs, KV {deployment.kv_dtype or 'auto'}"
 
 
 @lru_cache(maxsize=32)

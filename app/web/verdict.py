@@ -1,10 +1,11 @@
 """What a sweep comes to: the loads that matter, and what they cost."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from sweepfit.bench.search import MEETING_SHARE, meets_target
 from sweepfit.configs.accelerators import load_accelerator
 from sweepfit.configs.errors import InputError
 from sweepfit.configs.prices import load_prices
@@ -35,7 +36,7 @@ def verdict(sweep: Sequence[Point], terms: Terms) -> dict[str, Any]:
     """`trusted`, `knee` and `best` are points. Each point gains its cost, where there is a price."""
     about, column = summary(sweep), throughput_column(sweep)
     price = _add_costs(sweep, terms.usd_per_gpu_hour)
-    targets, whose = _targets(sweep[0], terms)
+    meets, target = _target(sweep, terms)
 
     def typical(repeats: Sequence[Point]) -> Point | None:
         ranked = sorted((point for point in repeats if point["valid"]), key=lambda point: point.get(column) or 0)
@@ -45,17 +46,14 @@ def verdict(sweep: Sequence[Point], terms: Terms) -> dict[str, Any]:
     meeting = [
         point
         for load, level in levels.items()
-        if load <= (about["highest_trusted"] or 0) and all(_meets(point, targets) for point in level)
+        if load <= (about["highest_trusted"] or 0) and all(map(meets, level))
         if (point := typical(level))
     ]
-    tails = [point.get(f"{name}_p95_ms") is not None for point in sweep if point["valid"] for name in targets]
-    statistic = "Mean" if not any(tails) else "P95" if all(tails) else "P95 (or else mean)"
-    limits = " and ".join(f"{name.upper()} ≤ {ms:,.10g} ms" for name, ms in targets.items())
     return {
         "trusted": typical(levels.get(about["highest_trusted"], ())),
         "knee": typical(levels.get(about["knee"], ())),
         "best": max(meeting, key=lambda point: point.get(column) or 0, default=None),
-        "target": f"{statistic} {limits}{whose}",
+        "target": target,
         "price": price,
         "invalid": about["invalid"],
         "warned": sum(point["valid"] and bool(point["flags"]) for point in sweep),
@@ -70,11 +68,18 @@ def workload_of(point: Point) -> dict[str, Any]:
     return workload if isinstance(workload, dict) else {}
 
 
-def _targets(point: Point, terms: Terms) -> tuple[dict[str, float], str]:
-    stored = workload_of(point)
-    asked = {name: getattr(terms, f"{name}_target_ms") or stored.get(f"{name}_target_ms") for name in USUAL_TARGETS_MS}
-    targets = {name: ms for name, ms in asked.items() if isinstance(ms, int | float)}
-    return (targets, "") if targets else (USUAL_TARGETS_MS, " (the default)")
+def _target(sweep: Sequence[Point], terms: Terms) -> tuple[Callable[[Point], bool], str]:
+    """The test of a point, and the same in words."""
+    workload = workload_of(sweep[0])
+    own = {name: ms for name in USUAL_TARGETS_MS if isinstance(ms := workload.get(f"{name}_target_ms"), int | float)}
+    asked = own | {name: ms for name in USUAL_TARGETS_MS if (ms := getattr(terms, f"{name}_target_ms"))}
+    targets = asked or USUAL_TARGETS_MS
+    limits = " and ".join(f"{name.upper()} ≤ {ms:,.10g} ms" for name, ms in targets.items())
+    if asked and asked == own and any(point.get("goodput_req_s") is not None for point in sweep):
+        return meets_target, f"{limits} for {MEETING_SHARE:.0%} of requests"
+    tails = [point.get(f"{name}_p95_ms") is not None for point in sweep if point["valid"] for name in targets]
+    statistic = "Mean" if not any(tails) else "P95" if all(tails) else "P95 (or else mean)"
+    return lambda point: _meets(point, targets), f"{statistic} {limits}{'' if asked else ' (the default)'}"
 
 
 def _meets(point: Point, targets: dict[str, float]) -> bool:

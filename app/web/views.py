@@ -1,6 +1,6 @@
 """Each view's answer, from the function behind the command that it shows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,24 +10,16 @@ from sweepfit.configs.errors import InputError
 from sweepfit.configs.model_spec import BITS
 from sweepfit.configs.models import shipped_models
 from sweepfit.predict.calibration import load_calibration
-from sweepfit.predict.coefficients import hardware_name
-from sweepfit.predict.deployment import deployment_of
 from sweepfit.predict.memory import KV_BYTES
-from sweepfit.results.sweeps import is_open, load_of, title
 from sweepfit.tasks.memory import memory
-from sweepfit.tasks.predict import predict
 from sweepfit.tasks.size import size
-from sweepfit.web.findings import predictions, shown_point
 from sweepfit.web.forms import FORMS, Inputs, arguments, blaming, command_line, example, flags
+from sweepfit.web.prediction import own_example, prediction
 from sweepfit.web.runs import Runs
 from sweepfit.web.verdict import Terms
 
 Answer = dict[str, Any]
 
-USERS = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512]
-SHARES_OF_CAPACITY = [0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95]
-# A measured sweep is drawn on a curve whose lengths and hit rate are this near to its own.
-SAME_WORKLOAD = 0.05
 NO_RUNS = "No results were given. Start this page with “sweepfit ui FOLDER...” to browse your runs here."
 
 
@@ -41,9 +33,10 @@ class Views:
 
     def page_data(self) -> dict[str, Any]:
         names = {"models": sorted(shipped_models()), "gpus": sorted(shipped_accelerators())}
+        examples = {view: example(view) for view in FORMS} | {"results": {"run": next(iter(self.runs.paths), "")}}
         return {
             "forms": FORMS | {"results": FORMS["results"] | {"empty": None if self.runs.paths else NO_RUNS}},
-            "examples": {view: example(view) for view in FORMS} | {"results": {"run": next(iter(self.runs.paths), "")}},
+            "examples": examples | {"predict": own_example(self.calibration) or examples["predict"]},
             "lists": names | {"precisions": list(BITS), "kv_precisions": list(KV_BYTES)},
             "runs": list(self.runs.paths),
         }
@@ -76,35 +69,9 @@ class Views:
         return {"answer": answer, "command": command_line("memory", given | used)}
 
     def _predict(self, given: dict[str, Any]) -> Answer:
-        for name in (name for name in ("model", "gpu") if name not in given):
-            raise InputError(f"name the {name}.", name)
-        asked: dict[str, Any] = arguments(given) | {"calibration": self.calibration}
-        flag, axis = ("rate", "request_rate") if "rate" in given else ("concurrency", "concurrency")
-        asked[flag] = [asked[flag]]
-        [row] = predict(**asked)
-        loads = [share * row["capacity_req_s"] for share in SHARES_OF_CAPACITY] if flag == "rate" else USERS
-        asked[flag] = sorted({*loads, row[axis]})
-        curve = [{axis: one[axis]} | predictions(one) for one in predict(**asked, tails=False) if one["stable"]]
-        answer = {"row": row, "axis": axis, "curve": curve, "measured": self._measured(asked, row)}
+        run = self.runs.open(self.runs.everything) if self.runs.everything else None
+        answer = prediction(given, self.calibration, run)
         return {"answer": answer, "command": command_line("predict", given | self.calibration_flag)}
-
-    def _measured(self, asked: Mapping[str, Any], row: Answer) -> list[Answer]:
-        """The user's sweeps of this deployment under this workload."""
-        if not self.runs.everything:
-            return []
-        workload = (("input_tokens", 0), ("output_tokens", 0), ("cache_hit", 1))
-        return [
-            {
-                "name": f"Measured: {title(sweep)}",
-                "points": [shown_point(point) for point in sorted(sweep, key=load_of)],
-            }
-            for sweep in self.runs.open(self.runs.everything).by_hardware.get(hardware_name(deployment_of(asked)), ())
-            if is_open(sweep[0]) == ("rate" in asked)
-            and all(
-                abs((sweep[0].get(name) or 0) - (row.get(name) or 0)) <= SAME_WORKLOAD * (scale or row[name])
-                for name, scale in workload
-            )
-        ]
 
     def _results(self, given: dict[str, Any]) -> Answer:
         run = self.runs.open(given.pop("run", ""))

@@ -111,9 +111,10 @@ function show(view) {
   if (!spec.empty) changed();
 }
 
-function followLink() {
+function followLink(address) {
+  const { hash } = new URL(address);
   try {
-    const linked = location.hash.length > 1 ? fromFragment(location.hash) : {};
+    const linked = hash.length > 1 ? fromFragment(hash) : {};
     Object.assign(state.inputs, linked.inputs);
     state.view = linked.view ?? state.view;
   } catch (error) {
@@ -128,5 +129,5 @@ const pickTab = (view) => () => {
 };
 document.querySelector(".masthead").append(fill(tabs, Object.keys(VIEWS).map((view) => button(DATA.forms[view].title, pickTab(view), { name: view }))));
 document.body.append(...Object.entries(DATA.lists).map(([id, names]) => el("datalist", { id }, names.map((value) => el("option", { value })))));
-addEventListener("hashchange", followLink);
-followLink();
+addEventListener("hashchange", (event) => followLink(event.newURL));
+followLink(location.href);

@@ -3,7 +3,7 @@
 const OUTCOMES = [
   { key: "succeeded", label: "Succeeded", color: color(0) },
   { key: "unfinished", label: "Healthy when the window closed", color: "var(--edge)" },
-  { key: "timeouts", label: "Timed out", color: color(1) },
+  { key: "timeouts", label: "Timed out", color: color(3) },
   { key: "failed", label: "Failed", color: "var(--bad)" },
 ];
 const PHASES = [
@@ -47,6 +47,7 @@ function levelTable({ points }) {
     ["Audit", (point) => statusBadge(point).textContent, (_, point) => statusBadge(point)],
     ["Output tokens/s", "output_tok_s"], ["Tokens/s for one request", "request_tok_s"], ["Requests/s", "req_s"], ...latencies,
     ["Requests", "num_requests"], ["Failed", "failed"], ["$ a million output tokens", "usd_per_million_output_tokens", usd],
+    ["Note", "note", (text) => el(".prose", {}, text)],
   ], points, {
     rowClass: (point) => (point.valid ? null : "invalid"),
     footnote: derived.length && `At ${loadsOf(derived)}, mean E2E is derived from other figures, not timed.`

@@ -10,7 +10,7 @@ const PREDICT_FIGURES = [...predictedColumns(({ row }) => row), ["Basis", ({ row
 function predictView({ row, axis, curve, measured }) {
   const series = [{ name: "Predicted", ...look(0), symbol: "dashes", curve }, ...measured.map((sweep, index) => ({ ...sweep, ...look(index + 1) }))];
   const figure = ([key, label, format], index) => {
-    const interval = between(row[`pred_${key}_lo`], row[`pred_${key}_hi`], format);
+    const interval = between(row[`pred_${key}_lo`], row[`pred_${key}_hi`], format).replace(/ (m?s) to (.*) \1$/, " to $2 $1");
     return tile(label, format(row[`pred_${key}`]), interval && `80%: ${interval}`, index === 0 && "main");
   };
   const percentiles = ["ttft", "tpot", "e2e"].filter((name) => row[`pred_${name}_p99_ms`] != null);
@@ -18,7 +18,7 @@ function predictView({ row, axis, curve, measured }) {
   return [
     row.stable === false && callout("bad", `Unstable: this deployment serves about ${num(row.capacity_req_s)} requests/s, so its queue grows without end.`),
     tiles(PREDICTED.map(figure)),
-    callout("info", el("strong", {}, `At ${loadOf(row)}, the limit is ${row.limit}. `), `Basis: ${row.basis_note}. `, row.assumed),
+    callout("info", row.limit && el("strong", {}, `At ${loadOf(row)}, the limit is ${row.limit}. `), `Basis: ${row.basis_note}. `, row.assumed),
     legend([{ ...series[0], label: "Predicted, with its 80% band" }, ...series.slice(1).map((one) => ({ ...one, label: one.name })), anyInvalid && INVALID_KEY].filter(Boolean)),
     el(".grid", {},
       ["output_tok_s", "request_tok_s", "ttft_mean_ms", "e2e_mean_ms"].map((key) => curves(series, axis, key, { marker: row[axis] }))),
