@@ -44,6 +44,5 @@ with chromium() as browser, served(ROOT / "results/data/h200.csv") as url:
             for setting in settings.items():
                 page.evaluate(TYPE, list(setting))
             times = [page.evaluate(TYPE, [name, str(first + step)]) for step in range(1, KEYSTROKES + 1)]
-        print(
-            f"| {view} | {settings or ''} | {statistics.median(times):.0f} | {statistics.quantiles(times, n=10)[-1]:.0f} |"
-        )
+        median, p90 = statistics.median(times), statistics.quantiles(times, n=10)[-1]
+        print(f"| {view} | {settings or ''} | {median:.0f} | {p90:.0f} |")

@@ -14,10 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect
 from test_report import write_run
-from typer.testing import CliRunner
 
-from sweepfit.api import InputError, fit, memory
-from sweepfit.cli.main import app
+from sweepfit.api import InputError, fit, memory, ui
 from sweepfit.web.forms import FORMS, Inputs, example, fields
 from sweepfit.web.page import to_json
 from sweepfit.web.server import MAX_REQUEST_BYTES
@@ -71,9 +69,9 @@ def ask(views, view, **changes):
     [(view, example(view)) for view in ("size", "predict", "memory")]
     + [(saved["view"], saved["inputs"]) for saved in CONFIGURATIONS if saved["view"] != "results"],
 )
-def test_the_command_that_a_view_shows_gives_the_same_answer(views, view, inputs):
+def test_the_command_that_a_view_shows_gives_the_same_answer(sweepfit, views, view, inputs):
     reply = views.answer(view, Inputs(**inputs))
-    done = CliRunner().invoke(app, [*shlex.split(reply["command"])[1:], "--format", "json"], catch_exceptions=False)
+    done = sweepfit(*shlex.split(reply["command"])[1:], "--format", "json")
     assert json.loads(done.stdout) == json.loads(
         to_json([reply["answer"]["row"]] if view == "predict" else reply["answer"])
     )
@@ -194,7 +192,8 @@ def test_an_oversized_request_is_refused_before_its_body_is_sent(url):
 def test_a_taken_port_and_a_missing_folder_are_explained(sweepfit):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in sweepfit("ui", "--no-browser", "--port", taken.getsockname()[1], status=2).stderr
-    assert "nowhere" in sweepfit("ui", "--no-browser", "--port", 0, "nowhere", status=2).stderr
+    with pytest.raises(InputError, match="nowhere"):
+        ui("nowhere", port=0, no_browser=True)
 
 
 @pytest.fixture(scope="module")
