@@ -35,7 +35,8 @@ OURS = (
     "--output-tokens {output} --warmup 0 --out out --format json --duration "
 )
 VLLM = (
-    " --backend openai-chat --endpoint /v1/chat/completions --base-url {url} --model {model} --tokenizer {tokenizer} --dataset-name random "
+    " --backend openai-chat --endpoint /v1/chat/completions --base-url {url} --model {model} "
+    "--tokenizer {tokenizer} --dataset-name random "
     "--random-input-len {input} --random-output-len {output} --num-prompts {requests} --max-concurrency {users} "
     "--ignore-eos --save-result --result-filename result.json"
 )
