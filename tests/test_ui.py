@@ -121,6 +121,11 @@ def test_anything_typed_gets_an_answer_or_a_plain_error(views, data):
         assert "\n" not in str(error)
 
 
+def test_an_absurd_fleet_is_still_an_answer(views):
+    changes = {"model": "", "demand": "1e9", "input_tokens": "1e6", "tokens_per_gpu_s": "0.001", "utilization": "0.001"}
+    assert json.loads(to_json(ask(views, "size", **changes)))["answer"]["gpus"] > 2**64
+
+
 def test_neither_a_request_nor_a_runs_label_makes_it_read_a_path_or_the_network(tmp_path, monkeypatch):
     outside = tmp_path / "outside"
     write_run(outside)

@@ -11,7 +11,7 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-import orjson
+import pydantic_core
 
 _LIBRARIES = {"vendor/d3.min.js": "vendor/d3.LICENSE", "vendor/plot.umd.min.js": "vendor/plot.LICENSE"}
 _VIEWS = ("dom", "table", "chart", "curves", "levels", "report", "size", "predict", "memory", "views")
@@ -49,5 +49,5 @@ def _page(title: str, data: Mapping[str, Any], own_scripts: tuple[str, ...], con
 
 
 def to_json(data: object) -> str:
-    """NaN and infinity become null."""
-    return orjson.dumps(data, default=str, option=orjson.OPT_SERIALIZE_NUMPY).decode()
+    """NaN and infinity become null, and numpy's scalars plain ones."""
+    return pydantic_core.to_json(data, inf_nan_mode="null", fallback=lambda scalar: scalar.item()).decode()

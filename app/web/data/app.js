@@ -59,7 +59,7 @@ function show(view) {
     const reply = await ask(inputs);
     const blamed = showError(fields, reply.error && reply);
     problem.hidden = !reply.error;
-    fill(problem, reply.error && (blamed ? `Correct “${blamed.labels[0].textContent}”: ${reply.error}` : capital(reply.error)));
+    fill(problem, reply.error && (blamed ? `Correct the field “${blamed.labels[0].textContent}” to bring the answer up to date.` : capital(reply.error)));
     answer.inert = Boolean(reply.error);
     if (!reply.error) {
       const focused = answer.contains(document.activeElement) && document.activeElement.id;

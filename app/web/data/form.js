@@ -66,7 +66,7 @@ function showError(node, error) {
   const blamed = error?.field ? node.elements.namedItem(error.field) : null;
   for (const input of node.querySelectorAll("input, select")) {
     input.setAttribute("aria-invalid", input === blamed);
-    fill(input.nextElementSibling, input === blamed && capital(error.error));
+    fill(input.nextElementSibling, input === blamed && capital(error.error.replace(/^\w+ (?=takes |must |cannot )/, "")));
   }
   if (blamed) blamed.closest("details").open = true;
   return blamed;

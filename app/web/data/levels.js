@@ -24,16 +24,17 @@ function flagCounts({ invalid, warned }) {
 }
 
 function sweepDetails(sweep, open) {
-  const flagged = sweep.points.filter((point) => point.flags.length);
-  return el("details.card", { open },
-    el("summary", {}, swatch(sweep), " ", sweep.name, flagCounts(sweep)),
-    el(".stack", {},
-      levelTable(sweep),
-      outcomeBars(sweep.points),
-      flagged.map(flaggedLevel),
-      el("h3", {}, "Method"),
-      facts(sweep.method),
-      sweep.commands.length ? sweep.commands.map(commandLine) : note("These results do not record the command that measured them.")));
+  const body = el(".stack");
+  // Built on first sight, as a report may have hundreds.
+  const build = () => body.hasChildNodes() || fill(body,
+    levelTable(sweep),
+    outcomeBars(sweep.points),
+    sweep.points.filter((point) => point.flags.length).map(flaggedLevel),
+    el("h3", {}, "Method"),
+    facts(sweep.method),
+    sweep.commands.length ? sweep.commands.map(commandLine) : note("These results do not record the command that measured them."));
+  if (open) build();
+  return el("details.card", { open, ontoggle: build }, el("summary", {}, swatch(sweep), " ", sweep.name, flagCounts(sweep)), body);
 }
 
 const facts = (pairs) => el("dl.facts", {}, Object.entries(pairs).map(([name, value]) => [el("dt", {}, name), el("dd", {}, plain(value))]));
@@ -43,7 +44,7 @@ function levelTable({ points }) {
     STATISTICS.map(([statistic, word]) => [`${name.toUpperCase()} ${word.replace("M", "m")}, ms`, `${name}_${statistic}_ms`]));
   const derived = points.filter((point) => (point.latency_basis ?? "measured") !== "measured");
   return table("Levels", [
-    ["Load", levelName, (name) => el("span.nowrap", {}, name)],
+    ["Load", levelName],
     ["Audit", (point) => statusBadge(point).textContent, (_, point) => statusBadge(point)],
     ["Output tokens/s", "output_tok_s"], ["Tokens/s for one request", "request_tok_s"], ["Requests/s", "req_s"], ...latencies,
     ["Requests", "num_requests"], ["Failed", "failed"], ["$ a million output tokens", "usd_per_million_output_tokens", usd],

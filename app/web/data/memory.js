@@ -86,7 +86,7 @@ function pipeline(stages) {
   const [back, next] = [button("Back", () => go(step - 1)), button("Next", () => go(step + 1), { class: "primary" })];
   const boxes = stages.map((stage, index) => el("li", {}, button([
     el("strong", {}, stage.device), el("span.note", {}, capital(layerRange(stage))),
-    el("span.layers", {}, d3.range(Math.min(40, stage.last_layer - stage.first_layer + 1)).map(() => el("i"))),
+    el("span.layers", {}, d3.range(Math.min(100, stage.last_layer - stage.first_layer + 1)).map(() => el("i"))),
     el("span", {}, millis(stage.total_ms)),
   ], () => go(index))));
   const hops = stages.slice(0, -1).map((stage) => el("li.hop", {},

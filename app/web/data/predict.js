@@ -28,7 +28,7 @@ function predictView({ row, axis, curve, measured }) {
       ["P99's 80% interval, ms", (name) => between(row[`pred_${name}_p99_ms_lo`], row[`pred_${name}_p99_ms_hi`])],
     ], percentiles),
     table("By load", [
-      ["Load", loadOf, (load) => el("span.nowrap", {}, load)], ...predictedColumns((one) => one), ["Limited by", "limit"],
+      ["Load", loadOf], ...predictedColumns((one) => one), ["Limited by", "limit"],
     ], curve, { rowClass: (one) => (one[axis] === row[axis] ? "chosen" : null) }),
   ];
 }

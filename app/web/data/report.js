@@ -4,13 +4,14 @@ const FIRST_SHOWN = 4;
 
 function reportView({ sweeps, notes, model }) {
   sweeps = sweeps.map((sweep, index) => ({ ...sweep, ...look(index) }));
+  const opened = new Set([sweeps[0], ...sweeps.filter((sweep) => sweep.invalid).slice(0, FIRST_SHOWN)]);
   const predicted = parity(sweeps, model);
   return [
     section("Verdict", verdict(sweeps), notes.map((text) => callout("warn", text))),
     sweeps.some((sweep) => sweep.axis) && section("Under load", loadCharts(sweeps, model)),
     sweeps.length > 1 && section("Side by side", verdictTable(sweeps)),
     predicted && section("Predicted against measured", predicted),
-    section("Levels, flags and method", sweeps.map((sweep, index) => sweepDetails(sweep, index === 0 || sweep.invalid > 0))),
+    section("Levels, flags and method", sweeps.map((sweep) => sweepDetails(sweep, opened.has(sweep)))),
   ];
 }
 
@@ -23,7 +24,8 @@ function verdict(sweeps) {
   return [
     el(".row", {}, sweeps.length > 1 ? pick : el("p.lead", {}, sweeps[0].name)),
     body,
-    sweeps.length > 1 && others.length && callout("bad", el("strong", {}, "Invalid, and left out of every line and headline"), bullets(others)),
+    sweeps.length > 1 && others.length && callout("bad", el("strong", {}, "Invalid, and left out of every line and headline"),
+      bullets(others.length > 6 ? [...others.slice(0, 5), `and points of ${others.length - 5} more sweeps, listed below`] : others)),
   ];
 }
 
@@ -53,10 +55,9 @@ function verdictTiles(sweep) {
 
 function verdictTable(sweeps) {
   const load = (key) => (sweep) => sweep[key] && loadOf(sweep[key]);
-  const nowrap = (text) => el("span.nowrap", {}, plain(text));
   return table("Every sweep", [
     ["Sweep", "name", (name, sweep) => el(".named", {}, swatch(sweep), name)],
-    ["Highest trusted", load("trusted"), nowrap], ["Knee", load("knee"), nowrap], ["Best under the target", load("best"), nowrap],
+    ["Highest trusted", load("trusted")], ["Knee", load("knee")], ["Best under the target", load("best")],
     ["Output tokens/s there", ({ best }) => best?.output_tok_s], ["$ an hour", ({ best }) => best?.usd_per_hour, usd],
     ["Tokens/s per $ an hour", ({ best }) => best?.tok_s_per_usd_hour],
     ["$ a million output tokens", ({ best }) => best?.usd_per_million_output_tokens, usd],

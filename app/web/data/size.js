@@ -10,7 +10,7 @@ const INPUT_NAMES = {
 const gpuRange = ({ feasible, gpus_lo, gpus_hi }) => (!feasible ? "" : between(gpus_lo, gpus_hi) || `${num(gpus_lo)} or more`);
 const layout = ({ tp, pp }) => tp && `TP ${tp}${pp > 1 ? `, PP ${pp}` : ""}`;
 const COST_COLUMNS = [["$ a month", (fleet) => fleet.usd_per_month, usd], ["$ a million tokens", (fleet) => fleet.usd_per_million_tokens, usd]];
-const SIZE_FIGURES = [["GPUs", (fleet) => fleet.gpus], ["Range", gpuRange], ...COST_COLUMNS, ["Basis", (fleet) => fleet.obstacle ?? fleet.basis]];
+const SIZE_FIGURES = [["GPUs", (fleet) => fleet.gpus], ["Range", gpuRange], ...COST_COLUMNS, ["Basis", (fleet) => (fleet.feasible ? fleet.basis : `out of reach: ${fleet.limit}`)]];
 
 function sizeView(fleet, { set, also }) {
   const { calibrated } = fleet;
@@ -34,7 +34,7 @@ function sizeView(fleet, { set, also }) {
 
 function fleetTiles(fleet) {
   const at = fleet.operating_point;
-  const counted = fleet.demand.tokens === "output" ? "out" : "in + out";
+  const counted = fleet.demand.tokens === "output" ? "output only" : "in and out";
   return tiles(
     tile("GPUs", num(fleet.gpus), [
       fleet.method === "calibrated" && `80%: ${gpuRange(fleet)}`,
@@ -42,7 +42,7 @@ function fleetTiles(fleet) {
     ], "main"),
     tile("Cost a month", usd(fleet.usd_per_month), fleet.usd_per_gpu_hour ? `at ${usd(fleet.usd_per_gpu_hour)} a GPU-hour` : "Give a price"),
     fleet.usd_per_million_tokens && tile("A million tokens", usd(fleet.usd_per_million_tokens), [
-      `${num(fleet.demand.tok_s)} tokens/s ${counted}`, `${num(fleet.tok_s_per_usd_hour)} tokens/s per $/h`,
+      `${num(fleet.demand.tok_s)} tokens/s, ${counted}`, `${num(fleet.tok_s_per_usd_hour)} tokens/s per $/h`,
       fleet.tokens_per_joule && `${num(fleet.tokens_per_joule)} tokens per joule`]),
     at && tile("Each replica at the peak", `${num(at.req_s)} req/s`, [
       `${num(at.output_tok_s)} output tokens/s`, `${at.percentile ? `P${at.percentile}` : "Mean"} TTFT ${millis(at.ttft_ms)}, TPOT ${millis(at.tpot_ms)}`]),
@@ -104,7 +104,7 @@ function sensitivity({ sensitivity: rows, gpus }) {
 
 function cacheBars({ cache }) {
   const rows = cache.map((row) => ({
-    label: `${percent(row.cache_hit)} of each prompt cached`, parts: { gpus: row.gpus ?? 0 },
+    label: `${percent(row.cache_hit)} cached`, parts: { gpus: row.gpus ?? 0 },
     text: row.gpus == null ? "out of reach" : count(row.gpus, "GPU") + (row.usd_per_month ? `, ${usd(row.usd_per_month)}/mo` : ""),
   }));
   return bars("What the cache does", rows, [{ key: "gpus", label: "GPUs", color: color(0) }], { unit: "GPUs", rowHeight: 68 });

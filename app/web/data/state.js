@@ -12,7 +12,7 @@ const isView = (name) => isText(name) && Object.hasOwn(VIEWS, name);
 // Fields are kept as typed, so that a wrong one comes back as it was and shows its error again.
 function checkedFields(fields, nested = false) {
   if (!isRecord(fields) || Object.keys(fields).length > LIMITS.fields) throw new Error("its inputs are not a set of fields");
-  return Object.fromEntries(Object.entries(fields).map(([name, value]) => {
+  return Object.fromEntries(Object.keys(fields).sort().map((name) => [name, fields[name]]).map(([name, value]) => {
     if (name === "cards" && !nested) {
       if (!Array.isArray(value) || value.length > LIMITS.cards) throw new Error(`“cards” must be a list of at most ${LIMITS.cards}`);
       return [name, value.map((card) => checkedFields(card, true))];
@@ -23,19 +23,21 @@ function checkedFields(fields, nested = false) {
   }));
 }
 
-function checkedConfiguration(saved) {
-  if (!isText(saved?.name) || !isView(saved.view)) throw new Error("a configuration lacks its name or its view");
-  return { name: saved.name, view: saved.view, inputs: checkedFields(saved.inputs) };
+function checkedConfiguration(saved, index) {
+  if (!isText(saved?.name) || !isView(saved.view)) {
+    throw new Error(`configuration ${index + 1} needs a “name”, and a “view” that is one of ${Object.keys(VIEWS).join(", ")}`);
+  }
+  return { name: saved.name.trim() || "Unnamed", view: saved.view, inputs: checkedFields(saved.inputs) };
 }
 
 function parseState(text) {
   let state;
   try {
     state = JSON.parse(text);
-  } catch {
-    throw new Error("it is cut short, or is not JSON");
+  } catch (error) {
+    throw new Error(`it is cut short, or is not JSON (${error.message})`);
   }
-  if (state?.format !== FORMAT.format || !Number.isInteger(state.version)) throw new Error("it was not made by this page");
+  if (state?.format !== FORMAT.format || !Number.isInteger(state.version)) throw new Error(`it lacks this page's "format": "${FORMAT.format}" and "version": 1`);
   if (state.version > FORMAT.version) throw new Error(`it has format version ${state.version}: upgrade sweepfit`);
   const { view, inputs = {}, configurations = [] } = state;
   if (!isRecord(inputs) || !Array.isArray(configurations)) throw new Error("it was not made by this page");

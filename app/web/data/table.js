@@ -1,8 +1,8 @@
 // Tables, which save as CSV or Markdown. A column is [heading, key or function of the row, format].
 
-function table(title, columns, rows, { footnote, rowClass, keepEmpty } = {}) {
+function table(title, columns, rows, { footnote, rowClass } = {}) {
   const read = ([, key], row) => (typeof key === "function" ? key(row) : row[key]);
-  if (!keepEmpty) columns = columns.filter((column) => rows.some((row) => (read(column, row) ?? "") !== ""));
+  columns = columns.filter((column) => rows.some((row) => (read(column, row) ?? "") !== ""));
   const values = rows.map((row) => columns.map((column) => read(column, row)));
   const shown = values.map((line, r) => line.map((value, c) => (columns[c][2] ?? plain)(value, rows[r])));
   const align = columns.map((_, c) => (values.some((line) => typeof line[c] === "number") ? "number" : null));
