@@ -91,7 +91,9 @@ def shown_point(point: Point) -> Point:
 
 
 def predictions(row: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in row.items() if key.startswith("pred_") or key == "limit"}
+    """To six digits, which keeps a report small."""
+    figures = {key: value and float(f"{value:.6g}") for key, value in row.items() if key.startswith("pred_")}
+    return figures | {"limit": row.get("limit")}
 
 
 def _curve(sweep: Sequence[Point], axis: str, calibration: Calibration) -> list[dict[str, Any]]:

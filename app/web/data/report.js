@@ -1,6 +1,8 @@
 // The report of one run or many: the verdict, the curves, the model against the measurements, and each sweep.
 
 const FIRST_SHOWN = 4;
+// Keeps a date on one line.
+const unbroken = (text) => text.replace(/(?<=\d)-(?=\d)/g, "-\u2060");
 
 function reportView({ sweeps, notes, model }) {
   sweeps = sweeps.map((sweep, index) => ({ ...sweep, ...look(index) }));
@@ -45,10 +47,10 @@ function verdictTiles(sweep) {
     tiles(
       level("Highest trusted load", trusted, "No level can be trusted"),
       level("Knee", knee, "No plateau among the trusted levels", knee && "More load adds little"),
-      level("Best load under the target", best, "No trusted level is shown to meet it", sweep.target, "main"),
-      tile("Its cost", usd(cost), cost == null ? best && (sweep.price ?? "No price: give --usd-per-gpu-hour") : ["a million output tokens", sweep.price]),
+      level("Best load on target", best, "No trusted level is shown to meet it", sweep.target, "main"),
+      tile("Its cost", usd(cost), cost == null ? best && (sweep.price ?? "No price: give --usd-per-gpu-hour") : ["a million output tokens", unbroken(sweep.price)]),
       tile("Flagged", invalid ? `${invalid} invalid` : warned ? `${warned} warned` : "Nothing",
-        `${invalid && warned ? `and ${warned} warned, ` : ""}of ${count(points.length, "level")}`, invalid ? "bad" : warned ? "warn" : "good")),
+        `${invalid && warned ? `and ${warned} warned, ` : ""}of ${count(points.length, "point")}`, invalid ? "bad" : warned ? "warn" : "good")),
     bullets(reasons.map(reason)),
   ];
 }
@@ -57,7 +59,7 @@ function verdictTable(sweeps) {
   const load = (key) => (sweep) => sweep[key] && loadOf(sweep[key]);
   return table("Every sweep", [
     ["Sweep", "name", (name, sweep) => el(".named", {}, swatch(sweep), name)],
-    ["Highest trusted", load("trusted")], ["Knee", load("knee")], ["Best under the target", load("best")],
+    ["Highest trusted", load("trusted")], ["Knee", load("knee")], ["Best on target", load("best")],
     ["Output tokens/s there", ({ best }) => best?.output_tok_s], ["$ an hour", ({ best }) => best?.usd_per_hour, usd],
     ["Tokens/s per $ an hour", ({ best }) => best?.tok_s_per_usd_hour],
     ["$ a million output tokens", ({ best }) => best?.usd_per_million_output_tokens, usd],
@@ -80,7 +82,7 @@ function loadCharts(sweeps, model) {
       curves(series, axis, "request_tok_s"),
       curves(series, "request_tok_s", "output_tok_s", { title: "Throughput against per-user speed" }),
       ["e2e", "ttft"].map((name) => curves(series, axis, `${name}_${statistic}_ms`) ?? note(`These results have no ${statistic} ${name.toUpperCase()}.`)),
-      curves(series, axis, "tok_s_per_usd_hour", { footnote: prices.join(" · ") }));
+      curves(series, axis, "tok_s_per_usd_hour", { footnote: unbroken(prices.join(" · ")) }));
   }));
   const toggle = (sweep) => () => {
     if (!shown.delete(sweep)) shown.add(sweep);

@@ -44,7 +44,7 @@ function fleetTiles(fleet) {
     fleet.usd_per_million_tokens && tile("A million tokens", usd(fleet.usd_per_million_tokens), [
       `${num(fleet.demand.tok_s)} tokens/s, ${counted}`, `${num(fleet.tok_s_per_usd_hour)} tokens/s per $/h`,
       fleet.tokens_per_joule && `${num(fleet.tokens_per_joule)} tokens per joule`]),
-    at && tile("Each replica at the peak", `${num(at.req_s)} req/s`, [
+    at && tile("A replica at peak", `${num(at.req_s)} req/s`, [
       `${num(at.output_tok_s)} output tokens/s`, `${at.percentile ? `P${at.percentile}` : "Mean"} TTFT ${millis(at.ttft_ms)}, TPOT ${millis(at.tpot_ms)}`]),
     fleet.cache_saves_gpus != null && tile("The cache saves", count(fleet.cache_saves_gpus, "GPU"), [
       fleet.cache_saves_usd_per_month && `${usd(fleet.cache_saves_usd_per_month)} a month`,
