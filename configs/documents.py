@@ -22,6 +22,8 @@ Location = Sequence[int | str]
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?")
 _SURROGATES = re.compile(r"(?<!\\)\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})")
+# What comes along when a file is copied from a web page or a chat.
+_PASTED = {"```": "Remove the ``` lines", "\xa0": "Replace its non-breaking spaces with plain ones"}
 _PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
@@ -75,7 +77,8 @@ class Document:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             start = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-            advice = "Check the brackets, quotes and indentation (spaces, never tabs)"
+            usual = "Check the brackets, quotes and indentation (spaces, never tabs)"
+            advice = next((advice for pasted, advice in _PASTED.items() if pasted in text), usual)
             raise self._error_at(line, f"{error.problem}{start}. {advice}") from None
         except yaml.YAMLError:
             raise InputError(f"{self.path} holds control characters. Save it as plain UTF-8 text.") from None

@@ -41,6 +41,8 @@ def save(tmp_path_factory):
         ("cards:\n\t- name: a\n", "line 2: .*never tabs"),
         ('{\n\t"cards": [\n\t\t{"name": []}\n\t]\n}', "line 3: name: should be a valid string"),
         ("cards: []\n---\ncards: []\n", "line 3: a second document"),
+        ("```yaml\ncards: []\n```\n", "line 1: .*Remove the ```"),
+        ("cards:\n- name:\xa0a\n  sizes: []\n", "line 3: .*non-breaking spaces"),
         ("- 1\n", "line 1: should be a set of keys and values"),
         ("# nothing\n", "is empty"),
         ("cards: \x00", "control characters"),
