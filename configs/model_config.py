@@ -90,7 +90,7 @@ def _figures(whole_config: dict[str, Any]) -> dict[str, Any]:
         (whole_config[k] for k in ("text_config", "llm_config", "language_config") if whole_config.get(k)), {}
     )
     given = whole_config | {key: value for key, value in nested.items() if value is not None}
-    family = str(given.get("model_type", "")).removesuffix("_text")
+    family = str(given.get("model_type") or "").strip().lower().removesuffix("_text")
     config = _Config({**FAMILIES.get(family, {}), **given})
     known = family in FAMILIES or bool(_PLAIN_FAMILIES.fullmatch(family))
     _refuse_unknown_parts(config, known)

@@ -142,7 +142,7 @@ def _variant(name: str) -> ModelSpec | None:
         return None
     if "gguf" in name.lower() and dtype in (None, "mxfp4"):
         dtype = "mxfp4_moe" if dtype or base.weight_dtype == "mxfp4" else "q4_k_m"
-    elif not dtype and "/" not in name:
+    elif not dtype and "/" not in name and not _named_format(base.name):
         return base
     model = with_precision(base, dtype or (None if not _named_format(base.name) else "bf16"))
     return replace(model, name=name, note=f"Read from its name as {base.name} in {model.weight_dtype}.")

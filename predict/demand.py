@@ -22,6 +22,7 @@ class Demand:
     tokens: str = "total"  # what a count of tokens counts: total (prompt and output) or output
     cache_hit: float = 0
     spread: float = 0
+    longest_tokens: int = 0  # of a trace's requests, prompt and output together
     ttft_target_ms: float | None = None
     tpot_target_ms: float | None = None
     percentile: int | None = None
@@ -29,6 +30,11 @@ class Demand:
     peak_to_mean: float = 1
     spares: int = 0
     tokens_per_gpu_s: float | None = None
+
+    @property
+    def context(self) -> int:
+        """The longest request that a replica must take."""
+        return max(self.longest_tokens, math.ceil(self.input_tokens + self.output_tokens))
 
     @property
     def counted_tokens(self) -> float:

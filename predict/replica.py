@@ -4,15 +4,24 @@ import json
 import shlex
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from sweepfit.configs.accelerators import Accelerator
-from sweepfit.configs.model_spec import ModelSpec
+from sweepfit.configs.model_spec import BITS, GGUF_BITS, ModelSpec
 from sweepfit.predict.deployment import Deployment, Speculation
 from sweepfit.predict.draft import Draft
-from sweepfit.predict.memory import Budget, kv_layout, kv_pool_bytes, scheduler_defaults, stage_budgets
+from sweepfit.predict.memory import Budget, kv_layout, kv_pool_bytes, scheduler_defaults, stage_budgets, tp_sizes
 from sweepfit.predict.placement import Share, largest, missing
 
 LONGEST_CONTEXT = 100_000_000
+KV_DTYPES = ("auto", "bf16", "fp16", "bfloat16", "float16", "f16", "fp8", "fp8_e4m3", "fp8_e5m2")
+# What vLLM makes of a 16-bit checkpoint as it loads it.
+_ON_LOAD = {
+    "fp8": "--quantization fp8",
+    "fp16": "--dtype float16",
+    "bf16": "--dtype bfloat16",
+    "fp32": "--dtype float32",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,39 @@ class Replica:
     @property
     def gpus(self) -> int:
         return self.tp * self.pp
+
+    @property
+    def tp_sizes(self) -> list[int]:
+        """Those that suit the model, its draft and one machine."""
+        sizes = set(tp_sizes(self.model)) & set(tp_sizes(self.draft.model if self.draft else self.model))
+        return sorted(size for size in sizes if self.gpu.node_gpus % size == 0)
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether vLLM can be expected to run this format well on this GPU."""
+        dtype, gpu = self.model.weight_dtype, self.gpu
+        if dtype in GGUF_BITS or gpu.vendor == "Apple":
+            return False
+        if BITS[dtype] >= 16:
+            return True
+        if gpu.vendor in ("NVIDIA", ""):
+            return bool(gpu.tflops_fp4) if dtype == "nvfp4" else gpu.family not in ("turing", "volta")
+        # Only NVIDIA's cards have fast kernels that unpack a format for which they have no units.
+        return gpu.family != "tpu" and dtype in ("fp8", "int8", "mxfp4") and bool(gpu.tflops_fp8)
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why a real server may do worse than predicted."""
+        gpu, name = self.gpu, f"{self.gpus} x {self.gpu.name}"
+        said = {
+            f"vLLM may run {self.model.weight_dtype} on {gpu.name} slowly, or not at all.": not self.has_kernels,
+            f"vLLM has no kv_dtype {self.kv_dtype}. Give auto or fp8.": self.kv_dtype not in KV_DTYPES,
+            f"A replica of {name} is more than the {gpu.node_gpus} that one machine links. It needs a launch across "
+            "machines or PCIe, which is not modelled: expect it to be slower.": self.gpus > gpu.node_gpus,
+            f"{name} have no NVLink, so tp runs over PCIe, at a speed that depends on the host.": self.tp > 1
+            and not gpu.link_gb_s,
+        }
+        return [doubt for doubt, applies in said.items() if applies]
 
     @cached_property
     def budgets(self) -> list[Budget]:
@@ -77,6 +119,9 @@ class Replica:
     def missing_bytes(self, context: int) -> float:
         return self.tp * missing(self.shares(context, 1))
 
+    def takes(self, context: int) -> bool:
+        return not (0 < self.model.max_context < context or self.missing_bytes(context))
+
     @cached_property
     def deployment(self) -> Deployment:
         draft, last = self.draft, self.budgets[-1]
@@ -96,20 +141,32 @@ class Replica:
             engine_version=self.engine_version,
         )
 
-    def command(self, checkpoint: str, quantization: str | None) -> str:
+    def command(self, checkpoint: ModelSpec, context: int) -> str:
+        """`checkpoint` is the model as it was named, which may be in another format."""
         flags = {
             "--tensor-parallel-size": self.tp > 1 and self.tp,
             "--pipeline-parallel-size": self.pp > 1 and self.pp,
-            "--quantization": quantization,
             "--kv-cache-dtype": self.kv_dtype.startswith("fp8") and self.kv_dtype,
             "--max-num-seqs": self.max_num_seqs,
         }
         # vLLM refuses to start unless one sequence of the longest context fits. A tenth is kept in hand.
-        longest = int(0.9 * largest(lambda context: not self.missing_bytes(context), LONGEST_CONTEXT))
+        longest = max(context, int(0.9 * largest(lambda length: not self.missing_bytes(length), LONGEST_CONTEXT)))
         if longest < (self.model.max_context or 131_072):
-            flags["--max-model-len"] = longest
+            # A figure beyond the model's own limit is refused too, so where that is unknown, vLLM chooses.
+            flags["--max-model-len"] = longest if self.model.max_context else "auto"
         if self.draft:
             how = {"method": "mtp"} if self.draft.model.name == "MTP" else {"model": self.draft.model.name}
             flags["--speculative-config"] = json.dumps(how | {"num_speculative_tokens": self.draft.tokens})
         words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
-        return shlex.join(["vllm", "serve", checkpoint, *words])
+        return shlex.join(["vllm", "serve", *self._weights(checkpoint), *words])
+
+    def _weights(self, checkpoint: ModelSpec) -> list[str]:
+        name, dtype = self.model.name, self.model.weight_dtype
+        converted = name == checkpoint.name and dtype != checkpoint.weight_dtype
+        if name.endswith(".json"):
+            name = str(Path(name).parent)
+        elif "/" not in name or name.endswith("(edited)"):
+            name = "<your model>"
+        if converted and dtype in _ON_LOAD and BITS[checkpoint.weight_dtype] == 16:
+            return [name, *_ON_LOAD[dtype].split()]
+        return [f"<a {dtype} checkpoint of {name}>" if converted else name]

@@ -5,14 +5,11 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from sweepfit.configs.accelerators import Accelerator
-from sweepfit.configs.model_spec import BITS, ModelSpec
 from sweepfit.configs.values import GIB
 from sweepfit.predict.answer import answers
 from sweepfit.predict.calibration import Calibration
 from sweepfit.predict.demand import Demand
 from sweepfit.predict.deployment import Load
-from sweepfit.predict.memory import tp_sizes
 from sweepfit.predict.replica import Replica
 from sweepfit.predict.sizing import Fleet
 
@@ -26,22 +23,12 @@ REMEDIES = {
 }
 
 
-def runs_on(model: ModelSpec, gpu: Accelerator) -> bool:
-    """Whether vLLM can be expected to have good kernels for the pair. A search leaves out the doubtful ones."""
-    if BITS[model.weight_dtype] >= 16:
-        return True
-    if model.weight_dtype == "nvfp4":
-        return gpu.vendor == "NVIDIA" and bool(gpu.tflops_fp4)
-    return gpu.family not in ("tpu", "turing", "volta")
-
-
 def layouts(base: Replica, demand: Demand, tp: int | None, pp: int | None) -> list[Replica]:
     """Those that hold a request; or, if none does, the largest. Pipelines come in only where one node is too small."""
-    sizes = [tp] if tp else [size for size in tp_sizes(base.model) if base.gpu.node_gpus % size == 0]
-    context = math.ceil(demand.input_tokens + demand.output_tokens)
+    sizes = [tp] if tp else base.tp_sizes
     for stages in [pp] if pp else [1] if tp else [count for count in STAGES if count <= base.model.layers]:
         replicas = [replace(base, tp=size, pp=stages) for size in sizes]
-        if roomy := [replica for replica in replicas if not replica.missing_bytes(context)]:
+        if roomy := [replica for replica in replicas if not replica.missing_bytes(demand.context)]:
             return roomy
     return replicas[-1:]
 
@@ -74,9 +61,9 @@ def cheapest(
         elif (simulated := simulated + 1) <= MOST_SIMULATED:
             fleet.simulate_tails()
             heapq.heappush(heap, (cost(fleet), "tails", index))
-    if not best and simulated > MOST_SIMULATED:
-        # The cheap ones all miss in the tail. The one with the most time to spare may not.
-        nearest = min((fleet for fleet in fleets if fleet.highest_level(relaxed)), key=Fleet.worst_miss)
+    if not best and demand.percentile and (able := [fleet for fleet in fleets if fleet.highest_level(relaxed)]):
+        # The cheap ones all miss in the tail, or all miss on the mean. The one with the most time to spare may not.
+        nearest = min(able, key=Fleet.worst_miss)
         nearest.simulate_tails()
         return [nearest] if nearest.highest_level(demand) else []
     return sorted(best.values(), key=cost)
@@ -84,8 +71,14 @@ def cheapest(
 
 def obstacle(replicas: list[Replica], demand: Demand, calibration: Calibration) -> tuple[str, str]:
     """The limit that the nearest of these misses by, and a sentence on it."""
-    context = math.ceil(demand.input_tokens + demand.output_tokens)
-    fleets = [Fleet(replica, demand, calibration) for replica in replicas if not replica.missing_bytes(context)]
+    context, model = demand.context, replicas[0].model
+    if 0 < model.max_context < context:
+        return "context", (
+            f"A request of {context:,} tokens is longer than the {model.max_context:,} that the model's config allows, "
+            "so vLLM would refuse it. Shorter requests would lift that. If you extend the context, say so: "
+            f"model '{model.name},max_context={context}'."
+        )
+    fleets = [Fleet(replica, demand, calibration) for replica in replicas if replica.takes(context)]
     if not fleets:
         nearest = min(replicas, key=lambda replica: replica.missing_bytes(context))
         return "memory", (

@@ -1,7 +1,8 @@
 """How much load one replica carries within the latency targets, and so how many replicas a demand needs."""
 
 import math
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,8 @@ from sweepfit.predict.tails import tail_ratios
 # At capacity itself, the queue of an open load grows without end.
 MOST_OF_CAPACITY = 0.98
 IDLE_SHARE = 1e-3
-TAIL_SHARES = (0.25, 0.75, 1.0)
+# The shares of the ceiling at which tails are simulated. Being fixed, they keep the answers to all targets in order.
+TAIL_SHARES = (IDLE_SHARE, 0.02, 0.05, 0.15, 0.35, 0.6, 0.85, 1.0)
 TRUST = ("measured", "interpolated", "extrapolated", "transferred", "specifications")
 
 
@@ -28,38 +30,29 @@ class Fleet:
         self.replica, self.demand, self.calibration = replica, demand, calibration
         self.closed = demand.kind == "concurrency"
         self._levels: dict[Demand, float] = {}
-        # A percentile over its mean, for TTFT and TPOT, by the share of the ceiling in use.
-        self._tails: list[tuple[float, float, float]] = [(0, 1, 1)]
+        self._tail_loads: dict[float, Load] = {}  # by their share of the ceiling
+        self._tails: dict[float, tuple[float, float]] = {}
 
     def simulate_tails(self) -> None:
-        """Until this is called, the targets apply to means. A few loads are simulated, and the rest interpolated."""
-        demand, percentile = self.demand, self.demand.percentile
-        if not percentile or len(self._tails) > 1 or not (top := self.highest_level(demand)):
-            return
-        ceiling, tails = self.ceiling(demand), []
-        for share in TAIL_SHARES:
-            ratios = tail_ratios(self.replica.deployment, self._load(demand, share * top), self.calibration)
-            tails.append((share * top / ceiling, ratios[f"ttft_p{percentile}"], ratios[f"tpot_p{percentile}"]))
-        self._tails = tails
-        self._levels.clear()
+        """Until this is called, the targets apply to means. Each load is simulated when it is first needed."""
+        if self.demand.percentile and not self._tail_loads:
+            ceiling = self.ceiling(self.demand)
+            self._tail_loads = {level / ceiling: self._load(self.demand, level) for level in self._steps(ceiling)}
+            self._levels.clear()
 
     def ceiling(self, demand: Demand) -> float:
         """The highest level with no target: near capacity, or as many users as run at once."""
         if self.closed:
-            return math.floor(self._means(demand, MAX_USERS).running + 1e-6)
+            return max(1, math.floor(self._means(demand, MAX_USERS).running + 1e-6))
         return MOST_OF_CAPACITY * capacity(self.replica.deployment, self._load(demand, 1), self.calibration)
-
-    def idle_level(self, ceiling: float) -> float:
-        return 1 if self.closed else IDLE_SHARE * ceiling
 
     def latencies_ms(self, demand: Demand, level: float, ceiling: float) -> tuple[float, float]:
         """TTFT and TPOT, at the demand's percentile."""
-        found, (shares, ttft, tpot) = self._means(demand, level), zip(*self._tails, strict=True)
-        ttft_ratio, tpot_ratio = (float(np.interp(level / ceiling, shares, ratios)) for ratios in (ttft, tpot))
+        found, (ttft_ratio, tpot_ratio) = self._means(demand, level), self._tail_ratios(level / ceiling)
         return found.ttft_ms * ttft_ratio, found.tpot_ms * tpot_ratio * (demand.output_tokens > 1)
 
     def highest_level(self, demand: Demand) -> float:
-        """0 if even an idle replica misses a target, or cannot hold one request."""
+        """0 if even an idle replica misses a target, or cannot take one request."""
         key = replace(demand, amount=0, utilization=1, peak_to_mean=1)
         if key not in self._levels:
             self._levels[key] = self._solve(demand)
@@ -68,7 +61,7 @@ class Fleet:
     def worst_miss(self) -> tuple[float, str, float, float]:
         """Of an idle replica: the largest latency over its target, its name, the latency and the target."""
         demand, ceiling = self.demand, self.ceiling(self.demand)
-        idle = self.latencies_ms(demand, self.idle_level(ceiling), ceiling)
+        idle = self.latencies_ms(demand, self._steps(ceiling)[0], ceiling)
         named = zip(("TTFT", "TPOT"), idle, (demand.ttft_target_ms, demand.tpot_target_ms), strict=True)
         return max((latency / target, name, latency, target) for name, latency, target in named if target)
 
@@ -131,7 +124,7 @@ class Fleet:
         return None if exact is None else self.replica.gpus * self.demand.whole_replicas(exact)
 
     def _solve(self, demand: Demand) -> float:
-        if self.replica.missing_bytes(math.ceil(demand.input_tokens + demand.output_tokens)):
+        if not self.replica.takes(demand.context):
             return 0
         ceiling, targets = self.ceiling(demand), (demand.ttft_target_ms, demand.tpot_target_ms)
         if not any(targets):
@@ -141,7 +134,28 @@ class Fleet:
             pairs = zip(self.latencies_ms(demand, level, ceiling), targets, strict=True)
             return math.log(max(1e-9, *(latency / target for latency, target in pairs if target)))
 
-        return _highest(excess, self.idle_level(ceiling), ceiling, whole=self.closed)
+        steps = self._steps(ceiling)
+        if not self._tail_loads:
+            return _highest(excess, steps[0], ceiling, whole=self.closed)
+        first_miss = bisect_left(steps, True, key=lambda level: excess(level) > 0)
+        low, high = steps[max(first_miss - 1, 0)], steps[min(first_miss, len(steps) - 1)]
+        return _highest(excess, low, high, whole=self.closed)
+
+    def _steps(self, ceiling: float) -> list[float]:
+        """Levels from idle up to the ceiling."""
+        levels = [share * ceiling for share in TAIL_SHARES]
+        return sorted({1, *(max(1, round(level)) for level in levels)}) if self.closed else levels
+
+    def _tail_ratios(self, share: float) -> Sequence[float]:
+        """The percentile over the mean, for TTFT and TPOT, between those of the simulated loads on either side."""
+        if not (shares := list(self._tail_loads)):
+            return 1, 1
+        place = round(float(np.interp(share, shares, range(len(shares)))), 6)
+        near = shares[math.floor(place)], shares[math.ceil(place)]
+        for new in set(near) - self._tails.keys():
+            ratios = tail_ratios(self.replica.deployment, self._tail_loads[new], self.calibration)
+            self._tails[new] = ratios[f"ttft_p{self.demand.percentile}"], ratios[f"tpot_p{self.demand.percentile}"]
+        return [low + (high - low) * (place % 1) for low, high in zip(*map(self._tails.__getitem__, near), strict=True)]
 
     def _load(self, demand: Demand, level: float) -> Load:
         users, rate = (

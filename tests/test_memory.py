@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pytest
@@ -59,6 +60,31 @@ def test_splitting_layers_adds_room_and_tensor_parallelism_speed():
     assert "no faster" in desk["another_card"]["verdict"]
     assert server["another_card"]["tok_s"] > 1.2 * server["tok_s"]
     assert memory(model="Qwen3-14B", gpu="h100", pp=2)["tok_s"] <= server["tok_s"]
+
+
+def test_another_card_is_tensor_parallel_only_within_the_link():
+    assert "With pp 2" in memory(model="Llama-3.1-8B", gpu="gh200")["another_card"]["verdict"]
+
+
+def test_the_longest_context_is_the_models_or_else_that_of_memory():
+    asked = {"model": "Qwen3-8B", "gpu": "h100"}
+    assert memory(**asked)["max_context"] == 40_960
+    extended = memory(**asked, context=50_000)
+    assert extended["max_context"] == extended["kv_tokens"] > 300_000
+    assert any("memory alone" in note for note in memory(model="Llama-2-7b-hf", gpu="h100")["notes"])
+    assert any("--max-model-len 8192" in note for note in memory(model="Llama-3.1-8B", gpu="4090")["notes"])
+
+
+def test_a_bare_name_is_not_taken_for_its_quantised_copy():
+    assert memory(model="Qwen3-Coder-Next")["weight_dtype"] == "bf16"
+
+
+def test_the_catalog_is_listed_in_every_format(sweepfit):
+    assert "H100 SXM" in sweepfit("memory", "--list").stdout
+    as_json = json.loads(sweepfit("memory", "--list", "--format", "json").stdout)
+    as_csv = list(csv.DictReader(sweepfit("memory", "--list", "--format", "csv").stdout.splitlines()))
+    assert [row["gpu"] for row in as_csv] == [row.get("gpu", "") for row in as_json]
+    assert {"gpu": "L4", "usd_per_gpu_hour": 0.69}.items() <= next(r for r in as_json if r.get("gpu") == "L4").items()
 
 
 def test_offload_is_limited_by_ram_and_its_bandwidth():
@@ -128,7 +154,7 @@ def test_every_layer_is_placed_once_and_more_memory_never_hurts(sizes, ram, cont
         ("tp", 3), ("tp", 0), ("pp", 99), ("context", -1), ("context", "lots"), ("context", float("inf")),
         ("sequences", 0), ("gpu", "h1000"), ("gpu", 7), ("kv_dtype", "fp7"), ("weight_dtype", "q9"), ("model", ""),
         ("gpu_memory_utilization", 92), ("ram_gib", float("nan")), ("engine", "tgi"), ("acceptance", 1.7),
-        ("draft_model", "mtp"), ("engine_version", "new"),
+        ("draft_model", "mtp"), ("engine_version", "new"), ("model", None),
     ],
 )  # fmt: skip
 def test_nonsense_names_its_field(field, value):

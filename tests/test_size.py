@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from sweepfit.api import InputError, fit, size
+from sweepfit.api import InputError, fit, memory, size
 from sweepfit.configs.accelerators import load_accelerator
 from sweepfit.configs.models import load_model
 from sweepfit.configs.prices import load_prices
@@ -79,6 +79,15 @@ def test_a_percentile_is_met_in_the_simulation_and_costs_more():
     assert row["pred_tpot_p99_ms"] == pytest.approx(15, rel=0.05)
 
 
+def test_a_tight_percentile_takes_more_gpus_and_is_refused_only_below_the_idle_latency():
+    asked = LLAMA | {"tp": 1, "input_tokens": 4000, "rate": 1000, "percentile": 99}
+    idle_ms = means(replica(asked), Load(4000, 300, rate=0.001), load_calibration(None)).ttft_ms
+    gpus = [size(**asked, ttft_target_ms=times * idle_ms)["gpus"] for times in (1.2, 1.6, 2, 3, 5)]
+    assert gpus == sorted(set(gpus), reverse=True)
+    refusals = [size(**asked, ttft_target_ms=times * idle_ms)["obstacle"] for times in (0.5, 0.9)]
+    assert len({refusal.partition(" takes ")[2] for refusal in refusals}) == 1
+
+
 def test_the_calibrated_answer_stands_beside_the_arithmetic(sweepfit):
     answer = size(**CHAT | {"rate": 2500}, tokens_per_gpu_s=18_000, model="Llama-3.1-8B", gpu="h200")
     promised, expected = ({row["cache_hit"]: row["gpus"] for row in a["cache"]} for a in (answer, answer["calibrated"]))
@@ -94,6 +103,7 @@ def test_the_calibrated_answer_stands_beside_the_arithmetic(sweepfit):
         ({"model": "Llama-3.1-405B", "tp": 1}, "memory", "smaller weight_dtype"),
         ({"model": "Qwen3-32B", "tp": 1, "tpot_target_ms": 5}, "weight bandwidth", "speculative decoding"),
         ({"input_tokens": 100_000, "tp": 1, "ttft_target_ms": 100}, "compute", "shorter prompts"),
+        ({"input_tokens": 200_000}, "context", "max_context=200300"),
     ],
 )
 def test_an_impossible_target_names_the_limit(changes, limit, remedy):
@@ -119,6 +129,8 @@ def test_the_search_finds_what_trying_every_gpu_finds(sweepfit, tmp_path):
     printed = sweepfit(*flags.split()).stdout
     assert "H200 SXM" in printed.splitlines()[0]
     assert "vllm serve Qwen/Qwen3-32B --quantization fp8" in printed
+    as_csv = sweepfit(*flags.split(), "--format", "csv")
+    assert len(as_csv.stdout.splitlines()) == 9 and "measured none" in as_csv.stderr
 
 
 def test_a_guess_ranked_above_a_measurement_is_pointed_out(tmp_path):
@@ -140,6 +152,41 @@ def test_the_command_limits_the_context_where_vllm_would_refuse_to_start():
     command = size(**LLAMA | {"gpu": "4090"}, tp=1, rate=1)["command"].split()
     assert 1300 < int(command[command.index("--max-model-len") + 1]) < 60_000
     assert size(**LLAMA, tp=1, rate=1)["command"] == "vllm serve meta-llama/Llama-3.1-8B"
+    assert size(**LLAMA | {"gpu": "4090", "model": "Llama-2-7b-hf"}, rate=1)["command"].endswith("-len auto")
+    assert size(**LLAMA, tp=1, rate=1, weight_dtype="fp16")["command"].endswith("Llama-3.1-8B --dtype float16")
+
+
+def test_the_command_takes_a_request_that_only_just_fits():
+    longest = memory(model="Llama-3.1-8B", gpu="4090")["max_context"]
+    answer = size(**LLAMA | {"gpu": "4090", "input_tokens": longest - 300}, tp=1, rate=0.01)
+    assert answer["command"].endswith(f"--max-model-len {longest}")
+
+
+@pytest.mark.parametrize(
+    ("changes", "doubt"),
+    [
+        ({"gpu": "gh200", "tp": 2}, "across machines"),
+        ({"gpu": "4090", "tp": 2}, "over PCIe"),
+        ({"gpu": "mi250", "weight_dtype": "fp8"}, "or not at all"),
+        ({"weight_dtype": "q4_k_m"}, "or not at all"),
+    ],
+)
+def test_a_doubtful_deployment_is_pointed_out(changes, doubt):
+    assert any(doubt in note for note in size(**LLAMA | changes, rate=1)["notes"])
+
+
+def test_the_layout_suits_the_draft_too():
+    asked = {"model": "Qwen2.5-72B-Instruct", "gpu": "h100", "rate": 1, "input_tokens": 500, "output_tokens": 500}
+    assert size(**asked)["tp"] >= 4
+    assert size(**asked, draft_model="params=0.5B,heads=14,kv_heads=2")["tp"] <= 2
+
+
+def test_a_replica_holds_the_longest_request_of_a_trace(tmp_path):
+    path = tmp_path / "trace.jsonl"
+    lines = [{"timestamp": 9000 * i, "input_length": 100 if i else 100_000, "output_length": 50} for i in range(100)]
+    path.write_text("\n".join(map(json.dumps, lines)))
+    assert size(trace=path, model="Llama-3.1-8B", gpu="4090")["tp"] == 2
+    assert any("refuse the trace's" in note for note in size(trace=path, model="Qwen3-8B", gpu="h100")["notes"])
 
 
 def test_a_trace_gives_the_rate_the_lengths_and_the_hit_rate(tmp_path):
@@ -160,6 +207,7 @@ def test_a_trace_gives_the_rate_the_lengths_and_the_hit_rate(tmp_path):
         ("rate", -1), ("rate", float("nan")), ("rate", "1Q"), ("cache_hit", 1.7), ("utilization", 0), ("tp", 3),
         ("gpu", "h1000"), ("percentile", 90), ("spares", 1.5), ("peak_to_mean", 0.5), ("output_tokens", None),
         ("tokens", "both"), ("concurrency", 10), ("model", None), ("usd_per_gpu_hour", -2), ("tpot_target_ms", 0),
+        ("kv_dtype", "q4_0"),
     ],
 )  # fmt: skip
 def test_nonsense_names_its_field(field, value):

@@ -14,26 +14,8 @@ Acceptance = Annotated[float, typer.Option(help="The chance that a drafted token
 CalibrationFile = Annotated[Path | None, typer.Option(help="Your own calibration, from `fit`.")]
 
 
-def _list(wanted: bool) -> None:
-    if wanted:
-        from sweepfit.configs.accelerators import shipped_accelerators
-        from sweepfit.configs.models import shipped_models
-        from sweepfit.configs.prices import load_prices
-
-        models = [(m.name, m.params / 1e9, m.active_params / 1e9, m.weight_dtype) for m in shipped_models().values()]
-        print_table(("model", "params B", "active B", "weights"), models)
-        print_line()
-        prices = load_prices()
-        gpus = [
-            (name, gpu.memory_gib, gpu.bandwidth_gb_s, gpu.tflops, *prices.get(name, [None] * 3)[:3])
-            for name, gpu in sorted(shipped_accelerators().items())
-        ]
-        print_table(("gpu", "GiB", "GB/s", "TFLOP/s", "$ an hour", "provider", "as of"), gpus)
-        raise typer.Exit
-
-
 def command(
-    model: Annotated[str, typer.Option(help="A Hugging Face id, a config.json, or counts such as 30B-A3B.")],
+    model: Annotated[str | None, typer.Option(help="A Hugging Face id, a config.json, or counts: 30B-A3B.")] = None,
     gpu: Annotated[list[str] | None, typer.Option(help="A name or a file. Repeat it for a desk of cards.")] = None,
     context: Annotated[str, typer.Option(help="Tokens in each sequence, such as 8192 or 32K.")] = "8192",
     sequences: Annotated[int, typer.Option(help="Sequences held at once.")] = 1,
@@ -55,20 +37,41 @@ def command(
     draft_tokens: DraftTokens = 3,
     acceptance: Acceptance = 0.7,
     format: FormatOption = Format.table,
-    _: Annotated[
-        bool, typer.Option("--list", callback=_list, is_eager=True, help="List the shipped models, GPUs and prices.")
-    ] = False,
+    listing: Annotated[bool, typer.Option("--list", help="List the shipped models, GPUs and prices.")] = False,
 ) -> None:
     """Will a model fit, how fast will it run, and would another card help?
 
     A model or a card takes edits after commas: --gpu "rtx4090,memory_gib=48".
     """
-    arguments: dict[str, Any] = {name: value for name, value in locals().items() if name not in ("format", "_")}
+    arguments: dict[str, Any] = {name: value for name, value in locals().items() if name not in ("format", "listing")}
+    if listing:
+        _print_catalog(format)
+        return
     from sweepfit.tasks.memory import memory
 
     answer = memory(**arguments)
     if not print_data(answer, format):
         _print(answer)
+
+
+def _print_catalog(format: Format) -> None:
+    from sweepfit.configs.accelerators import shipped_accelerators
+    from sweepfit.configs.models import shipped_models
+    from sweepfit.configs.prices import Price, load_prices
+
+    models = [
+        {"model": m.name, "params": m.params, "active_params": m.active_params, "weight_dtype": m.weight_dtype}
+        for m in shipped_models().values()
+    ]
+    gpus = [
+        {"gpu": name, "memory_gib": gpu.memory_gib, "bandwidth_gb_s": gpu.bandwidth_gb_s, "tflops": gpu.tflops}
+        | dict(zip(Price._fields[:3], load_prices().get(name, [None] * 3), strict=False))
+        for name, gpu in sorted(shipped_accelerators().items())
+    ]
+    if not print_data([*models, *gpus], format):
+        for rows in (models, gpus):
+            print_table(list(rows[0]), [list(row.values()) for row in rows])
+            print_line()
 
 
 def print_notes(notes: list[str]) -> None:

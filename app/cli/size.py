@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from sweepfit.cli import memory as shared
-from sweepfit.cli.output import Format, FormatOption, cell, print_data, print_line, print_table
+from sweepfit.cli.output import Format, FormatOption, cell, print_csv, print_data, print_line, print_table, say
 
 
 def command(
@@ -48,7 +48,11 @@ def command(
     from sweepfit.tasks.size import size
 
     answer = size(**arguments)
-    if print_data(answer["options"] or answer if format is Format.csv else answer, format):
+    if format is Format.csv and answer["options"]:
+        print_csv(answer["options"])
+        say("\n".join(answer["notes"]))  # the rows have no place for them, and they qualify the ranking
+        return
+    if print_data(answer, format):
         return
     _print(answer)
     if answer["calibrated"]:
@@ -62,6 +66,11 @@ def _range(a: dict[str, Any]) -> str:
 
 def _usd(value: float | None) -> str | None:
     return None if value is None else f"${cell(value)}"
+
+
+def _price(a: dict[str, Any]) -> str | None:
+    origin = ", ".join(filter(None, (a["price_provider"], a["price_as_of"])))
+    return f"${a['usd_per_gpu_hour']:g} ({origin})" if a["usd_per_gpu_hour"] else None
 
 
 def _print(a: dict[str, Any]) -> None:
@@ -103,8 +112,7 @@ def _facts(a: dict[str, Any]) -> dict[str, Any]:
         and f"TTFT {cell(point['ttft_ms'])} ms, TPOT {cell(point['tpot_ms'])} ms "
         + (f"(P{point['percentile']})" if point["percentile"] else "(means)"),
         "basis": a["basis_note"],
-        "price": price
-        and f"${price:g} a GPU-hour ({', '.join(filter(None, (a['price_provider'], a['price_as_of'])))})",
+        "a GPU-hour": _price(a),
         "cost": price
         and f"{_usd(a['usd_per_month'])} a month; {_usd(a['usd_per_million_tokens'])} a million tokens"
         + f", or {_usd(of_output)} a million output tokens" * bool(of_output),
@@ -122,44 +130,14 @@ def _facts(a: dict[str, Any]) -> dict[str, Any]:
 
 def _print_options(options: list[dict[str, Any]]) -> None:
     print_line()
-    header = (
-        "#",
-        "gpu",
-        "weights",
-        "tp",
-        "pp",
-        "GPUs",
-        "80% range",
-        "$ an hour",
-        "$ a month",
-        "$ a million",
-        "TTFT ms",
-        "TPOT ms",
-        "basis",
-    )
     rows = [
-        (
-            *(
-                rank,
-                o["gpu"],
-                o["weight_dtype"],
-                o["tp"],
-                o["pp"],
-                o["gpus"],
-                _range(o),
-                o["usd_per_gpu_hour"],
-                o["usd_per_month"],
-            ),
-            *(
-                o["usd_per_million_tokens"],
-                o["operating_point"]["ttft_ms"],
-                o["operating_point"]["tpot_ms"],
-                o["basis"],
-            ),
-        )
+        {"#": rank, "gpu": o["gpu"], "weights": o["weight_dtype"], "tp": o["tp"], "pp": o["pp"], "GPUs": o["gpus"]}
+        | {"80% range": _range(o), "$ a month": o["usd_per_month"], "$ a million": o["usd_per_million_tokens"]}
+        | {"TTFT ms": o["operating_point"]["ttft_ms"], "TPOT ms": o["operating_point"]["tpot_ms"], "basis": o["basis"]}
+        | {"a GPU-hour": _price(o)}
         for rank, o in enumerate(options, 1)
     ]
-    print_table(header, rows)
+    print_table(list(rows[0]), [list(row.values()) for row in rows])
     print_line()
     for rank, option in enumerate(options, 1):
         print_line(f"{rank}  {option['command']}")

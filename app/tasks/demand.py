@@ -41,12 +41,14 @@ def read_demand(arguments: Mapping[str, Any]) -> tuple[Demand, list[str]]:
         fields["cache_hit"] = share("cache_hit", given["cache_hit"])
     if "percentile" in given:
         fields["percentile"] = int(
-            choice("percentile", f"{number('percentile', given['percentile'], 50, 99):g}", ("50", "95", "99"))
+            choice("percentile", str(given["percentile"]).removesuffix(".0"), ("50", "95", "99"))
         )
     if kind == "concurrency":
         fields[kind] = whole(kind, given[kind], 1, 10**9)
     if kind == "trace":
         traced, notes = _summarize(Path(given[kind]), "cache_hit" in fields)
+        if fields.keys() & {"input_tokens", "output_tokens"}:
+            del traced["longest_tokens"]
         kind, fields = "rate", traced | fields
     if kind not in PERIOD_S or fields.keys() & {"input_tokens", "output_tokens"} or fields.get("cache_hit"):
         for name in (name for name in ("input_tokens", "output_tokens") if name not in fields):
@@ -56,21 +58,6 @@ def read_demand(arguments: Mapping[str, Any]) -> tuple[Demand, list[str]]:
             "tpot_target_ms is needed: arithmetic on users must know how fast each is served.", "tpot_target_ms"
         )
     return Demand(kind, fields.pop(kind), **fields), notes
-
-
-def demand_working(demand: Demand) -> list[str]:
-    counted = "prompt and output tokens, cached ones included" if demand.tokens == "total" else "output tokens only"
-    lines = [f'"Tokens" are {counted}. A month is 30 days.']
-    if demand.kind in PERIOD_S:
-        period, tok_s = demand.kind.removeprefix("tokens_per_"), demand.amount / PERIOD_S[demand.kind]
-        line = f"{demand.amount:,.0f} tokens a {period} are {tok_s:,.0f} a second"
-        if demand.output_tokens:
-            line += f", or {demand.level:,.5g} requests/s"
-            line += f" of {demand.input_tokens:,.0f} in and {demand.output_tokens:,.0f} out"
-        lines.append(line + ".")
-    elif demand.kind == "concurrency":
-        lines.append("Each user sends a new request as soon as the last one ends.")
-    return lines
 
 
 def _summarize(path: Path, hit_is_given: bool) -> tuple[dict[str, float], list[str]]:
@@ -96,4 +83,5 @@ def _summarize(path: Path, hit_is_given: bool) -> tuple[dict[str, float], list[s
             f"Its hit rate, {hit:.0%}, is that of a cache that forgets nothing. Give cache_hit for a real one."
         )
     lengths = {"input_tokens": prompt, "output_tokens": output, "spread": min(1, pstdev(outputs) / output)}
-    return lengths | {"rate": rate, "cache_hit": round(hit, 3)}, notes
+    longest = max(line.input_tokens + tokens for line, tokens in zip(lines, outputs, strict=True))
+    return lengths | {"longest_tokens": longest, "rate": rate, "cache_hit": round(hit, 3)}, notes

@@ -2,37 +2,25 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from sweepfit.configs.accelerators import Accelerator, load_accelerator
 from sweepfit.configs.errors import InputError
-from sweepfit.configs.model_spec import BITS, GGUF_BITS
+from sweepfit.configs.model_spec import GGUF_BITS
 from sweepfit.configs.models import ModelSpec, load_model, with_precision
 from sweepfit.configs.values import Description, choice, number, share, shown, whole
-from sweepfit.predict.answer import answers
 from sweepfit.predict.calibration import Calibration, load_calibration
-from sweepfit.predict.case import case_of
-from sweepfit.predict.deployment import Load
-from sweepfit.predict.desk import INTERVAL, token_stages
-from sweepfit.predict.draft import Draft, model_draft, mtp_draft
-from sweepfit.predict.memory import (
-    KV_BYTES,
-    check_parallel,
-    default_memory_utilization,
-    kv_layout,
-    tp_sizes,
-    weight_bytes,
-)
-from sweepfit.predict.placement import Desk, Share, largest, missing, place
+from sweepfit.predict.draft import Draft, draft_notes, load_draft
+from sweepfit.predict.hosts import DeskHost, VllmHost, layer_range
+from sweepfit.predict.memory import KV_BYTES, check_parallel, kv_layout, weight_bytes
+from sweepfit.predict.placement import Desk, Share, largest, missing
 from sweepfit.predict.replica import LONGEST_CONTEXT, Replica
-from sweepfit.predict.step import step
 
 Answer = dict[str, Any]
 Gpu = Description | Accelerator
+Host = VllmHost | DeskHost
 
 CONTEXTS = [2**power for power in range(11, 18)]
 MAX_CARDS = 16
@@ -44,7 +32,7 @@ NO_SPEED: Answer = dict.fromkeys(("tok_s", "tok_s_lo", "tok_s_hi", "token_ms", "
 
 def memory(
     *,
-    model: Description | ModelSpec,
+    model: Description | ModelSpec | None,
     gpu: Gpu | Sequence[Gpu] | None = None,
     context: int | str = 8192,
     sequences: int = 1,
@@ -67,6 +55,8 @@ def memory(
     acceptance: float = 0.7,
 ) -> Answer:
     """Sizes are in bytes, and speeds are one sequence's. docs/memory.md lists the keys."""
+    if model is None:
+        raise InputError("give a model: a Hugging Face id, a config.json, or counts such as 30B-A3B.", "model")
     spec = load_model(model, weight_dtype=weight_dtype)
     cards, cpu = _cards(gpu), _cpu(ram_gib, ram_gb_s, cpu_tflops)
     context, sequences = _context(context), whole("sequences", sequences, 1, MAX_SEQUENCES)
@@ -81,7 +71,7 @@ def memory(
     draft = load_draft(spec, draft_model, draft_tokens, acceptance)
 
     answer: Answer = _model_figures(spec, draft, kv_dtype, context, sequences) | {"engine": engine}
-    host: _Server | _Desk
+    host: Host
     if not cards and not cpu:
         answer["notes"].append("Give gpu or ram_gib to see whether it fits.")
         return answer
@@ -91,7 +81,7 @@ def memory(
             raise InputError(f"{field}: vllm takes one kind of gpu, with tp and pp. Use engine llama.cpp.", field)
         replica = Replica(spec, cards[0], kv_dtype=kv_dtype, draft=draft, **settings)
         check_parallel(spec, replica.tp, replica.pp)
-        host = _Server(replica, calibration if isinstance(calibration, Calibration) else load_calibration(calibration))
+        host = VllmHost(replica, calibration if isinstance(calibration, Calibration) else load_calibration(calibration))
     else:
         for field in [*settings, *["calibration"] * isinstance(calibration, str | Path)]:
             raise InputError(f"{field} is for vllm on one kind of gpu, and this is a llama.cpp desk. Drop it.", field)
@@ -100,158 +90,30 @@ def memory(
             answer["notes"].append(f"The CPU is taken as {cpu.bandwidth_gb_s:g} GB/s and {cpu.tflops:g} TFLOP/s.")
     answer["notes"] += host.notes(context, sequences)
     answer |= _verdict(host, spec, context, sequences)
+    if engine == "vllm" and answer["fits"] and missing(host.shares(spec.max_context or context, 1)):
+        answer["notes"].append(
+            f"vLLM will not start with the model's whole context: give it --max-model-len {context}."
+        )
     return answer | {
-        "kv_tokens": host.replica.kv_tokens if isinstance(host, _Server) else None,
+        "kv_tokens": host.replica.kv_tokens if isinstance(host, VllmHost) else None,
         "devices": [_device(part, host.copies) for part in host.shares(context, sequences)],
         "contexts": [_context_row(host, spec, kv_dtype, length, sequences) for length in CONTEXTS],
         "another_card": _another_card(host, spec, answer),
     }
 
 
-def load_draft(target: ModelSpec, name: Description | ModelSpec | None, tokens: int, acceptance: float) -> Draft | None:
-    tokens, acceptance = whole("draft_tokens", tokens, 1, 64), share("acceptance", acceptance)
-    if not name:
-        return None
-    if isinstance(name, str) and name.lower() == "mtp":
-        return mtp_draft(target, tokens, acceptance)
-    try:
-        return model_draft(load_model(name), tokens, acceptance)
-    except InputError as error:
-        raise InputError(f"draft_model: {error}", "draft_model") from error
-
-
-def draft_notes(target: ModelSpec, draft: Draft | None) -> list[str]:
-    if draft is None:
-        return []
-    notes = [
-        f"With {draft.tokens} drafted tokens and an acceptance of {draft.acceptance:g}, a step yields "
-        f"{draft.tokens_per_step:.2f} tokens. No measurement backs this gain: measure the acceptance on your prompts."
-    ]
-    if abs(draft.model.vocab - target.vocab) > 1000:
-        notes.append(f"{draft.model.name} has another vocabulary than {target.name}, so engines will refuse the pair.")
-    return notes
-
-
-@dataclass(frozen=True)
-class _Server:
-    replica: Replica
-    calibration: Calibration
-
-    @property
-    def copies(self) -> int:
-        return self.replica.tp
-
-    def shares(self, context: int, sequences: int) -> list[Share]:
-        return self.replica.shares(context, sequences)
-
-    def speed(self, context: int, sequences: int) -> Answer:
-        """Of decoding alone, with no prompt in the way."""
-        load = Load(max(1, context - 2), 2, concurrency=1)
-        deployment, coefficients = self.calibration.settle(self.replica.deployment)
-        case = case_of(deployment, load)
-        decoding = step(case, coefficients, max(1, sequences / self.replica.pp), 0).total
-        token_ms = float(decoding * (1 + case.draft_share) / case.accepted_tokens)
-        row = answers(deployment, [load], self.calibration)[0]
-        low, high = (
-            1000 / token_ms * row["pred_tpot_mean_ms"] / row[f"pred_tpot_mean_ms_{end}"] for end in ("hi", "lo")
-        )
-        speeds = {"tok_s": 1000 / token_ms, "tok_s_lo": low, "tok_s_hi": high, "token_ms": token_ms}
-        return speeds | {"basis": row["basis"], "stages": []}
-
-    def grown(self) -> tuple["_Server", str] | None:
-        old = self.replica
-        if tp := next((tp for tp in tp_sizes(old.model) if old.tp < tp <= 8), None):
-            return replace(self, replica=replace(old, tp=tp)), f"With tp {tp} ({tp * old.pp} GPUs)"
-        if old.pp < old.model.layers:
-            return replace(
-                self, replica=replace(old, pp=old.pp + 1)
-            ), f"With pp {old.pp + 1} ({old.gpus + old.tp} GPUs)"
-        return None
-
-    def notes(self, context: int, sequences: int) -> list[str]:
-        used = self.replica.gpu_memory_utilization or default_memory_utilization(self.replica.engine_version)
-        return [
-            f"The reserve is the driver, CUDA graphs, buffers, and what gpu_memory_utilization {used:g} leaves.",
-            "Tensor parallelism (tp) shares every layer's work, so it adds speed as well as room. "
-            "Splitting layers (pp) adds room, and no speed for one sequence.",
-        ]
-
-
-@dataclass(frozen=True)
-class _Desk:
-    desk: Desk
-    slowdowns: Mapping[str, float]
-    copies = 1
-
-    def shares(self, context: int, sequences: int) -> list[Share]:
-        return place(self.desk, context, sequences)
-
-    def speed(self, context: int, sequences: int) -> Answer:
-        shares = self.shares(context, sequences)
-        stages = token_stages(self.desk, shares, context, sequences, self.slowdowns)
-        elapsed = list(accumulate(stage.total_ms for stage in stages))
-        basis = self._basis(shares)
-        tok_s = 1000 / elapsed[-1]
-        low, high = (None, None) if basis == "specifications" else (tok_s * end for end in INTERVAL)
-        rows = [
-            {"device": stage.device, **_layer_range(stage.layers)}
-            | {
-                key: getattr(stage, key)
-                for key in ("memory_ms", "compute_ms", "overhead_ms", "transfer_ms", "total_ms")
-            }
-            | {"elapsed_ms": so_far, "passed_bytes": round(stage.passed_bytes)}
-            for stage, so_far in zip(stages, elapsed, strict=True)
-        ]
-        return {
-            "tok_s": tok_s,
-            "tok_s_lo": low,
-            "tok_s_hi": high,
-            "token_ms": elapsed[-1],
-            "basis": basis,
-            "stages": rows,
-        }
-
-    def _basis(self, shares: list[Share]) -> str:
-        used = [part.device for part in shares if part.layers]
-        if self.desk.draft or (len(used) > 1 and self.desk.cpu in used):
-            return "specifications"
-        if all(device.name in self.slowdowns for device in used):
-            return "your runs"
-        # The public runs on CPUs and on AMD's cards are few, and are predicted badly.
-        known = all(device.vendor in ("NVIDIA", "Apple") for device in used)
-        return "public runs" if known else "specifications"
-
-    def grown(self) -> tuple["_Desk", str] | None:
-        cards = self.desk.cards
-        if not cards or cards[-1].unified:
-            return None
-        return replace(self, desk=self.desk._replace(cards=(*cards, cards[-1]))), f"With another {cards[-1].name}"
-
-    def notes(self, context: int, sequences: int) -> list[str]:
-        dtype, shares = self.desk.model.weight_dtype, self.shares(context, sequences)
-        notes = [
-            "A token visits the devices one after another, so splitting layers adds room and not speed. "
-            "Tensor parallelism (engine vllm, with tp) adds both."
-        ]
-        if self.desk.cpu and 0 < len(shares[0].layers) < self.desk.model.layers:
-            notes.append("Speeds with layers offloaded to the CPU rest on specifications: no offload was measured.")
-        if dtype not in GGUF_BITS and BITS[dtype] < 16:
-            notes.append(f"llama.cpp does not load {dtype} checkpoints. Give a GGUF weight_dtype, such as q4_k_m.")
-        return notes
-
-
-def _desk(desk: Desk, llama_bench: str | Path | Sequence[str | Path], notes: list[str]) -> _Desk:
+def _desk(desk: Desk, llama_bench: str | Path | Sequence[str | Path], notes: list[str]) -> DeskHost:
     if any(card.unified for card in desk.cards) and (desk.cpu or len(desk.cards) > 1):
         raise InputError(
             "a gpu with unified memory stands alone: its memory is the RAM. Drop ram_gib and other cards.", "gpu"
         )
     if not llama_bench:
-        return _Desk(desk, {})
+        return DeskHost(desk, {})
     from sweepfit.tasks.llama_bench import slowdowns
 
     factors, said = slowdowns(desk, [llama_bench] if isinstance(llama_bench, str | Path) else llama_bench)
     notes += said
-    return _Desk(desk, factors)
+    return DeskHost(desk, factors)
 
 
 def _cards(gpu: Gpu | Sequence[Gpu] | None) -> tuple[Accelerator, ...]:
@@ -264,12 +126,9 @@ def _cards(gpu: Gpu | Sequence[Gpu] | None) -> tuple[Accelerator, ...]:
 def _cpu(ram_gib: float | None, ram_gb_s: float | None, tflops: float | None) -> Accelerator | None:
     bandwidth = RAM_GB_S if ram_gb_s is None else number("ram_gb_s", ram_gb_s, 0.1, 1e5)
     peak = CPU_TFLOPS if tflops is None else number("cpu_tflops", tflops, 0.001, 1e4)
-    ram = 0 if ram_gib is None else number("ram_gib", ram_gib, 0, 1e6)
-    return (
-        Accelerator("CPU", ram, bandwidth, peak, reserve_gib=min(4, ram / 4), unified=True, family="cpu")
-        if ram
-        else None
-    )
+    if ram_gib is None or not (ram := number("ram_gib", ram_gib, 0, 1e6)):
+        return None
+    return Accelerator("CPU", ram, bandwidth, peak, reserve_gib=min(4, ram / 4), unified=True, family="cpu")
 
 
 def _context(value: int | str) -> int:
@@ -298,6 +157,8 @@ def _model_figures(model: ModelSpec, draft: Draft | None, kv_dtype: str, context
     notes = [model.note] * bool(model.note) + draft_notes(model, draft)
     if 0 < model.max_context < context:
         notes.append(f"The context is longer than the {model.max_context:,} tokens that the model's config allows.")
+    if not model.max_context:
+        notes.append("The model's own limit on context is not known, so the longest context is that of memory alone.")
     return {
         "fits": None,
         "model": model.name,
@@ -317,7 +178,7 @@ def _model_figures(model: ModelSpec, draft: Draft | None, kv_dtype: str, context
     }
 
 
-def _room(host: _Server | _Desk, context: int, sequences: int) -> Answer:
+def _room(host: Host, context: int, sequences: int) -> Answer:
     lacking = math.ceil(host.copies * missing(host.shares(context, sequences)))
     return {
         "fits": not lacking,
@@ -327,13 +188,14 @@ def _room(host: _Server | _Desk, context: int, sequences: int) -> Answer:
     }
 
 
-def _verdict(host: _Server | _Desk, model: ModelSpec, context: int, sequences: int) -> Answer:
-    limit = max(model.max_context, context) if model.max_context else LONGEST_CONTEXT
+def _verdict(host: Host, model: ModelSpec, context: int, sequences: int) -> Answer:
+    # Whoever asks beyond the config's limit means to extend it, and then only memory is in the way.
+    limit = model.max_context if context <= model.max_context else LONGEST_CONTEXT
     longest = largest(lambda length: not missing(host.shares(length, sequences)), limit)
     return _room(host, context, sequences) | {"max_context": longest}
 
 
-def _context_row(host: _Server | _Desk, model: ModelSpec, kv_dtype: str, context: int, sequences: int) -> Answer:
+def _context_row(host: Host, model: ModelSpec, kv_dtype: str, context: int, sequences: int) -> Answer:
     room = _room(host, context, sequences)
     return {
         "context": context,
@@ -343,7 +205,7 @@ def _context_row(host: _Server | _Desk, model: ModelSpec, kv_dtype: str, context
     }
 
 
-def _another_card(host: _Server | _Desk, model: ModelSpec, now: Answer) -> Answer | None:
+def _another_card(host: Host, model: ModelSpec, now: Answer) -> Answer | None:
     if (grown := host.grown()) is None:
         return None
     then = _verdict(grown[0], model, now["context"], now["sequences"])
@@ -364,9 +226,5 @@ def _another_card(host: _Server | _Desk, model: ModelSpec, now: Answer) -> Answe
 def _device(part: Share, copies: int) -> Answer:
     sizes = {key: getattr(part, key) for key in ("weights", "kv", "activations", "reserve", "free")}
     sizes["capacity"] = part.device.memory_bytes
-    named = {"name": part.device.name, "count": copies, **_layer_range(part.layers)}
+    named = {"name": part.device.name, "count": copies, **layer_range(part.layers)}
     return named | {f"{key}_bytes": round(size) for key, size in sizes.items()}
-
-
-def _layer_range(layers: range) -> Answer:
-    return {"first_layer": layers[0] if layers else None, "last_layer": layers[-1] if layers else None}

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from sweepfit.configs.accelerators import Accelerator, load_accelerator, shipped_accelerators
+from sweepfit.configs.accelerators import Accelerator, load_accelerator
 from sweepfit.configs.errors import InputError
 from sweepfit.configs.model_spec import BITS
 from sweepfit.configs.models import ModelSpec, load_model, shipped_models, with_precision
@@ -14,12 +13,13 @@ from sweepfit.configs.prices import Price, load_prices
 from sweepfit.configs.values import Description, choice, number, whole
 from sweepfit.predict.calibration import Calibration, load_calibration
 from sweepfit.predict.demand import Demand, arithmetic_gpus, costs, what_ifs
-from sweepfit.predict.memory import KV_BYTES, check_parallel
-from sweepfit.predict.replica import Replica
-from sweepfit.predict.search import cheapest, layouts, obstacle, runs_on
-from sweepfit.predict.sizing import MOST_OF_CAPACITY, TRUST, Fleet
-from sweepfit.tasks.demand import demand_working, read_demand
-from sweepfit.tasks.memory import draft_notes, load_draft
+from sweepfit.predict.draft import draft_notes, load_draft
+from sweepfit.predict.memory import check_parallel
+from sweepfit.predict.replica import KV_DTYPES, Replica
+from sweepfit.predict.search import cheapest, layouts, obstacle
+from sweepfit.predict.sizing import Fleet
+from sweepfit.tasks.demand import read_demand
+from sweepfit.tasks.size_words import arithmetic_working, fleet_notes, fleet_working, search_notes
 
 Answer = dict[str, Any]
 
@@ -81,23 +81,22 @@ def size(
         price_list[card.name] = price
     if model is None and not demand.tokens_per_gpu_s:
         raise InputError("give a model, or your own tokens_per_gpu_s.", "model")
+    kv_dtype = choice("kv_dtype", kv_dtype or "auto", KV_DTYPES)
     checkpoint = None if model is None else load_model(model)
 
     calibrated = None
     if checkpoint:
         check_parallel(checkpoint, tp or 1, pp or 1)
     if checkpoint and (card or not demand.tokens_per_gpu_s):
-        gpus = (
-            [card] if card else [shipped_accelerators()[name] for name in price_list if name in shipped_accelerators()]
-        )
-        kv_dtype = choice("kv_dtype", kv_dtype or "auto", KV_BYTES)
+        gpus = [card] if card else [load_accelerator(name, files=False) for name in price_list]
         weights = [with_precision(checkpoint, weight_dtype)] if card or weight_dtype else _precisions(checkpoint)
         bases = [
             Replica(spec, one, 1, 1, kv_dtype, load_draft(spec, draft_model, draft_tokens, acceptance), max_num_seqs)
             for spec in weights
             for one in gpus
-            if card or (runs_on(spec, one) and (spec.weight_dtype != "fp8" or one.tflops_fp8 or spec is weights[0]))
+            if spec is weights[0] or spec.weight_dtype != "fp8" or one.tflops_fp8
         ]
+        bases = [base for base in bases if base.has_kernels] or bases
         fitted = calibration if isinstance(calibration, Calibration) else load_calibration(calibration)
         calibrated = _calibrated(bases, demand, (tp, pp), fitted, price_list, checkpoint, searched=card is None)
     if not demand.tokens_per_gpu_s:
@@ -107,36 +106,30 @@ def size(
     return answer | {"calibrated": calibrated, "notes": notes + answer["notes"]}
 
 
-def _blank(method: str, demand: Demand, price: Price | None) -> Answer:
-    priced = zip(("usd_per_gpu_hour", "price_provider", "price_as_of", "price_source"), price or (), strict=False)
+def _blank(method: str, demand: Demand) -> Answer:
     answer: Answer = dict.fromkeys(_KEYS) | {key: [] for key in ("cache", "sensitivity", "options", "working", "notes")}
-    return answer | dict(priced) | {"method": method, "effective_tokens_per_request": demand.effective_tokens or None}
+    return answer | {"method": method, "effective_tokens_per_request": demand.effective_tokens or None}
+
+
+def _priced(price: Price | None) -> Answer:
+    keys = ("usd_per_gpu_hour", "price_provider", "price_as_of", "price_source")
+    return dict(zip(keys, price or [None] * 4, strict=True))
 
 
 def _arithmetic(demand: Demand, layout: tuple[int, int], card: Accelerator | None, price: Price | None) -> Answer:
     each, hourly, req_s = layout[0] * layout[1], price.usd_per_gpu_hour if price else None, demand.nominal_req_s
-    exact = arithmetic_gpus(demand)
-    gpus = each * demand.whole_replicas(exact / each)
-    effective_tok_s = demand.tok_s(req_s, demand.effective_tokens)
-    working = demand_working(demand)
-    if req_s:
-        working.append(
-            f"{demand.input_tokens:,.0f} x (1 - {demand.cache_hit:g}) + {demand.output_tokens:,.0f} = "
-            f"{demand.effective_tokens:,.0f} effective tokens a request, or {effective_tok_s:,.0f} a second."
-        )
-    working.append(
-        f"{effective_tok_s:,.0f} tokens/s{_factors(demand)} / {demand.tokens_per_gpu_s:,.0f} a GPU = {exact:,.2f} GPUs,"
-        f" so {_rounded(demand, gpus // each, each)}."
-    )
+    gpus = each * demand.whole_replicas(arithmetic_gpus(demand) / each)
     notes = ["Arithmetic takes your tokens_per_gpu_s as exact, and every effective token as equally costly."]
+    if demand.tokens == "output" and demand.input_tokens:
+        notes.append("Your tokens_per_gpu_s must count prompt tokens too. If it is output alone, give cache_hit 1.")
     if demand.kind != "concurrency" and (demand.ttft_target_ms or demand.tpot_target_ms):
         notes.append("Arithmetic cannot check a latency target: measure tokens_per_gpu_s within it.")
-    answer: Answer = _blank("arithmetic", demand, price) | dict.fromkeys(("gpus", "gpus_lo", "gpus_hi"), gpus)
+    answer: Answer = _blank("arithmetic", demand) | _priced(price) | dict.fromkeys(("gpus", "gpus_lo", "gpus_hi"), gpus)
     answer |= {"feasible": True, "replicas": gpus // each, "gpu": card and card.name, "tp": layout[0], "pp": layout[1]}
     answer |= costs(demand, req_s, gpus, hourly, card.tdp_w * gpus if card else None)
-    answer["demand"]["effective_tok_s"] = effective_tok_s
+    answer["demand"]["effective_tok_s"] = demand.tok_s(req_s, demand.effective_tokens)
     answer |= what_ifs(demand, lambda changed: arithmetic_gpus(changed) / each, each, hourly)
-    return answer | {"basis": "your figure", "working": working, "notes": notes}
+    return answer | {"basis": "your figure", "working": arithmetic_working(demand, gpus // each, each), "notes": notes}
 
 
 def _calibrated(
@@ -153,14 +146,19 @@ def _calibrated(
     if not demand.output_tokens:
         demand = replace(demand, input_tokens=1000, output_tokens=1000)
         notes.append("No lengths were given, so 1,000 tokens in and 1,000 out are assumed. They matter: give yours.")
-    if 0 < checkpoint.max_context < demand.input_tokens + demand.output_tokens:
-        notes.append(f"A request is longer than the {checkpoint.max_context:,} tokens that the model's config allows.")
+    if not checkpoint.max_context and demand.context > 2048:
+        notes.append(f"The model's own limit on context is not known. Check that it takes {demand.context:,} tokens.")
+    if 0 < checkpoint.max_context < demand.longest_tokens:
+        demand = replace(demand, longest_tokens=checkpoint.max_context)
+        notes.append(
+            f"vLLM will refuse the trace's requests of over {checkpoint.max_context:,} tokens, the model's limit."
+        )
     replicas = [replica for base in bases for replica in layouts(base, demand, *layout)]
     hourly = {name: price.usd_per_gpu_hour for name, price in prices.items()}
     fleets = cheapest(replicas, demand, calibration, hourly, OPTIONS if searched else 1)
     if not fleets:
         limit, why = obstacle(replicas, demand, calibration)
-        answer = _blank("calibrated", demand, None) | {"gpu": None if searched else bases[0].gpu.name}
+        answer = _blank("calibrated", demand) | {"gpu": None if searched else bases[0].gpu.name}
         return answer | {"feasible": False, "limit": limit, "obstacle": why, "notes": notes}
     # What the user has measured is always in the list, however dear, so that the guesses can be set against it.
     if not any(calibration.find(fleet.replica.deployment) for fleet in fleets):
@@ -168,14 +166,15 @@ def _calibrated(
         fleets += cheapest(measured, demand, calibration, hourly, 1)
     options = [_option(fleet, prices.get(fleet.replica.gpu.name), checkpoint) for fleet in fleets]
     fleet, best = fleets[0], options[0]
-    answer = _blank("calibrated", demand, None) | best
+    answer = _blank("calibrated", demand) | best
     answer |= what_ifs(demand, fleet.replicas, fleet.replica.gpus, best["usd_per_gpu_hour"])
-    notes += _fleet_notes(fleet, best) + (_search_notes(options, checkpoint) if searched or len(options) > 1 else [])
+    notes += fleet_notes(fleet, best) + (search_notes(options, checkpoint) if searched or len(options) > 1 else [])
+    notes += [f"Option {rank}: {doubt}" for rank, other in enumerate(fleets[1:], 2) for doubt in other.replica.doubts]
     if unmeasured := [o["gpu"] for o in options if o["gpu"] not in calibration.offsets.get("gpu", {})]:
         notes.append(f"No measurement at all covers {', '.join(dict.fromkeys(unmeasured))}: only the data sheet does.")
     return answer | {
         "options": options if len(options) > 1 or searched else [],
-        "working": _working(fleet, best),
+        "working": fleet_working(fleet, best),
         "notes": notes,
     }
 
@@ -194,81 +193,7 @@ def _precisions(checkpoint: ModelSpec) -> list[ModelSpec]:
 
 
 def _option(fleet: Fleet, price: Price | None, checkpoint: ModelSpec) -> Answer:
-    replica, model = fleet.replica, fleet.replica.model
-    name, converted = model.name, model.name == checkpoint.name and model.weight_dtype != checkpoint.weight_dtype
-    on_load = converted and model.weight_dtype == "fp8" and BITS[checkpoint.weight_dtype] == 16
-    if name.endswith(".json"):
-        name = str(Path(name).parent)
-    elif "/" not in name or name.endswith("(edited)"):
-        name = "<your model>"
-    if converted and not on_load:
-        name = f"<a {model.weight_dtype} checkpoint of {name}>"
-    blank = _blank("calibrated", fleet.demand, price)
-    return {
-        **{"gpu": replica.gpu.name, "tp": replica.tp, "pp": replica.pp, "weight_dtype": model.weight_dtype},
-        **fleet.describe(blank["usd_per_gpu_hour"]),
-        **{key: blank[key] for key in ("usd_per_gpu_hour", "price_provider", "price_as_of", "price_source")},
-        "command": replica.command(name, "fp8" if on_load else None),
-    }
-
-
-def _working(fleet: Fleet, best: Answer) -> list[str]:
-    demand, replica, level = fleet.demand, fleet.replica, fleet.highest_level(fleet.demand)
-    unit = "users" if fleet.closed else "requests/s"
-    if level < fleet.ceiling(demand):
-        bound = f"within the targets ({f'P{demand.percentile}' if demand.percentile else 'means'})"
-    else:
-        bound = "with none of them queueing" if fleet.closed else f"at {MOST_OF_CAPACITY:.0%} of its capacity"
-    return [
-        *demand_working(demand),
-        f"One replica ({replica.gpus} x {replica.gpu.name}) carries {level:,.4g} {unit} {bound}.",
-        f"{demand.level:,.6g} {unit}{_factors(demand)} / {level:,.4g} = {fleet.replicas(demand):,.2f} replicas, "
-        f"so {_rounded(demand, best['replicas'], replica.gpus)}.",
-    ]
-
-
-def _factors(demand: Demand) -> str:
-    peak = f" x {demand.peak_to_mean:g} at the peak" * (demand.peak_to_mean > 1)
-    return peak + f" / {demand.utilization:g} utilisation" * (demand.utilization < 1)
-
-
-def _rounded(demand: Demand, replicas: int, each: int) -> str:
-    spares = f" (with {demand.spares} spare)" * bool(demand.spares)
-    return f"{replicas:,}{spares}" + f" x {each} = {replicas * each:,} GPUs" * (each > 1)
-
-
-def _fleet_notes(fleet: Fleet, best: Answer) -> list[str]:
-    demand = fleet.demand
-    said = {
-        "No latency target was given, so replicas are filled up. Give one, or a utilization, for a service that people "
-        "wait on.": not (demand.ttft_target_ms or demand.tpot_target_ms) and demand.utilization == 1,
-        "At the slow end of the interval no number of replicas meets the targets: measure before you buy.": best[
-            "gpus_hi"
-        ]
-        is None,
-        "Every replica is taken to get the hit rate, which needs routing by prefix.": demand.cache_hit > 0
-        and best["replicas"] > 1,
-        f"{best['gpu']} has no listed price. Give usd_per_gpu_hour for costs.": best["usd_per_gpu_hour"] is None,
-        f"vLLM may have no good kernels for {best['weight_dtype']} on {best['gpu']}.": not runs_on(
-            fleet.replica.model, fleet.replica.gpu
-        ),
-    }
-    return [note for note, applies in said.items() if applies]
-
-
-def _search_notes(options: list[Answer], checkpoint: ModelSpec) -> list[str]:
-    notes = []
-    if any(option["weight_dtype"] != checkpoint.weight_dtype for option in options):
-        notes.append(
-            f"Quantised options change the model's answers. To keep them, give weight_dtype {checkpoint.weight_dtype}."
-        )
-    for (rank, above), (lower_rank, below) in combinations(enumerate(options, 1), 2):
-        if TRUST.index(above["basis"]) > TRUST.index(below["basis"]):
-            return [
-                *notes,
-                f"Option {rank} ({above['basis']}) is more of a guess than the dearer option {lower_rank} "
-                f"({below['basis']}). Measure it before you prefer it.",
-            ]
-    if all(TRUST.index(option["basis"]) >= TRUST.index("transferred") for option in options):
-        notes.append("You have measured none of these options. Where their ranges overlap, the order is not settled.")
-    return notes
+    replica = fleet.replica
+    option = {"gpu": replica.gpu.name, "tp": replica.tp, "pp": replica.pp, "weight_dtype": replica.model.weight_dtype}
+    option |= fleet.describe(price.usd_per_gpu_hour if price else None) | _priced(price)
+    return option | {"command": replica.command(checkpoint, fleet.demand.context)}
