@@ -155,13 +155,12 @@ class Sweep:
         # The first user finishes soon after the window opens, so that even one slow user yields a TTFT.
         first_end_s = (SETTLE_S if workload.warmup_s is None else workload.warmup_s) + 0.5
         offset = min(0.5 if admitted > 1 else 1, admitted * first_end_s / (self.trial.tpot_s * plan.output_tokens or 1))
+        longest_prompt = max([line.input_tokens for line in self.script] or [plan.input_tokens])
         return Job(
             plan,
             level,
             nonce=randbits(64),
-            stall_s=max(
-                workload.stall_s, 2 * self.prompt_token_s * max([line.input_tokens for line in self.script] or [0])
-            ),
+            stall_s=max(workload.stall_s, 2 * self.prompt_token_s * longest_prompt),
             admitted=admitted if workload.start == "equilibrium" else 0,
             offset=offset,
             processes=min(self.processes, users or self.processes),

@@ -77,9 +77,9 @@ class Window:
         if self.level.concurrency:
             # With no token since the peak, the server may still be reading a long prompt.
             return status.unread_prompts == 0 or (stopped_growing and status.last_token_s > now_s - SETTLE_S / 2)
-        if self.workload.warmup_s is not None:
-            return True
-        return self._ended > 0 and (stopped_growing or now_s > self.workload.max_duration_s / 2)
+        # An open loop is still filling until its first request ends.
+        settled = stopped_growing or self.workload.warmup_s is not None or now_s > self.workload.max_duration_s / 2
+        return self._ended > 0 and settled
 
     def _is_dead(self, now_s: float, status: Status) -> bool:
         failed = sum(row["outcome"] not in ("ok", "unfinished") for row in status.rows)

@@ -59,6 +59,9 @@ class ChunkTotals:
         _add_to(self._gap_counts, bins, None)
         _add_to(self._gap_sums_s, bins, gap_s[ends_inside])
 
+        # A last chunk that the length limit cut short says nothing of the pace.
+        paced = np.append(owner[1:] == owner[:-1], False)[later] | (tokens[later] >= tokens[later - 1])
+        later, gap_s, ends_inside = later[paced], gap_s[paced], ends_inside[paced]
         # A gap that crosses an edge counts in part. Dropping it would drop the longest, such as a preemption's.
         clipped_s = np.clip(at_s, 0, self.duration_s)
         overlap_s = clipped_s[later] - clipped_s[later - 1]

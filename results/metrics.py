@@ -19,6 +19,7 @@ CHUNK_COLUMNS = ["chunk_times_s", "chunk_tokens"]
 FEWEST_WHOLE_REQUESTS = 3
 ENOUGH_WHOLE_REQUESTS = 20
 NARROWEST_HALF_WIDTH = 0.005  # a short window does not see every length of context
+NARROWEST_BY_LITTLES_LAW = 0.1  # nor a queue that has yet to settle
 SETTLED_AFTER_LIFETIMES = 10
 # The worst errors in benchmarks/short_levels_simulated.py, rounded up.
 FULL_CACHE_WIDENING = {
@@ -47,6 +48,8 @@ class Requests:
         self.ok = self.outcome == "ok"
         self.good = self.ok | (self.outcome == "unfinished")
         self.overlaps = (self.ended_s >= start_s) & (self.due_s < self.end_s)
+        # A short window sees few requests begin, so failures in the warm-up may be all that shows of a fault.
+        self.counted = self.due_s < self.end_s if (~self.good & (self.ended_s < start_s)).any() else self.overlaps
 
     def column(self, name: str) -> NDArray[Any]:
         return np.asarray(self.table[name].to_numpy())
@@ -69,8 +72,14 @@ def summarize(path: Path, point: Point, workload: Workload, prompt_token_s: floa
         batches = (batch for group in groups for batch in group.to_batches())
         chunks = ChunkTotals(batches, rows.good, rows.start_s, rows.duration_s)
     figures = _outcomes(rows) | _lengths(rows)
-    output_tokens = point.get("output_tokens") or _mean(rows.column("output_tokens")[rows.ok & ~rows.part_way])
-    figures |= {"output_tokens": output_tokens} | _speed(rows, chunks, output_tokens)
+    output_tokens, so_far = point.get("output_tokens"), rows.column("output_tokens")
+    if output_tokens:
+        final = rows.column("asked_output_tokens")
+    else:
+        output_tokens = _natural_length(rows)
+        final = np.maximum(so_far, output_tokens or np.nan)
+    lengths = np.where(rows.part_way, output_tokens or np.nan, np.where(rows.ok, so_far, final))
+    figures |= {"output_tokens": output_tokens} | _speed(rows, chunks, lengths)
     figures |= _waits(rows, figures, point.get("concurrency"))
     _widen_for_a_full_cache(figures, point)
     figures["goodput_req_s"] = _goodput(rows, chunks, figures, workload)
@@ -80,6 +89,17 @@ def summarize(path: Path, point: Point, workload: Workload, prompt_token_s: floa
 def _mean(values: Floats) -> float | None:
     values = values[~np.isnan(values)]
     return float(values.mean()) if len(values) else None
+
+
+def _natural_length(rows: Requests) -> float | None:
+    """The mean output of a model that stops by itself. The long ones are the unfinished ones: this is Kaplan-Meier."""
+    ordinary = rows.good & ~rows.part_way
+    tokens, ended = rows.column("output_tokens")[ordinary], rows.ok[ordinary]
+    if not ended.any():
+        return None
+    order = np.lexsort((~ended, tokens))
+    running = np.cumprod(1 - ended[order] / np.arange(len(order), 0, -1))
+    return float(np.diff(tokens[order], prepend=0) @ np.append(1, running[:-1]))
 
 
 def _percentiles(name: str, values_s: Floats) -> Point:
@@ -104,9 +124,9 @@ def _widen_for_a_full_cache(figures: Point, point: Point) -> None:
 
 
 def _outcomes(rows: Requests) -> Point:
-    outcomes, errors = rows.outcome[rows.overlaps], rows.column("error")[rows.overlaps]
+    outcomes, errors = rows.outcome[rows.counted], rows.column("error")[rows.counted]
     counts, examples = Counter(outcomes), dict(zip(outcomes[::-1], errors[::-1], strict=True))
-    failed, timeouts = int((rows.overlaps & ~rows.good).sum()), sum(counts[name] for name in TIMEOUTS)
+    failed, timeouts = int((rows.counted & ~rows.good).sum()), sum(counts[name] for name in TIMEOUTS)
     return {
         "num_requests": len(outcomes),
         "succeeded": counts["ok"],
@@ -131,11 +151,10 @@ def _lengths(rows: Requests) -> Point:
     return {"input_tokens_measured": _mean(prompts), "cache_hit_measured": hit}
 
 
-def _speed(rows: Requests, chunks: ChunkTotals, output_tokens: float | None) -> Point:
+def _speed(rows: Requests, chunks: ChunkTotals, lengths: Floats) -> Point:
     decoding = chunks.batch_decoded_tokens > 0
     tpot_s = float(chunks.decode_s.sum() / chunks.decoded_tokens.sum()) if decoding.any() else None
     # Requests are counted by the share of their tokens that came inside the window: whole ones are too few.
-    lengths = np.where(rows.ok & ~rows.part_way, rows.column("output_tokens"), output_tokens or np.nan)
     req_s = (
         float(np.divide(chunks.tokens, lengths, where=chunks.tokens > 0, out=chunks.tokens * 0).sum()) / rows.duration_s
     )
@@ -162,9 +181,7 @@ def _waits(rows: Requests, figures: Point, users: int | None) -> Point:
     waiting = rows.good & (rows.due_s < rows.start_s) & (rows.answered_s > rows.start_s)
     if users and figures["req_s"] and (waiting & (rows.part_way | (rows.answered_s > rows.end_s))).any():
         # The queue is longer than the level has run, so those who got through it were the lucky ones.
-        ttft_ms = 1e3 * rows.mean_open(rows.answered_s, rows.good) / figures["req_s"]
-        e2e_ms = 1e3 * rows.mean_open(rows.ended_s, rows.good) / figures["req_s"]
-        return {"latency_basis": "little", "ttft_mean_ms": ttft_ms, "e2e_mean_ms": e2e_ms}
+        return {"latency_basis": "little"} | _by_littles_law(rows, figures)
 
     answered = np.flatnonzero(ordinary & rows.inside(rows.first_s))
     ttfts_s = (rows.first_s - rows.due_s)[answered[np.argsort(rows.first_s[answered])]]
@@ -186,6 +203,16 @@ def _waits(rows: Requests, figures: Point, users: int | None) -> Point:
     return waits | {"latency_basis": "derived", "e2e_mean_ms": derived_ms}
 
 
+def _by_littles_law(rows: Requests, figures: Point) -> Point:
+    """These divide by the throughput, and are at least as uncertain as it is."""
+    half_width = max(figures["output_tok_s_hi"] / figures["output_tok_s"] - 1, NARROWEST_BY_LITTLES_LAW)
+    if half_width >= 1:
+        return {}
+    ttft_ms, e2e_ms = (1e3 * rows.mean_open(s, rows.good) / figures["req_s"] for s in (rows.answered_s, rows.ended_s))
+    ends = {"ttft_mean_ms_lo": ttft_ms / (1 + half_width), "ttft_mean_ms_hi": ttft_ms / (1 - half_width)}
+    return {"ttft_mean_ms": ttft_ms, "e2e_mean_ms": e2e_ms} | ends
+
+
 def _goodput(rows: Requests, chunks: ChunkTotals, figures: Point, workload: Workload) -> float | None:
     """Successful requests a second that met the targets."""
     if not (workload.ttft_target_ms or workload.tpot_target_ms) or figures["req_s"] is None:
@@ -194,7 +221,7 @@ def _goodput(rows: Requests, chunks: ChunkTotals, figures: Point, workload: Work
     with np.errstate(invalid="ignore"):
         too_slow = chunks.decode_s / chunks.decoded_tokens > tpot_target_s
     if figures["latency_basis"] == "little":
-        too_late, judged = figures["ttft_mean_ms"] > 1e3 * ttft_target_s, chunks.tokens > 0
+        too_late, judged = figures.get("ttft_mean_ms", np.inf) > 1e3 * ttft_target_s, chunks.tokens > 0
     else:
         too_late = ~rows.part_way & (rows.answered_s - rows.due_s > ttft_target_s)
         timed = ~rows.part_way & (rows.inside(rows.first_s) | (too_late & (rows.answered_s >= rows.end_s)))
@@ -205,14 +232,14 @@ def _goodput(rows: Requests, chunks: ChunkTotals, figures: Point, workload: Work
 
 
 def _pauses(rows: Requests, chunks: ChunkTotals, prompt_token_s: float) -> Point:
+    idle_ttft_s = np.nan_to_num(np.fmin.reduce((rows.first_s - rows.due_s)[rows.good], initial=np.nan))
     heard_s = np.concatenate([[rows.start_s], rows.start_s + np.flatnonzero(chunks.heard) * HEARD_SLOT_S, [rows.end_s]])
     usual_s = max(SHORTEST_PAUSE_S, PAUSE_OVER_USUAL_GAP * (chunks.gap_percentile_s(50) or 0))
     asked = rows.column("asked_input_tokens")
     prompts = np.where(asked > 0, asked, np.nan_to_num(rows.column("input_tokens")))
     prompts = np.where(prompts > 0, prompts, prompts.max(initial=0))
     # The server did read this many in the window, so a prompt cannot take longer than its share of it.
-    if read_tokens := prompts[rows.inside(rows.first_s)].sum():
-        prompt_token_s = min(prompt_token_s, rows.duration_s / read_tokens)
+    busy_token_s = min(prompt_token_s, rows.duration_s / max(1, prompts[rows.inside(rows.first_s)].sum()))
     pauses_s = []
     for silence in np.flatnonzero(np.diff(heard_s) > usual_s):
         until_s = heard_s[silence + 1]
@@ -222,7 +249,9 @@ def _pauses(rows: Requests, chunks: ChunkTotals, prompt_token_s: float) -> Point
         unread = held & (rows.answered_s >= until_s)
         read = unread & (rows.first_s < until_s + usual_s / 2)
         longest = prompts[unread].max(initial=0)
-        explained_s = prompt_token_s * max(prompts[read].sum(), longest) * (1 + longest / ATTENTION_DOUBLES_AT_TOKENS)
+        explained_s = busy_token_s * max(prompts[read].sum(), longest) * (1 + longest / ATTENTION_DOUBLES_AT_TOKENS)
+        if not (held & ~unread).any():  # nothing was streaming, and even the quickest first token took this long
+            explained_s = max(explained_s, idle_ttft_s)
         if length_s > max(usual_s, PAUSE_OVER_PROMPTS * explained_s):
             pauses_s.append(float(length_s))
     return {"pause_share": sum(pauses_s) / rows.duration_s, "longest_pause_ms": 1e3 * max(pauses_s, default=0.0)}

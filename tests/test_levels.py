@@ -1,5 +1,7 @@
 """Windows, metrics and workloads, against a simulated batching server whose true timing is known."""
 
+import asyncio
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -67,7 +69,8 @@ def test_a_long_queue_is_not_judged_by_its_lucky_requests(tmp_path, limit):
     assert long["ttft_mean_ms"] > 30_000  # past the stall limit: queued, not stalled
     for name in ("output_tok_s", "ttft_mean_ms", "e2e_mean_ms"):
         assert short[name] == approx(long[name], rel=0.05)
-    assert short["tpot_mean_ms_lo"] <= long["tpot_mean_ms"] <= short["tpot_mean_ms_hi"]
+    for name in ("ttft_mean_ms", "tpot_mean_ms"):
+        assert short[f"{name}_lo"] <= long[name] <= short[f"{name}_hi"]
 
 
 def test_pauses_are_found_and_long_prompts_are_not_pauses(tmp_path):
@@ -124,21 +127,76 @@ def test_a_deadline_cuts_a_window_short_or_leaves_no_point(tmp_path):
     assert len(store.read_points(tmp_path)) == len(list((tmp_path / "requests").iterdir())) == 1
 
 
-def test_figures_from_rows_worked_by_hand(tmp_path):
-    def row(outcome, sent_s, times_s, tokens):
-        times = {"scheduled_s": sent_s, "sent_s": sent_s + 0.25, "first_token_s": times_s[0], "end_s": times_s[-1]}
-        sizes = {"asked_input_tokens": 10, "output_tokens": sum(tokens), "part_way": False, "reconnected": False}
-        return {"outcome": outcome, "chunk_times_s": times_s, "chunk_tokens": tokens} | times | sizes
+def test_a_prompt_that_takes_longer_than_the_stall_limit_is_no_stall(tmp_path):
+    (point,) = simulate(Engine(token_ms=5), tmp_path, concurrency=[1], input_tokens=8000, output_tokens=20)
+    assert (point["failed"], point["ttft_mean_ms"]) == (0, approx(40_000, rel=0.01))
 
+
+def test_an_open_loop_is_full_before_its_window_opens(tmp_path):
+    (point,) = simulate(Engine(**STEADY), tmp_path, rate=[10], arrivals="constant", warmup_s=1, duration_s=5)
+    assert (point["req_s"], "overloaded" in codes(point)) == (approx(10, rel=0.05), False)
+
+
+def test_a_level_waits_for_the_requests_of_the_last(tmp_path):
+    class Busy(Engine):
+        async def metrics(self, *_, **__):
+            return f"vllm:num_requests_running {int(asyncio.get_running_loop().time() < 12)}\n"
+
+    load = {"concurrency": [1], "warmup_s": 0, "duration_s": 2}
+    (idle,), (busy,) = (simulate(kind(**STEADY), tmp_path, **load) for kind in (Engine, Busy))
+    assert busy["spent_s"] > idle["spent_s"] + 10
+
+
+def row(outcome, sent_s, times_s, tokens, asked=5):
+    times = {"scheduled_s": sent_s, "sent_s": sent_s + 0.25, "first_token_s": times_s[0], "end_s": times_s[-1]}
+    sizes = {"asked_input_tokens": 10, "asked_output_tokens": asked, "output_tokens": sum(tokens)}
+    marks = {"outcome": outcome, "part_way": False, "reconnected": False}
+    return {"chunk_times_s": times_s, "chunk_tokens": tokens} | times | sizes | marks
+
+
+def figures_of(folder, rows, workload=None, **point):
+    store.write_requests(folder / "r.parquet", rows)
+    return summarize(folder / "r.parquet", {"warmup_s": 1, "duration_s": 10} | point, workload or Workload(), 1e-3)
+
+
+def test_a_failure_in_the_warm_up_counts(tmp_path):
+    rows = [row("ok", 0, [0.5], [5]), row("unfinished", 0, [2, 12], [1, 1])]
+    assert figures_of(tmp_path, rows)["num_requests"] == 1
+    figures = figures_of(tmp_path, [*rows, row("cut", 0, [0.5], [1])])
+    assert (figures["failed"], figures["num_requests"]) == (1, 3)
+
+
+def test_a_long_unfinished_answer_is_one_request_at_most(tmp_path):
+    rows = [row("ok", 1, [2, 3], [5, 5], 10), row("unfinished", 1, [2, 10], [45, 45], 180)]
+    assert figures_of(tmp_path, rows, output_tokens=20)["req_s"] == approx(0.15)
+    natural = figures_of(tmp_path, rows)
+    assert (natural["output_tokens"], natural["req_s"]) == (50, approx(0.2))
+
+
+def test_a_last_chunk_cut_short_does_not_slow_the_pace(tmp_path):
+    assert figures_of(tmp_path, [row("ok", 1, [2, 3, 4], [4, 4, 1])])["tpot_mean_ms"] == approx(250)
+
+
+def test_the_wait_for_a_slow_first_token_is_no_pause(tmp_path):
+    rows = [row("ok", at_s, [at_s + 3, at_s + 3.1], [1, 4]) for at_s in (1.005, 4.105, 7.205)]
+    assert figures_of(tmp_path, rows)["pause_share"] == 0
+    assert figures_of(tmp_path, [*rows, row("ok", 0, [0.1, 0.2], [1, 4])])["pause_share"] > 0.8
+
+
+def test_a_window_shorter_than_the_wait_gives_no_ttft(tmp_path):
+    rows = [row("ok", 0, [1.1, 1.2], [1, 4]), row("unfinished", 0.5, [12], [1])]
+    figures = figures_of(tmp_path, rows, concurrency=2, output_tokens=5)
+    assert (figures["latency_basis"], figures.get("ttft_mean_ms")) == ("little", None)
+
+
+def test_figures_from_rows_worked_by_hand(tmp_path):
     rows = [
         row("ok", 1, [2, 3, 4], [1, 2, 2]),
         row("cut", 1, [1.5, 1.6], [50, 50]),
         row("stalled", 2, [2.5, 5], [1, 1]),
         row("unfinished", 6, [9, 10, 12], [1, 1, 2]),
     ]
-    store.write_requests(tmp_path / "r.parquet", rows)
-    point = {"warmup_s": 1, "duration_s": 10, "output_tokens": 5}
-    figures = summarize(tmp_path / "r.parquet", point, Workload(ttft_target_ms=2000), 1)
+    figures = figures_of(tmp_path, rows, Workload(ttft_target_ms=2000), output_tokens=5)
     expected = {
         "output_tok_s": 0.7,  # none from the failures, and not the two after the window
         "req_s": (1 + 2 / 5) / 10,
