@@ -74,7 +74,7 @@ def littles_law(point: Point) -> Iterator[Flag]:
     if (sent := point.get("num_requests")) and sent < MIN_IN_FLIGHT_SHARE * users:
         yield flag("concurrency_not_reached", f"only {sent:,} requests were sent, for {users:,} users")
         return
-    if in_flight is not None and in_flight < floor:
+    if in_flight is not None and in_flight < floor * (1 - failed_share(point)):  # a user rests after a failure
         yield flag("concurrency_not_reached", f"{in_flight:,.1f} requests were in flight on average, of {users:,}")
         return
     rate, latency = request_rate(point), e2e_ms(point) or point.get("e2e_p50_ms")
@@ -230,10 +230,14 @@ def pauses(point: Point, prompt_ms: float) -> Iterator[Flag]:
     """`prompt_ms` bounds the time to read one prompt, which is an honest reason for silence."""
     share, seconds = point.get("pause_share"), point.get("tokens_each_s") or []
     if share is not None:
-        longest = f", for up to {point['longest_pause_ms']:,.0f} ms" if point.get("longest_pause_ms") else ""
         if share > MAX_PAUSE_SHARE / 5:
-            evidence = f"every stream was silent for {share:.0%} of the window{longest}"
-            yield flag("server_pauses", evidence, severity=ERROR if share > MAX_PAUSE_SHARE else WARNING)
+            longest_ms, window_ms = point.get("longest_pause_ms") or 0, 1000 * (point.get("duration_s") or 0)
+            evidence = f"every stream was silent for {share:.0%} of the window"
+            evidence += f", for up to {longest_ms:,.0f} ms" * bool(longest_ms)
+            # A client that froze hears nothing either. Its lag is the sum of its squared hold-ups, over the window.
+            ours = 0 < longest_ms**2 < 2 * (point.get("client_lag_ms") or 0) * window_ms
+            severity = ERROR if share > MAX_PAUSE_SHARE else WARNING
+            yield flag("client_lag" if ours else "server_pauses", evidence, severity=severity)
     # Users who start together move in waves, which look like pauses when counted by the second.
     elif point.get("load_mode") == "steady" and len(seconds) >= 3 and prompt_ms < 250:
         usual = quantiles(seconds, method="inclusive")[2]
@@ -245,7 +249,7 @@ def pauses(point: Point, prompt_ms: float) -> Iterator[Flag]:
 
 def point_flags(point: Point, prompt_ms: float) -> list[Flag]:
     frozen = list(pauses(point, prompt_ms))
-    # A frozen server also upsets these, which would name the wrong cause.
-    symptoms = () if has_error(frozen) else (littles_law, outside_engine, drift)
-    rules = (nothing_measured, failures, missing_tokens, client, *symptoms, overloaded, server_counters, prompts)
+    # A freeze also upsets these, which would name the wrong cause, or the same one twice.
+    symptoms = () if has_error(frozen) else (client, littles_law, outside_engine, drift)
+    rules = (nothing_measured, failures, missing_tokens, *symptoms, overloaded, server_counters, prompts)
     return frozen + [one for rule in (*rules, few_samples) for one in rule(point)]

@@ -33,6 +33,12 @@ def _at(point: Point, column: str) -> str:
     return f"{value:{',.0f' if value >= 100 else '.3g'}} {_UNITS[column]} at {describe_load(point)}"
 
 
+def _bound(point: Point, column: str, end: str) -> float:
+    """An end of the value's confidence interval, or the value where it has none."""
+    bound = point.get(f"{column}_{end}")
+    return float(point[column] if bound is None else bound)
+
+
 def _proven(point: Point) -> bool:
     """Our own client checked every request."""
     return bool(point.get("client_version") and point.get("outcomes")) and not point.get("failed")
@@ -40,7 +46,7 @@ def _proven(point: Point) -> bool:
 
 def shrinking_outputs(sweep: Sequence[Point]) -> Iterator[Finding]:
     """Where the lowest levels have outputs of exactly one length, that length was forced at every level."""
-    steps = levels(sweep, "output_tokens")
+    steps = levels((point for point in sweep if not _proven(point)), "output_tokens")
     lengths = {point["output_tokens"] for level in steps[:2] for point in level}
     if len(lengths) == 1 and (forced := lengths.pop()) % 1 == 0:
         for point in (point for level in steps[2:] for point in level):
@@ -69,7 +75,7 @@ def _jumps(sound: Sequence[Point], column: str) -> Iterator[Finding]:
         dipped = index > 0 and low[column] < COLLAPSE_SHARE_OF_PEAK * _best(steps[index - 1], column)[column]
         for high in above:
             users, gain = load_of(high) / load_of(low), high[column] / low[column]
-            if gain > MAX_GAIN_OVER_USERS * users:
+            if _bound(high, column, "lo") > MAX_GAIN_OVER_USERS * users * _bound(low, column, "hi"):
                 evidence = f"{_at(low, column)}, then {_at(high, column)}: {gain:.2f}x for {users:.3g}x the users"
                 if _proven(high) or dipped:
                     yield from ((point, flag("slow_level", evidence)) for point in below)
@@ -83,9 +89,8 @@ def collapse(sweep: Sequence[Point]) -> Iterator[Finding]:
     column, peak = throughput_column(sweep), None
     for level in levels(sweep, column):
         for point in level:
-            if peak and point.get(f"{column}_hi", None) is not None and point[f"{column}_hi"] >= peak[column]:
-                continue
-            if peak and point[column] < COLLAPSE_SHARE_OF_PEAK * peak[column]:
+            fell = peak and point[column] < COLLAPSE_SHARE_OF_PEAK * peak[column]
+            if peak and fell and _bound(point, column, "hi") < peak[column]:
                 yield point, flag("collapse", f"throughput fell from {_at(peak, column)} to {_at(point, column)}")
         real = [p for p in level if not has_error([one for one in p["flags"] if one["code"] in inflated])]
         if real:
@@ -119,8 +124,8 @@ def repeats_disagree(sweep: Sequence[Point]) -> Iterator[Finding]:
     column = throughput_column(sound)
     for level in levels(sound, column):
         values = [point[column] for point in level]
-        highest_floor = max(point.get(f"{column}_lo") or point[column] for point in level)
-        lowest_ceiling = min(point.get(f"{column}_hi") or point[column] for point in level)
+        highest_floor = max(_bound(point, column, "lo") for point in level)
+        lowest_ceiling = min(_bound(point, column, "hi") for point in level)
         if max(values) > MAX_REPEAT_SPREAD * min(values) and highest_floor > lowest_ceiling:
             spread = (max(values) - min(values)) / median(values)
             evidence = f"{len(level)} runs span {spread:.0%}, up to {_at(_best(level, column), column)}"

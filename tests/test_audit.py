@@ -143,6 +143,25 @@ def test_a_jump_blames_the_upper_level_unless_its_requests_have_proof():
     assert codes(level(8, 500, **proof), level(16, 1400, **proof)) == [["slow_level"], []]
 
 
+def test_a_jump_inside_the_intervals_is_noise():
+    low, high = ({"concurrency": users, "output_tok_s": tok_s} for users, tok_s in ((1, 30), (2, 90)))
+    assert codes(low, high) == [[], ["superlinear"]]
+    assert codes(low | {"output_tok_s_hi": 35}, high | {"output_tok_s_lo": 80}) == [[], []]
+
+
+def test_proven_answers_may_be_of_any_length():
+    proof = {"client_version": "1", "outcomes": [{"outcome": "ok", "count": 1000, "example": None}]}
+    sweep = [level(8, 800), level(16, 1600), level(32, 3200, output_tokens=95)]
+    assert codes(*sweep)[2] == ["missing_tokens"]
+    assert codes(*(point | proof for point in sweep))[2] == []
+
+
+def test_the_right_side_is_blamed():
+    silence = {"pause_share": 0.2, "longest_pause_ms": 6000}
+    assert codes(level(**silence, client_lag_ms=1200), level(**silence)) == [["client_lag"], ["server_pauses"]]
+    assert codes(level(failed=900, mean_in_flight=16)) == [["failures"]]
+
+
 def test_a_failed_level_does_not_condemn_its_clean_neighbour():
     assert codes(level(8, 800), level(16, 300, failed=500), level(32, 2400)) == [[], ["failures", "collapse"], []]
 

@@ -13,6 +13,7 @@ Point = dict[str, Any]
 # A heading, and the column. One that no point of the sweep has is left out.
 _COLUMNS = {
     "tok/s": "output_tok_s",
+    "+/- %": "margin",
     "tok/s/request": "request_tok_s",
     "req/s": "req_s",
     "goodput": "goodput_req_s",
@@ -52,6 +53,7 @@ def exit_if_invalid(points: Sequence[Point]) -> None:
 def _print_levels(sweep: Sequence[Point], about: dict[str, Any]) -> None:
     from sweepfit.results.sweeps import load_of
 
+    sweep = [point | {"margin": _margin_percent(point)} for point in sweep]
     known = {column for point in sweep for column, value in point.items() if value is not None}
     # A median stands in where there is no mean.
     shown = {
@@ -61,6 +63,12 @@ def _print_levels(sweep: Sequence[Point], about: dict[str, Any]) -> None:
     }
     rows = [[load_of(point) or None, *map(point.get, shown.values()), _status(point)] for point in sweep]
     print_table(["users" if about["load_unit"] == "users" else "rate", *shown, "audit"], rows)
+
+
+def _margin_percent(point: Point) -> int | None:
+    """Half the 95% interval of the throughput."""
+    mean, high = point.get("output_tok_s"), point.get("output_tok_s_hi")
+    return max(1, round(100 * (high / mean - 1))) if mean and high else None
 
 
 def _status(point: Point) -> str:
