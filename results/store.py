@@ -35,17 +35,15 @@ def read_table(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
 
 def read_points(path: Path) -> list[Point]:
     """The points of a results folder or of its Parquet file. A folder that has none yet gives none."""
+    points: list[Point]
     if path.is_dir():
-        path /= POINTS_FILE
-        if not path.exists():
-            return []
-    points: list[Point] = read_table(path).to_pylist()
-    unknown = {str(point.get("format_version")) for point in points} - {
-        "None",
-        str(FORMAT_VERSION),
-        f"{FORMAT_VERSION}.0",
-    }
-    if unknown:
+        points = read_points(path / POINTS_FILE) if (path / POINTS_FILE).exists() else []
+        if points and not points[0].keys() >= {"point_id", "sweep_id", "valid", "flags"}:
+            raise InputError(f"{path / POINTS_FILE} was not written by sweepfit. Choose another --out.")
+        return points
+    points = read_table(path).to_pylist()
+    versions = {str(point.get("format_version")).removesuffix(".0") for point in points}
+    if unknown := versions - {"None", str(FORMAT_VERSION)}:
         raise InputError(
             f"{path} has format version {max(unknown)[:20]}, and this sweepfit reads {FORMAT_VERSION}. Upgrade it."
         )

@@ -196,6 +196,13 @@ def test_a_server_that_dies_ends_the_sweep(sweepfit, timed_server):
     assert "0 of 1 points are valid" in done.stdout
 
 
+def test_a_server_that_dies_after_a_valid_level_is_no_success(timed_server, tmp_path, monkeypatch):
+    monkeypatch.setattr("sweepfit.bench.sweep.Sweep.measure", lambda *_: {"failed": 1, "valid": True})
+    monkeypatch.setattr("sweepfit.tasks.bench.generates", lambda _: False)
+    with pytest.raises(api.SweepfitError, match="no longer generates"):
+        api.bench(url=timed_server(), out=tmp_path)
+
+
 def test_the_search_finds_the_highest_load_that_meets_the_target():
     tried = []
 
@@ -224,6 +231,21 @@ def test_a_strict_server_with_no_extras_is_still_measured(plain_server, tmp_path
 
     (point,) = api.bench(url=plain_server(answer), model="m", out=tmp_path, concurrency=1, duration_s=0.5, warmup_s=0)
     assert (point["prompt_source"], point["failed"], point["engine_running"]) == ("random_text", 0, None)
+
+
+def test_a_server_with_other_flags_does_not_resume_the_sweep(plain_server, tmp_path):
+    model = {"id": "m", "max_model_len": 2048}
+    url = plain_server(lambda _, __, body: stream(body["max_tokens"]) if body else (200, json.dumps({"data": [model]})))
+    run = {"url": url, "out": tmp_path, "concurrency": 1, "duration_s": 0.5, "warmup_s": 0}
+    assert api.bench(**run) == api.bench(**run)
+    model["max_model_len"] = 1024
+    with pytest.raises(api.InputError, match="max_model_len 2,048, which is now 1,024"):
+        api.bench(**run)
+
+
+def test_the_client_has_no_tokenizer_to_run():
+    code = "import sys, sweepfit.tasks.bench; sys.exit('tokenizers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 @pytest.mark.parametrize(

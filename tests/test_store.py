@@ -21,6 +21,12 @@ def test_a_newer_format_is_refused(tmp_path):
         store.read_points(tmp_path)
 
 
+def test_someone_elses_points_are_not_written_over(tmp_path):
+    pq.write_table(pa.table({"req_s": [1.0]}), tmp_path / "points.parquet")
+    with pytest.raises(InputError, match="not written by sweepfit"):
+        store.read_points(tmp_path)
+
+
 def test_one_writer_at_a_time(tmp_path):
     with store.locked(tmp_path), pytest.raises(SweepfitError, match="another run"), store.locked(tmp_path):
         pass

@@ -1,5 +1,6 @@
 """Measuring a server that is already running."""
 
+import math
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,13 +13,16 @@ from sweepfit.bench.search import search as search_levels
 from sweepfit.bench.server import connect, generates
 from sweepfit.bench.sweep import Sweep
 from sweepfit.configs.documents import explain
-from sweepfit.configs.errors import InputError
+from sweepfit.configs.errors import InputError, SweepfitError
 from sweepfit.configs.values import whole
 from sweepfit.configs.workload import MAX_USERS, Level, Workload
 from sweepfit.results import store
 from sweepfit.results.schema import Point
 
 MAX_PROCESSES = 256
+# What shows that a server was started with other flags. Its KV cache varies a little from start to start.
+SERVER_TOLERANCES = {"max_model_len": 0.0, "kv_cache_tokens": 0.15}
+_DIED = "server no longer generates. Restart it, and run the same command to measure the rest."
 
 
 class _ServerDied(Exception):
@@ -61,6 +65,7 @@ def bench(
         saved = store.read_points(folder)
         done = {point["point_id"]: point for point in saved if point["valid"] or not retry_invalid}
         missing = [level for level in load.levels() if sweep.point_id(level) not in done]
+        _check_same_server(server.labels, [point for point in saved if point["sweep_id"] == sweep.sweep_id], folder)
         _announce(sweep, folder, saved, len(missing))
         if missing or search:
             sweep.prepare(server)
@@ -70,7 +75,8 @@ def bench(
             if point is None:
                 point = sweep.measure(level, folder)
                 if (point["failed"] or not point["output_tok_s"]) and not generates(server):
-                    raise _ServerDied
+                    # An invalid point tells of it in the exit status. A valid one would pass for a whole sweep.
+                    raise SweepfitError(f"the {_DIED}") if point["valid"] else _ServerDied
             return point
 
         try:
@@ -81,7 +87,7 @@ def bench(
                     measure(level)
             sweep.measure_cold_levels_again(missing, folder)
         except _ServerDied:
-            sweep.say("The server no longer generates. Restart it, and run the same command to measure the rest.")
+            sweep.say(f"The {_DIED}")
         return [point for point in store.read_points(folder) if point["sweep_id"] == sweep.sweep_id]
 
 
@@ -111,12 +117,19 @@ def _command(options: dict[str, Any], workload: Workload) -> str:
     return shlex.join(words)
 
 
+def _check_same_server(now: Point, sweep: list[Point], folder: Path) -> None:
+    for name, tolerance in SERVER_TOLERANCES.items():
+        before = sweep[0].get(name) if sweep else None
+        if before and name in now and not math.isclose(before, now[name], rel_tol=tolerance):
+            raise InputError(
+                f"{folder} was measured with {name} {before:,}, which is now {now[name]:,}. Give another --out."
+            )
+
+
 def _announce(sweep: Sweep, folder: Path, saved: list[Point], missing: int) -> None:
     if sweep.progress:
         sweep.progress.levels = missing
     if others := sum(point["sweep_id"] != sweep.sweep_id for point in saved):
         sweep.say(f"{folder} holds {others} points of other settings. They are kept, apart from this sweep.")
     if done := len(sweep.workload.levels()) - missing:
-        sweep.say(
-            f"{done} levels are in {folder} already, and {missing} are left. To start afresh, give another --out."
-        )
+        sweep.say(f"{folder} has {done} of the {done + missing} levels already. To start afresh, give another --out.")
