@@ -41,7 +41,7 @@ def read_prompts(path: Path) -> list[Line]:
 def read_trace(path: Path) -> list[Line]:
     """Azure's CSV or Mooncake's JSON lines, in order of time, from 0."""
     text = read_text(path, MAX_MB)
-    if text.lstrip().startswith("{"):
+    if path.suffix.lower() in (".json", ".jsonl") or text.lstrip().startswith("{"):
         lines = [_mooncake_line(where, record) for where, record in _json_lines(path, text)]
     else:
         lines = [_azure_line(row) for row in read_rows(path, _AZURE_COLUMNS)]

@@ -27,14 +27,14 @@ _STAGE = "stage_0_lifecycle_metrics.json"
 _IDENTITY = (*DEPLOYMENT, "concurrency", "request_rate", "repeat", "failed")
 
 
-def load_points(paths: Paths, *, time_unit: str | None = None, **labels: Any) -> list[Point]:
+def load_points(paths: Paths, *, time_unit: str | None = None, rate: float | None = None, **labels: Any) -> list[Point]:
     """Every point has a `point_id` and a `sweep_id`, and none is audited.
 
     `labels` are columns, such as gpu="H100", for the points that lack them. `time_unit` is for a CSV that has none.
     """
     if time_unit not in (None, "s", "ms"):
         raise InputError(f"the time unit is {time_unit!r}. Give s or ms.", "time_unit")
-    labels = _checked_labels(labels)
+    labels = _checked_labels({"request_rate": rate} | labels)
     points: list[Point] = []
     for path in map(Path, [paths] if isinstance(paths, str | Path) else paths):
         found = [point for file in _files(path) for point in _read(file, time_unit, labels, given=file == path)]

@@ -40,8 +40,8 @@ def checked(point: Point, where: object) -> Point:
     return values
 
 
-def whole(points: list[Point]) -> list[Point]:
-    """With every column of the schema, in its order, so that a script can count on them."""
+def with_all_columns(points: list[Point]) -> list[Point]:
+    """In the schema's order, so that a script can count on them."""
     return [dict.fromkeys(TYPES) | point for point in points]
 
 

@@ -38,6 +38,12 @@ def test_the_public_traces(shared):
         assert 1 < trace_rate(trace) < 10
 
 
+def test_a_broken_json_trace_is_not_taken_for_a_csv(tmp_path):
+    (path := tmp_path / "trace.jsonl").write_text("# a note")
+    with pytest.raises(InputError, match="line 1: not a JSON object"):
+        read_trace(path)
+
+
 def test_prompts(tmp_path):
     text = '{"prompt": "a\u2028b", "output_tokens": 5}\r\n\r\n{"messages": [{"role": "user", "content": "c"}]}\r\n'
     first, second = read_prompts(saved(tmp_path, text, "utf-16"))

@@ -34,6 +34,7 @@ def test_llama_bench(tmp_path, content):
     prompt, decode, *batched = check(save(tmp_path, "result", content))
     assert (prompt["input_tokens"], prompt["cache_hit"], prompt["ttft_mean_ms"]) == (1024, 0.5, 250)
     assert (decode["input_tokens"], decode["output_tok_s"], decode["tpot_mean_ms"]) == (512, 50, 20)
+    assert decode["cache_hit"] == 1  # its speed leaves out reading the prompt
     assert (decode["gpu"], decode["weight_dtype"], decode["weights_gib"]) == ("RTX 4090", "Q4_K_M", 1)
     rows = [(p["concurrency"], p["output_tok_s"], p["tpot_mean_ms"], p["valid"]) for p in batched]
     assert rows == ([(4, 80, 40, True)] if isinstance(content, str) else [])

@@ -17,19 +17,9 @@ def command(
     format: FormatOption = Format.table,
 ) -> None:
     """Audit results, ours or another tool's. Exits 3 if a point is invalid."""
+    given = {name: value for name, value in locals().items() if name != "format"}
     from sweepfit.tasks.check import check
 
-    points = check(
-        paths,
-        model=model,
-        gpu=gpu,
-        tp=tp,
-        weight_dtype=weight_dtype,
-        concurrency=concurrency,
-        rate=rate,
-        input_tokens=input_tokens,
-        output_tokens=output_tokens,
-        time_unit=time_unit,
-    )
+    points = check(**given)
     print_points(points, format)
     exit_if_invalid(points)

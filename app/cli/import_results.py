@@ -30,22 +30,11 @@ def command(
     Reads vllm bench serve, SGLang, GuideLLM, AIPerf, genai-perf, inference-perf, llmperf, llama-bench, InferenceMAX
     and CSV. Importing a file again adds nothing, and corrects its labels.
     """
+    given = {name: value for name, value in locals().items() if name != "format"}
     from sweepfit.results.sweeps import load_of
     from sweepfit.tasks.import_results import import_results
 
-    points = import_results(
-        paths,
-        out=out,
-        model=model,
-        gpu=gpu,
-        tp=tp,
-        weight_dtype=weight_dtype,
-        concurrency=concurrency,
-        rate=rate,
-        input_tokens=input_tokens,
-        output_tokens=output_tokens,
-        time_unit=time_unit,
-    )
+    points = import_results(**given)
     print_points(points, format)
     say(f"{out} now holds {len(points):,} point{'s' * (len(points) != 1)}.")
     lacking = [flag for name, flag in _NEEDED.items() if any(point.get(name) is None for point in points)]

@@ -4,7 +4,7 @@ from sweepfit.results.audit import audit
 from sweepfit.results.load import Paths, load_points
 from sweepfit.results.schema import Point
 from sweepfit.results.sweeps import load_of, summary, sweeps
-from sweepfit.results.values import whole
+from sweepfit.results.values import with_all_columns
 
 
 def check(
@@ -21,19 +21,7 @@ def check(
     time_unit: str | None = None,
 ) -> list[Point]:
     """The audited points. The other arguments fill in what a file does not say. Nothing is written."""
-    loaded = load_points(
-        paths,
-        model=model,
-        gpu=gpu,
-        tp=tp,
-        weight_dtype=weight_dtype,
-        concurrency=concurrency,
-        request_rate=rate,
-        input_tokens=input_tokens,
-        output_tokens=output_tokens,
-        time_unit=time_unit,
-    )
-    points = whole(audit(loaded))
+    points = with_all_columns(audit(load_points(**locals())))
     for sweep in sweeps(points):
         about = summary(sweep)
         for point in sweep:

@@ -7,7 +7,7 @@ from sweepfit.results.audit import audit
 from sweepfit.results.load import Paths, conflict, digest, distinct, load_points, measurement_of
 from sweepfit.results.schema import Point
 from sweepfit.results.sweeps import group, name_sweeps
-from sweepfit.results.values import SPEEDS, TYPES, whole
+from sweepfit.results.values import SPEEDS, TYPES, with_all_columns
 
 
 def import_results(
@@ -25,23 +25,12 @@ def import_results(
     time_unit: str | None = None,
 ) -> list[Point]:
     """Adds the files' points to the folder `out`, each once, and returns all of its points, audited."""
-    incoming = load_points(
-        paths,
-        model=model,
-        gpu=gpu,
-        tp=tp,
-        weight_dtype=weight_dtype,
-        concurrency=concurrency,
-        request_rate=rate,
-        input_tokens=input_tokens,
-        output_tokens=output_tokens,
-        time_unit=time_unit,
-    )
+    incoming = load_points(**{name: value for name, value in locals().items() if name != "out"})
     folder = Path(out)
     with store.locked(folder):
         points = audit(name_sweeps(distinct(_merged(store.read_points(folder), incoming))))
         store.write_points(folder, _one_type_to_a_column(points))
-    return whole(points)
+    return with_all_columns(points)
 
 
 def _merged(stored: list[Point], incoming: list[Point]) -> list[Point]:

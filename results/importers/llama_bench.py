@@ -84,7 +84,7 @@ def _markdown_test(row: dict[str, str]) -> Point:
 def _test(prompt: int, generated: int, depth: int, tokens_per_s: float) -> Point:
     """One sequence with `depth` tokens in its cache reads a prompt, or generates, or both."""
     point = _RUN | {"source": "llama-bench", "concurrency": 1, "input_tokens": prompt + depth}
-    point |= {"output_tokens": generated or 1, "cache_hit": depth / (prompt + depth) if prompt and depth else None}
+    point |= {"output_tokens": generated or 1, "cache_hit": depth / (prompt + depth) if depth else None}
     total_ms = 1000 * (prompt + generated) / tokens_per_s
     if not prompt:
         return point | {"output_tok_s": tokens_per_s, "tpot_mean_ms": 1000 / tokens_per_s}
