@@ -27,6 +27,7 @@ def number(field: str, value: object, low: float, high: float, hint: str = "") -
     """A number from `low` to `high`. Text may end in K, M, B or T."""
     result = _float(value)
     if not low <= result <= high:
+        hint = hint or " (such as 2.5M or 1T, with no commas)" * ("," in shown(value))
         raise InputError(f"{field} takes a number from {low:g} to {high:g}{hint}, not {shown(value)}.", field)
     return result
 
@@ -39,7 +40,10 @@ def whole(field: str, value: object, low: int, high: int) -> int:
 
 
 def share(field: str, value: object, low: float = 0.0) -> float:
-    return number(field, value, low, 1, " (0.7 is 70%)")
+    result = _float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else _float(value)
+    if not low <= result <= 1:
+        raise InputError(f"{field} takes a number from {low:g} to 1 (0.7 is 70%), not {shown(value)}.", field)
+    return result
 
 
 def choice(field: str, value: object, accepted: Collection[str]) -> str:

@@ -63,13 +63,13 @@ class Replica:
     @property
     def doubts(self) -> list[str]:
         """Why a real server may do worse than predicted."""
-        gpu, name = self.gpu, f"{self.gpus} x {self.gpu.name}"
+        gpu, dtype = self.gpu, self.model.weight_dtype
         said = {
-            f"vLLM may run {self.model.weight_dtype} on {gpu.name} slowly, or not at all.": not self.has_kernels,
+            f"vLLM may run {dtype} on {gpu.name} slowly, or not at all.": not self.has_kernels,
             f"vLLM has no kv_dtype {self.kv_dtype}. Give auto or fp8.": self.kv_dtype not in KV_DTYPES,
-            f"A replica of {name} is more than the {gpu.node_gpus} that one machine links. It needs a launch across "
-            "machines or PCIe, which is not modelled: expect it to be slower.": self.gpus > gpu.node_gpus,
-            f"{name} have no NVLink, so tp runs over PCIe, at a speed that depends on the host.": self.tp > 1
+            "A replica has more GPUs than one machine links. Traffic across machines is not modelled, so expect it "
+            "to be slower.": self.gpus > gpu.node_gpus,
+            "With no link between the cards, tp runs over PCIe, whose speed depends on the host.": self.tp > 1
             and not gpu.link_gb_s,
         }
         return [doubt for doubt, applies in said.items() if applies]

@@ -30,6 +30,17 @@ def test_the_worked_arithmetic(sweepfit):
     assert size(**CHAT, tokens_per_gpu_s=26_250 / 3)["gpus"] == 3
 
 
+def test_a_share_may_be_a_percentage():
+    assert size(tokens_per_month="1T", tokens_per_gpu_s=1000, utilization="50%")["gpus"] == 772
+    assert size(**CHAT | {"cache_hit": "70%"}, tokens_per_gpu_s=1)["effective_tokens_per_request"] == 1050
+    with pytest.raises(InputError, match=r"cache_hit takes a number from 0 to 1 .* not '170%'"):
+        size(**CHAT | {"cache_hit": "170%"}, tokens_per_gpu_s=1)
+
+
+def test_a_quantised_copy_has_the_context_of_its_model():
+    assert size(model="Qwen3-32B", rate=1, input_tokens=50_000, output_tokens=10)["limit"] == "context"
+
+
 def test_peak_spares_whole_replicas_and_cost():
     answer = size(**CHAT, tokens_per_gpu_s=1000, peak_to_mean=2, spares=1, tp=4, gpu="h100", usd_per_gpu_hour=2)
     assert (answer["replicas"], answer["gpus"], answer["usd_per_month"]) == (15, 60, 60 * 2 * 720)

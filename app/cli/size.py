@@ -18,11 +18,15 @@ def command(
     tokens: Annotated[str, typer.Option(help="What tokens count: total (prompt and output) or output.")] = "total",
     input_tokens: Annotated[float | None, typer.Option(help="The mean prompt length.")] = None,
     output_tokens: Annotated[float | None, typer.Option(help="The mean output length.")] = None,
-    cache_hit: Annotated[float | None, typer.Option(help="The cached share of each prompt, such as 0.7.")] = None,
+    cache_hit: Annotated[
+        str | None, typer.Option(metavar="N", help="The cached share of a prompt: 0.7 or 70%.")
+    ] = None,
     ttft_target_ms: Annotated[float | None, typer.Option(help="The longest time to the first token.")] = None,
     tpot_target_ms: Annotated[float | None, typer.Option(help="The longest time for each later token.")] = None,
-    percentile: Annotated[int | None, typer.Option(help="Of the targets: 50, 95 or 99. Default: the mean.")] = None,
-    utilization: Annotated[float, typer.Option(help="The share of a replica's highest load to use.")] = 1.0,
+    percentile: Annotated[
+        str | None, typer.Option(metavar="N", help="Of the targets: 50, 95, 99. Default: mean.")
+    ] = None,
+    utilization: Annotated[str, typer.Option(metavar="N", help="The share of a replica's highest load to use.")] = "1",
     peak_to_mean: Annotated[float, typer.Option(help="Size for a peak this many times the demand.")] = 1.0,
     spares: Annotated[int, typer.Option(help="Replicas to add.")] = 0,
     model: Annotated[str | None, typer.Option(help="A Hugging Face id, a config.json, or counts such as 70B.")] = None,

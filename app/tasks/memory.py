@@ -81,7 +81,7 @@ def memory(
             raise InputError(f"{field}: vllm takes one kind of gpu, with tp and pp. Use engine llama.cpp.", field)
         replica = Replica(spec, cards[0], kv_dtype=kv_dtype, draft=draft, **settings)
         check_parallel(spec, replica.tp, replica.pp)
-        host = VllmHost(replica, calibration if isinstance(calibration, Calibration) else load_calibration(calibration))
+        host = VllmHost(replica, load_calibration(calibration))
     else:
         for field in [*settings, *["calibration"] * isinstance(calibration, str | Path)]:
             raise InputError(f"{field} is for vllm on one kind of gpu, and this is a llama.cpp desk. Drop it.", field)
@@ -218,7 +218,7 @@ def _another_card(host: Host, model: ModelSpec, now: Answer) -> Answer | None:
     else:
         gain = then["tok_s"] / now["tok_s"]
         effect = f"it runs {gain:.1f} times as fast" if gain >= 1.05 else "it runs no faster"
-        effect += f", and holds {then['max_sequences']:,} such sequences, up from {now['max_sequences']:,}"
+        effect += f", and holds {then['max_sequences']:,} such sequences, against {now['max_sequences']:,} now"
     keys = ("fits", "missing_bytes", "max_context", "max_sequences", "tok_s")
     return {key: then[key] for key in keys} | {"verdict": f"{grown[1]}, {effect}."}
 

@@ -40,11 +40,11 @@ def size(
     tokens: str = "total",
     input_tokens: float | None = None,
     output_tokens: float | None = None,
-    cache_hit: float | None = None,
+    cache_hit: float | str | None = None,
     ttft_target_ms: float | None = None,
     tpot_target_ms: float | None = None,
-    percentile: int | None = None,
-    utilization: float = 1.0,
+    percentile: int | str | None = None,
+    utilization: float | str = 1.0,
     peak_to_mean: float = 1.0,
     spares: int = 0,
     model: Description | ModelSpec | None = None,
@@ -97,7 +97,7 @@ def size(
             if spec is weights[0] or spec.weight_dtype != "fp8" or one.tflops_fp8
         ]
         bases = [base for base in bases if base.has_kernels] or bases
-        fitted = calibration if isinstance(calibration, Calibration) else load_calibration(calibration)
+        fitted = load_calibration(calibration)
         calibrated = _calibrated(bases, demand, (tp, pp), fitted, price_list, checkpoint, searched=card is None)
     if not demand.tokens_per_gpu_s:
         assert calibrated
@@ -168,12 +168,12 @@ def _calibrated(
     fleet, best = fleets[0], options[0]
     answer = _blank("calibrated", demand) | best
     answer |= what_ifs(demand, fleet.replicas, fleet.replica.gpus, best["usd_per_gpu_hour"])
-    notes += fleet_notes(fleet, best) + (search_notes(options, checkpoint) if searched or len(options) > 1 else [])
-    notes += [f"Option {rank}: {doubt}" for rank, other in enumerate(fleets[1:], 2) for doubt in other.replica.doubts]
+    listed = searched or len(options) > 1
+    notes += fleet_notes(fleet, best) + (search_notes(fleets, options, checkpoint) if listed else fleet.replica.doubts)
     if unmeasured := [o["gpu"] for o in options if o["gpu"] not in calibration.offsets.get("gpu", {})]:
         notes.append(f"No measurement at all covers {', '.join(dict.fromkeys(unmeasured))}: only the data sheet does.")
     return answer | {
-        "options": options if len(options) > 1 or searched else [],
+        "options": options if listed else [],
         "working": fleet_working(fleet, best),
         "notes": notes,
     }
@@ -188,7 +188,7 @@ def _precisions(checkpoint: ModelSpec) -> list[ModelSpec]:
     for other in shipped_models().values():
         tail = other.name.rpartition("/")[2].lower().removeprefix("meta-").removeprefix(stem)
         copy = other.params == checkpoint.params and tail in ("-awq", "-nvfp4", "-quantized.w4a16", "-fp4-v2")
-        found += [other] * copy
+        found += [replace(other, max_context=other.max_context or checkpoint.max_context)] * copy
     return found
 
 

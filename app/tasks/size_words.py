@@ -69,7 +69,7 @@ def _rounded(demand: Demand, replicas: int, each: int) -> str:
 
 
 def fleet_notes(fleet: Fleet, best: Answer) -> list[str]:
-    demand, notes = fleet.demand, fleet.replica.doubts
+    demand, notes = fleet.demand, []
     if not (demand.ttft_target_ms or demand.tpot_target_ms) and demand.utilization == 1:
         notes.append("No latency target was given, so replicas are filled up. If people wait on them, give one.")
     if best["gpus_hi"] is None:
@@ -84,8 +84,11 @@ def fleet_notes(fleet: Fleet, best: Answer) -> list[str]:
     return notes
 
 
-def search_notes(options: list[Answer], checkpoint: ModelSpec) -> list[str]:
+def search_notes(fleets: list[Fleet], options: list[Answer], checkpoint: ModelSpec) -> list[str]:
     notes = []
+    for doubt in dict.fromkeys(doubt for fleet in fleets for doubt in fleet.replica.doubts):
+        ranks = [str(rank) for rank, fleet in enumerate(fleets, 1) if doubt in fleet.replica.doubts]
+        notes.append(f"Option{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {doubt}")
     if any(option["weight_dtype"] != checkpoint.weight_dtype for option in options):
         notes.append(
             f"Quantised options change the model's answers. To keep them, give weight_dtype {checkpoint.weight_dtype}."
