@@ -7,9 +7,15 @@ const look = (index) => ({ color: color(index), symbol: SYMBOLS[index % SYMBOLS.
 
 const painters = new WeakMap();
 const sizes = new ResizeObserver((entries) => {
-  for (const { target, contentRect } of entries) {
+  for (const { target } of entries) {
     if (!target.isConnected) sizes.unobserve(target);
-    else if (contentRect.width) painters.get(target)(contentRect.width);
+  }
+  // Charts that are in sight come first: the others must not hold up the frame.
+  const shown = entries.filter(({ contentRect }) => contentRect.width).map(({ target }) => [target, target.getBoundingClientRect()]);
+  for (const [target, { top, bottom, width }] of shown) {
+    const paint = () => painters.get(target)(Math.floor(width));
+    if (top < innerHeight && bottom > 0) paint();
+    else setTimeout(() => target.getBoundingClientRect().width === width && paint(), 200);
   }
 });
 
@@ -20,14 +26,20 @@ function chart(title, options, { height = 270, spots = [], keys = [], footnote, 
   canvas.style.height = `${height}px`;
   let svg;
   painters.set(canvas, (width) => {
-    svg = Plot.plot({ width, height, marginLeft: 52, marginRight: 16, marginTop: 26, marginBottom: 38, ...options(width) });
+    const plot = { width, height, marginLeft: 52, marginRight: 16, marginTop: 26, marginBottom: 38, ...options(width) };
+    // A mark with nothing to show still takes time.
+    svg = Plot.plot({ ...plot, marks: plot.marks.flat(Infinity).filter((mark) => mark && mark.data?.length !== 0) });
     svg.setAttribute("aria-hidden", "true");
     fill(canvas, svg, fill(tip));
   });
   sizes.observe(canvas);
   explain(canvas, tip, spots, (spot) => ["x", "y"].map((axis) => pixel(svg.scale(axis), spot[axis])));
+  const sheet = () => {
+    painters.get(canvas)(canvas.clientWidth);
+    return standalone(svg, title, keys);
+  };
   const save = (label, content) =>
-    button(label, async () => download(title, label.toLowerCase(), await content(standalone(svg, title, keys))), { "aria-label": `Save “${title}” as ${label}` });
+    button(label, async () => download(title, label.toLowerCase(), await content(sheet())), { "aria-label": `Save “${title}” as ${label}` });
   return el("figure.card", {},
     caption(title, save("SVG", svgText), save("PNG", pngBlob)), canvas, showKeys && legend(keys), footnote && note(footnote));
 }
@@ -66,6 +78,7 @@ function explain(canvas, tip, spots, place) {
       const [x, y] = place(spot);
       return Math.hypot(spot.wholeRow ? 0 : x + box.left - event.clientX, y + box.top - event.clientY);
     };
+    if (!canvas.firstChild) return;
     const nearest = d3.minIndex(spots, distance);
     show(nearest >= 0 && distance(spots[nearest]) < 40 ? nearest : -1);
   };
@@ -74,7 +87,7 @@ function explain(canvas, tip, spots, place) {
   canvas.onblur = () => show(-1);
   canvas.onkeydown = (event) => {
     const next = { ArrowRight: current + 1, ArrowLeft: Math.max(current, 0) - 1, Escape: NaN }[event.key];
-    if (next === undefined) return;
+    if (next === undefined || !canvas.firstChild) return;
     event.preventDefault();
     show(Number.isNaN(next) || !spots.length ? -1 : (next + spots.length) % spots.length);
   };
@@ -145,7 +158,7 @@ function bars(title, rows, keys, { unit, format = num, limit, rowHeight = 44 }) 
       Plot.barX(pieces, { x: "x", y: "y", fill: "fill", stroke: "var(--card)", strokeWidth: 0.5 }),
       Plot.text(rows, { ...above, text: (row) => row.label, frameAnchor: "left", fill: "var(--text)", lineWidth: width / 26, textOverflow: "ellipsis" }),
       Plot.text(rows, { ...above, text: (row) => row.text, frameAnchor: "right" }),
-    ].filter(Boolean),
+    ],
   });
   const used = keys.filter(({ key }) => rows.some((row) => row.parts[key]));
   return chart(title, options, { height: rowHeight * rows.length + 46, spots, keys: used.length > 1 || limit ? used : [] });

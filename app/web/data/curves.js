@@ -58,7 +58,7 @@ function curves(series, xKey, yKey, { title = MEASURES[yKey].title, showKeys = f
       drawn.map((one) => measuredMarks(one, y.latency)),
       Plot.dot(invalid, { x: "x", y: "y", r: 7, stroke: (spot) => spot.one.color, fill: "var(--card)", strokeDasharray: "2 2", strokeWidth: 1 }),
       Plot.dot(invalid, { x: "x", y: "y", symbol: "times", r: 3.5, stroke: "var(--bad)", strokeWidth: 2, className: "invalid-point" }),
-    ].filter(Boolean),
+    ],
     color: { type: "identity" },
   });
   const spots = [

@@ -51,17 +51,20 @@ function fleetTiles(fleet) {
       `${num(fleet.effective_tokens_per_request)} effective tokens a request`]));
 }
 
-// The search takes longer than a keystroke, so it waits for a pause in the typing.
+let lastSearch = Promise.resolve();
+
+// The search takes longer than a keystroke, so it waits for a pause in the typing, and for the search before it.
 function searchSoon(node, also, set) {
   const waiting = el(".card.searching", {}, el("h3", {}, "Cheapest options"), note("Searching GPUs, parallelism and precision…"));
   waiting.style.minHeight = `${searchSoon.height ?? 0}px`;
   fill(node, waiting);
-  setTimeout(async () => {
-    if (!node.isConnected) return;
+  const search = async () => {
+    if (!node.isConnected || node.closest("[aria-busy=true]")) return;
     const { answer, error, command } = await also("options");
     fill(node, answer?.options.length ? optionTable(answer.options, set, answer.notes, command) : note(`No other options: ${error ?? answer.obstacle}`));
     searchSoon.height = node.offsetHeight;
-  }, SEARCH_DELAY_MS);
+  };
+  setTimeout(() => (lastSearch = lastSearch.then(search, search)), SEARCH_DELAY_MS);
 }
 
 function optionTable(options, set, notes = [], command) {
