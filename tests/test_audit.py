@@ -231,6 +231,14 @@ def test_check_tells_a_jump_from_a_plateau(sweepfit, tmp_path):
     assert "plateau: the knee is at 64 users. Highest trusted level: 128 users" in table
 
 
+def test_the_table_shows_what_is_uncertain_or_derived(sweepfit, tmp_path):
+    columns = "concurrency,output_tok_s,output_tok_s_hi,e2e_mean_ms,latency_basis"
+    (tmp_path / "points.csv").write_text(f"{columns}\n4,100,117,900,derived\n")
+    lines = sweepfit("check", "points.csv").stdout.splitlines()
+    assert lines[2].split() == ["4", "100", "17", "900", "ok"]
+    assert lines[3].startswith("At 4 users: E2E is derived")
+
+
 def test_the_public_sweeps(shared):
     points = check(shared / "data/public/sweeps.csv")
     stalled = [point for point in points if point["source"] == "sariekr" and point["concurrency"] >= 64]

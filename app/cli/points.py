@@ -26,6 +26,10 @@ _COLUMNS = {
     "E2E P50": "e2e_p50_ms",
     "failed": "failed",
 }
+_BASES = {
+    "derived": "E2E is derived from TTFT and TPOT, as too few whole requests fit the window",
+    "little": "TTFT and E2E come from Little's law, as the queue outlasts the window",
+}
 _EXAMPLES = 3
 
 
@@ -51,7 +55,7 @@ def exit_if_invalid(points: Sequence[Point]) -> None:
 
 
 def _print_levels(sweep: Sequence[Point], about: dict[str, Any]) -> None:
-    from sweepfit.results.sweeps import load_of
+    from sweepfit.results.sweeps import describe_load, load_of
 
     sweep = [point | {"margin": _margin_percent(point)} for point in sweep]
     known = {column for point in sweep for column, value in point.items() if value is not None}
@@ -63,6 +67,9 @@ def _print_levels(sweep: Sequence[Point], about: dict[str, Any]) -> None:
     }
     rows = [[load_of(point) or None, *map(point.get, shown.values()), _status(point)] for point in sweep]
     print_table(["users" if about["load_unit"] == "users" else "rate", *shown, "audit"], rows)
+    for basis, words in _BASES.items():
+        if loads := [describe_load(p) for p in sweep if p.get("latency_basis") == basis and p.get("e2e_mean_ms")]:
+            print_line(f"At {', '.join(dict.fromkeys(loads))}: {words}.")
 
 
 def _margin_percent(point: Point) -> int | None:
