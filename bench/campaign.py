@@ -32,7 +32,7 @@ CRASHED = "the engine crashed"
 LEAST_LEVELS = 3
 BACKSTOP_S = 2.0
 # What a campaign may leave unsaid, and must still be the same for every point of a deployment.
-FOUND_COLUMNS = ("model", "gpu", "engine_version")
+FOUND_COLUMNS = ("model", "gpu", "engine_version", "weight_dtype", "kv_dtype", "gpu_count", "max_model_len")
 
 T = TypeVar("T")
 
@@ -65,8 +65,7 @@ def declared_labels(deployment: Deployment) -> Point:
         "usd_per_gpu_hour": deployment.usd_per_gpu_hour,
     }
     if not deployment.url:
-        labels |= {
-            "tp": deployment.tp or 1,
+        labels |= deployment.parallel_sizes | {
             "gpu_count": deployment.gpu_count,
             "engine_version": deployment.vllm_version,
             "engine_flags": shlex.join([*map("=".join, deployment.env.items()), *settings_flags(deployment)]) or None,
@@ -128,16 +127,20 @@ class DeploymentRun:
     def measure(self, until: float) -> None:
         """Starts no new level after `until`. Raises only where no other deployment could go on either."""
         self._measured = 0
-        while self.left()[1] and self._has_time(until):
+        while self._has_work(until):
             try:
                 with self._serving() as (server, running):
-                    self._measure_on(server, running, until)
+                    while self._measure_on(server, running, until) and self._has_work(until):
+                        pass  # a workload was refused, and others are picked in its place
             except (OutOfTime, subprocess.TimeoutExpired):
                 self.deadline = -math.inf
             except SweepfitError as error:
                 if str(error).startswith(f"cannot write {self.folder}"):
                     raise
                 self._give_up(self.steps, error)
+
+    def _has_work(self, until: float) -> bool:
+        return self.left()[1] > 0 and self._has_time(until)
 
     def _has_time(self, until: float) -> bool:
         return time.monotonic() < (self.deadline if self._measured < LEAST_LEVELS else min(until, self.deadline))
@@ -148,9 +151,10 @@ class DeploymentRun:
         self._given_up |= {step.point_id for step in steps}
         kind = InputError if isinstance(error, InputError) else SweepfitError
         self.errors.append(kind(f"{self.deployment}: {error}"))
+        log.info(self.errors[-1])
 
-    def _measure_on(self, server: Server, running: engine.Engine | None, until: float) -> None:
-        """Returns early if the engine dies."""
+    def _measure_on(self, server: Server, running: engine.Engine | None, until: float) -> bool:
+        """False if the engine died."""
         steps, wanted = self.left()
         if wanted < len(steps) or self.deadline < math.inf:
             ranked = self.rank(server.labels, steps, wanted)
@@ -169,16 +173,18 @@ class DeploymentRun:
                 except SweepfitError as error:
                     self._give_up([other for other in self.steps if other.sweep is step.sweep], error)
                     if not generates(server):
-                        return
+                        return False
                     continue
                 prepared.append(step.sweep)
             point = step.sweep.measure(step.level, self.folder, deadline)
             self._measured += 1
             if (point["failed"] or not point["output_tok_s"]) and not generates(server):
-                return self._record_crash(step, running)
+                self._record_crash(step, running)
+                return False
         for sweep in prepared:
             if self._has_time(until):
                 sweep.measure_cold_levels_again([s.level for s in steps if s.sweep is sweep], self.folder, deadline)
+        return True
 
     def _record_crash(self, step: Step, running: engine.Engine | None) -> None:
         why = running.why_dead() if running else "it stopped generating"

@@ -1,6 +1,7 @@
 """An engine's process: started, waited for, and always stopped."""
 
 import json
+import math
 import os
 import socket
 import subprocess
@@ -18,6 +19,9 @@ from sweepfit.configs.files import write_error
 
 # vLLM's usage reports would send the deployment's details away, and wake a thread in mid-level.
 ENV = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
+# Once its HTTP server is up, an engine has at most some kernels left to compile.
+LISTENING = "Application startup complete"
+FIRST_TOKEN_S = 300.0
 
 
 class StartFailed(SweepfitError):
@@ -39,12 +43,19 @@ class Engine:
     guard: subprocess.Popen[bytes]
 
     def wait_until(self, ready: Callable[[], bool], timeout_s: float) -> None:
-        give_up = time.monotonic() + timeout_s
+        give_up, listening_at = time.monotonic() + timeout_s, math.inf
         while not ready():
             if self.guard.poll() is not None:
                 raise StartFailed(f"the engine did not start: {self.why_dead()}")
             if time.monotonic() > give_up:
                 raise StartFailed(f"the engine did not generate in {timeout_s:.0f} s. Raise start_s, or see {self.log}")
+            if listening_at == math.inf and LISTENING in engine_log.read(self.log):
+                listening_at = time.monotonic()
+            if time.monotonic() > listening_at + FIRST_TOKEN_S:
+                raise StartFailed(
+                    f"the engine is up, yet {self.url} gave no token in {FIRST_TOKEN_S:.0f} s. Check that it listens "
+                    f"there, takes VLLM_API_KEY and has a model that generates. Its log: {self.log}"
+                )
             time.sleep(0.25)
 
     def stop(self) -> None:

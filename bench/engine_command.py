@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from sweepfit.bench import cpu_engine, engine_install, telemetry
-from sweepfit.bench.engine import Launch, StartFailed, free_port
+from sweepfit.bench.engine import ENV, Launch, StartFailed, free_port
 from sweepfit.configs.campaign import Deployment
 
 WEIGHT_FLAGS = {"bf16": "--dtype bfloat16", "fp16": "--dtype float16", "fp8": "--quantization fp8"}
@@ -32,7 +32,7 @@ def launch_for(deployment: Deployment, deadline: float | None = None) -> Launch:
     """Installs vLLM first, where that is needed."""
     model, flags, env = str(deployment.model), settings_flags(deployment), dict(deployment.env)
     if deployment.command:
-        words = shlex.split(deployment.command)
+        words = _words(deployment.command)
     else:
         if deployment.on_cpu_engine:
             program, folder = cpu_engine.install(deadline)
@@ -42,20 +42,24 @@ def launch_for(deployment: Deployment, deadline: float | None = None) -> Launch:
         words = [str(program), "serve"]
     if os.sep in words[0]:
         # vLLM runs tools of its own environment, such as ninja, by name.
-        words[0] = os.path.expanduser(words[0])  # noqa: PTH111 (never raises)
         env.setdefault("PATH", os.pathsep.join([str(Path(words[0]).parent), *os.get_exec_path()]))
 
     port = free_port(deployment.port or 0)
     arguments = [model, "--host", "127.0.0.1", "--port", str(port), "--enable-prompt-tokens-details", *flags]
     fields = {"model": model, "port": str(port), "name": f"sweepfit-{secrets.token_hex(4)}"}
     words = [_fill(word, fields) for word in words]
-    if "{args}" in words:
-        at = words.index("{args}")
-        words[at : at + 1] = arguments
-    else:
-        words += flags if "{port}" in deployment.command else arguments
-    stop = [_fill(word, fields) for word in shlex.split(deployment.stop_command)]
-    return Launch(words, port, env, stop or _name_container(words, fields["name"]))
+    takes_arguments = "{args}" in words or "{port}" not in deployment.command
+    stop = [_fill(word, fields) for word in _words(deployment.stop_command)]
+    remove = _prepare_container(words, None if stop else fields["name"], ENV | deployment.env, takes_arguments)
+    at = words.index("{args}") if "{args}" in words else len(words)
+    words[at : at + 1] = arguments if takes_arguments else flags
+    return Launch(words, port, env, stop or remove)
+
+
+def _words(command: str) -> list[str]:
+    """As a shell would split it. The home folder is all that is filled in."""
+    home = re.compile(r"^(~|\$HOME|\$\{HOME\})(?=/)")
+    return [home.sub(lambda _: str(Path.home()), word) for word in shlex.split(command)]
 
 
 def _find_vllm(version: str | None, deadline: float | None) -> Path:
@@ -73,16 +77,30 @@ def _fill(word: str, fields: dict[str, str]) -> str:
     return re.sub(r"\{(model|port|name)\}", lambda match: fields[match[1]], word)
 
 
-def _name_container(words: list[str], name: str) -> list[str]:
-    """A container outlives the client that ran it. This names it in `words`, and gives the command that removes it."""
-    tool = next((at for at, word in enumerate(words) if Path(word).name in CONTAINER_TOOLS), None)
-    if tool is None or "run" not in words[tool:]:
+def container_run(words: list[str]) -> int | None:
+    """Where the `run` of a `docker run` is."""
+    tool = next((at for at, word in enumerate(words) if Path(word).name in CONTAINER_TOOLS), len(words))
+    return words.index("run", tool) if "run" in words[tool:] else None
+
+
+def _prepare_container(words: list[str], name: str | None, env: dict[str, str], on_loopback: bool) -> list[str]:
+    """Completes a `docker run` in `words`, and gives the command that removes the container, which outlives it.
+
+    With no `name`, the user's own stop command does that.
+    """
+    if not (run := container_run(words)):
         return []
-    run = words.index("run", tool)
-    # A name of the user's is replaced: removing by that name could remove a container that we never started.
-    words[:] = [f"--name={name}" if word.startswith("--name=") else word for word in words]
-    if "--name" in words[run:-1]:
-        words[words.index("--name", run) + 1] = name
-    elif f"--name={name}" not in words:
-        words.insert(run + 1, f"--name={name}")
-    return [*words[:run], "rm", "--force", name]
+    for at in range(run + 1, len(words)):
+        # A name of the user's is replaced: removing by that name could remove a container that we never started.
+        if name and (words[at - 1] == "--name" or words[at].startswith("--name=")):
+            words[at] = name if words[at - 1] == "--name" else f"--name={name}"
+        # No shell fills in `--env A=$A`, and the bare name means the same.
+        words[at] = re.sub(r"^(--env=)?(\w+)=\$\{?\2\}?$", r"\1\2", words[at])
+    options = {word.partition("=")[0] for word in words[run:]}
+    added = [f"--env={key}={value}" for key, value in env.items()]
+    if name and "--name" not in options:
+        added.append(f"--name={name}")
+    if on_loopback and not options & {"--network", "--net"}:
+        added.append("--network=host")  # nothing could reach the container's own loopback
+    words[run + 1 : run + 1] = added
+    return [*words[:run], "rm", "--force", name] if name else []

@@ -14,7 +14,8 @@ NUMBERS = {
     "max_num_batched_tokens": r"\bmax_num_batched_tokens(?:': |=)(\d+)",
     "tp": r"\btensor_parallel_size=(\d+)",
     "pp": r"\bpipeline_parallel_size=(\d+)",
-    "dp": r"\bdata_parallel_size=(\d+)",
+    # The arguments, which come first: each replica of a dense model logs its own config, with a size of 1.
+    "dp": r"\bdata_parallel_size(?:': |=)(\d+)",
 }
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
@@ -59,6 +60,8 @@ def settings(text: str) -> Point:
     found: Point = {
         name: int(match[1].replace(",", "")) for name, pattern in NUMBERS.items() if (match := re.search(pattern, text))
     }
+    if "tp" in found:
+        found["gpu_count"] = found["tp"] * found.get("pp", 1) * found.get("dp", 1)
     config = re.search(r"LLM engine \(v(\S+)\) with config: (.*)", text)
     if config:
         values = dict(reversed(re.findall(r"(\w+)=(?:torch\.|LoadFormat\.)?'?([\w.]+)", config[2])))

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,8 +16,9 @@ from typing import Any
 import yaml
 
 from sweepfit.bench import engine_log
+from sweepfit.bench.engine_command import container_run
 from sweepfit.bench.remote import Outcome, Remote
-from sweepfit.configs.campaign import Campaign
+from sweepfit.configs.campaign import Campaign, Deployment
 from sweepfit.configs.errors import InputError, SweepfitError
 from sweepfit.configs.files import write_text
 
@@ -41,6 +43,13 @@ def find_sky() -> str:
     if sky := shutil.which("sky", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])):
         return sky
     raise InputError("--sky needs SkyPilot's `sky` command. Install the skypilot extra, then run `sky check`.", "sky")
+
+
+def cannot_run(deployment: Deployment, infra: str) -> bool:
+    """These clouds rent containers, in which no other can be started."""
+    return infra.lower().startswith(("runpod", "k8s", "kubernetes")) and bool(
+        container_run(shlex.split(deployment.command))
+    )
 
 
 def resources(campaign: Campaign, gpu: str, infra: str) -> dict[str, Any]:
@@ -93,7 +102,9 @@ def run_task(remote: Remote, task: dict[str, Any], deadline: float) -> Outcome:
 def _launch(arguments: list[str], sky_log: Path, give_up: Callable[[], bool]) -> None:
     write_text(sky_log, "")
     with sky_log.open("a") as output:
-        sky = subprocess.Popen([find_sky(), *arguments], stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        sky = subprocess.Popen(
+            [find_sky(), *arguments], stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+        )
     while sky.poll() is None and not give_up():
         time.sleep(0.2)
     if sky.poll() is None:

@@ -75,7 +75,7 @@ class Deployment(BaseModel):
     @field_validator("env")
     @classmethod
     def _no_secret_variable(cls, env: dict[str, str]) -> dict[str, str]:
-        for name in filter(SECRET_NAME.search, env):
+        for name in (name for name in env if SECRET_NAME.search(name) or _SECRET_WORD.search(env[name])):
             raise ValueError(f"this is stored with the results, so export {name} in your shell instead")
         return env
 
@@ -125,9 +125,13 @@ class Deployment(BaseModel):
         return int(value) if re.fullmatch(r"[1-9][0-9]{0,15}", value) else None
 
     @property
+    def parallel_sizes(self) -> dict[str, int]:
+        pp, dp = self.number("--pipeline-parallel-size", "-pp"), self.number("--data-parallel-size", "-dp")
+        return {"tp": self.tp or 1, "pp": pp or 1, "dp": dp or 1}
+
+    @property
     def gpu_count(self) -> int:
-        stages, replicas = self.number("--pipeline-parallel-size", "-pp"), self.number("--data-parallel-size", "-dp")
-        return (self.tp or 1) * (stages or 1) * (replicas or 1)
+        return math.prod(self.parallel_sizes.values())
 
     def __str__(self) -> str:
         parts: list[object] = [self.model, self.gpu, self.url, self.tp and f"TP {self.tp}", self.flags]
@@ -141,7 +145,7 @@ class CampaignFile(BaseModel):
     model_config = _STRICT
 
     format_version: int = FORMAT_VERSION
-    description: Text = ""
+    description: Text | None = None
     deployments: list[dict[str, Any]] = Field([{}], min_length=1)
     workloads: list[dict[str, Any]] = Field([{}], min_length=1)
     max_points: Annotated[int, Field(ge=1)] | None = None
@@ -178,7 +182,7 @@ def load_campaign(name: str | Path, **overrides: Any) -> Campaign:
     and a `gpu` leaves out those that name another."""
     document = Document(find_campaign(name))
     version = document.data.get("format_version") if isinstance(document.data, dict) else None
-    if version not in (None, FORMAT_VERSION):
+    if version is not None and str(version) != str(FORMAT_VERSION):
         raise document.error(["format_version"], f"this sweepfit reads format version {FORMAT_VERSION}. Upgrade it")
     file = document.validate(CampaignFile, document.data)
     given = {key: value for key, value in overrides.items() if value is not None}

@@ -87,6 +87,7 @@ def test_a_mistake_names_its_line(load, text, message):
     [
         "flags: --api-key hunter22",
         "env: {HF_TOKEN: hunter22}",
+        "env: {HTTPS_PROXY: 'http://me:hunter22@proxy'}",
         "command: docker run -e HF_TOKEN=hunter22 image",
         "url: 'http://me:hunter22@127.0.0.1:1'",
         "url: 'http://127.0.0.1:1/?key=hunter22'",
@@ -141,3 +142,8 @@ def test_any_value_is_taken_or_refused_with_its_line(load, deployment, workload)
         assert load("deployments: [{{{}}}]\nworkloads: [{{{}}}]".format(*entries)).workloads[0].levels()
     except InputError as error:
         assert ", line " in str(error)
+
+
+def test_a_quoted_version_and_a_blank_description_are_read(tmp_path):
+    (path := tmp_path / "c.yaml").write_text('format_version: "1"\ndescription:\ndeployments: [{model: m}]')
+    assert load_campaign(path).deployments[0].model == "m"

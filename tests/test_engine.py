@@ -66,6 +66,32 @@ def test_a_container_is_removed_by_a_name_of_ours(tmp_path, name):
     assert removed.split()[-1] in ran and "mine" not in ran
 
 
+def test_a_pasted_docker_command_is_reachable_and_gets_its_env():
+    pasted = "sudo docker run -p 8000:8000 -v ~/hf:/hf --env HF_TOKEN=$HF_TOKEN"
+    words = launch_for(Deployment(model="m", command=f"{pasted} image", env={"VLLM_X": "a b"})).argv
+    options = words[words.index("run") : words.index("image")]
+    assert {"--network=host", "--env=VLLM_X=a b", "HF_TOKEN", f"{Path.home()}/hf:/hf"} <= set(options)
+    for own in ("docker run -p {port}:8000 image {model}", "docker run --net=mine image"):
+        assert "--network=host" not in launch_for(Deployment(model="m", command=own)).argv
+    stopped = launch_for(Deployment(model="m", command="docker run --name mine image", stop_command="docker stop mine"))
+    assert "mine" in stopped.argv and stopped.stop_argv == ["docker", "stop", "mine"]
+
+
+def test_an_engine_that_is_up_but_out_of_reach_is_given_up_early(tmp_path, monkeypatch):
+    monkeypatch.setattr(engine, "FIRST_TOKEN_S", 0.1)
+    command = program(tmp_path / "serve", "echo 'INFO:     Application startup complete.'; exec sleep 120")
+    with start(tmp_path, command=str(command)) as running, pytest.raises(engine.StartFailed, match="is up, yet"):
+        running.wait_until(lambda: False, 60)
+
+
+def test_the_replicas_of_a_dense_model_are_counted():
+    found = engine_log.settings(
+        "non-default args: {'model': 'm', 'tensor_parallel_size': 2, 'data_parallel_size': 4}\n"
+        "LLM engine (v0.35.0) with config: tensor_parallel_size=2, pipeline_parallel_size=1, data_parallel_size=1"
+    )
+    assert (found["tp"], found["dp"], found["gpu_count"]) == (2, 4, 8)
+
+
 def test_commands_are_filled_in_word_by_word():
     def words(command, **keys):
         launch = launch_for(Deployment(model="a b; c", command=command, **keys))
@@ -116,7 +142,7 @@ def test_the_true_settings_are_read_from_a_real_log(vllm):
         "max_model_len": 2048,
         "max_num_seqs": 512,
         "max_num_batched_tokens": 2048,
-        **dict.fromkeys(["tp", "pp", "dp"], 1),
+        **dict.fromkeys(["tp", "pp", "dp", "gpu_count"], 1),
         **dict.fromkeys(["weight_dtype", "kv_dtype"], "fp32"),
         "random_weights": True,
     }

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from sweepfit import api
+from sweepfit.bench import telemetry
 from sweepfit.bench.campaign import declared_labels, steps_of
 from sweepfit.configs.campaign import load_campaign
 from sweepfit.configs.errors import SweepfitError
@@ -39,6 +40,29 @@ def test_a_dry_run_prices_what_fits_and_starts_nothing(tmp_path, sweepfit):
         api.run(path, tp=1)
 
 
+def test_a_plan_reads_the_flags_and_counts_one_download(tmp_path):
+    flags = ["-pp 4", "-pp 4 --max-num-seqs 8", "--quantization fp8 --max-num-seqs 8", "-pp 4 --max-model-len 1024"]
+    deployment = {"model": "meta-llama/Llama-3.1-70B", "gpu": "H100", "flags": flags}
+    workload = {"input_tokens": 1000, "output_tokens": 500, "concurrency": 1, "start": "together", "duration_s": 58}
+    (path := tmp_path / "big.json").write_text(json.dumps({"deployments": [deployment], "workloads": [workload]}))
+    result = api.run(path, dry_run=True)
+    assert result["levels"][0]["action"] == "will not fit: it is longer than --max-model-len 1024"
+    assert measured(result)[0]["pred_output_tok_s"]
+    each = 1 + 220 / 60
+    assert [row["minutes"] for row in measured(result)] == pytest.approx(
+        [each + 141.1e9 / 200e6 / 60, each, each], 1e-3
+    )
+
+
+def test_deployments_larger_than_the_machine_do_not_raise_its_price(tmp_path, monkeypatch):
+    monkeypatch.setattr(telemetry, "gpu_names", lambda: ["NVIDIA H100 80GB HBM3"] * 2)
+    deployment = LLAMA | {"tp": [1, 8], "usd_per_gpu_hour": 3}
+    (path := tmp_path / "tp.json").write_text(json.dumps({"deployments": [deployment]}))
+    result = api.run(path, dry_run=True)
+    assert result["usd"] == pytest.approx(result["minutes"] / 60 * 3 * 2) and len(result["levels"]) == 9
+    assert "needs 8 GPUs and this machine has 2" in result["notes"][0]
+
+
 def test_the_long_protocol_is_planned_at_its_length():
     result = api.run("long-protocol", gpu="H200", random_weights=True, dry_run=True)
     assert result["minutes"] == pytest.approx(108 + (plan.START_S + 27 * plan.BETWEEN_LEVELS_S) / 60)
@@ -49,6 +73,7 @@ def test_a_plan_keeps_within_its_budget_on_every_machine():
     part = api.run("gpt-oss-20b", dry_run=True, budget_usd=0.8 * whole["usd"])
     assert len(measured(whole)) == 36 > len(measured(part)) and part["usd"] <= 0.8 * whole["usd"]
     assert len({level["gpu"] for level in measured(part)}) == 4
+    assert api.run("gpt-oss-20b", gpu="H200", dry_run=True, budget_minutes=6)["max_minutes"] == 6
 
 
 def test_calibration_picks_few_points_and_counts_those_done(tmp_path):

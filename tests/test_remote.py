@@ -199,6 +199,12 @@ def test_a_launch_that_outlasts_the_budget_is_not_taken_for_down_until_it_is(tmp
     assert (tmp_path / "asked").read_text() == "\n\n"
 
 
+def test_no_machine_is_rented_for_a_container_that_it_cannot_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(skypilot, "find_sky", lambda: "/no/sky")
+    with pytest.raises(InputError, match="runpod cannot start a container"):
+        api.run("gpt-oss-20b", gpu="MI300X", out=tmp_path, sky="runpod")
+
+
 PARSE = """
 import json, sys
 

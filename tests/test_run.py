@@ -4,6 +4,8 @@ import math
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 from importlib import import_module
 from pathlib import Path
@@ -29,7 +31,7 @@ def test_a_matrix_goes_on_past_a_failed_start_and_ends_with_on_finish(tmp_path, 
     gated = {"model": "gated", "flags": "--die-saying 'You are trying to access a gated repo.'"}
     good = {"random_weights": True, "usd_per_gpu_hour": 2, "gpu": "L4", "flags": "--child plain"}
     path = write_campaign(tmp_path, [gated, good], [{"output_tokens": [8, 12]}])
-    finish = 'ls "$SWEEPFIT_OUT" | tee finished'
+    finish = 'ls "$SWEEPFIT_OUT" | tee finished; cp "$SWEEPFIT_OUT/run.log" verdicts'
     done = sweepfit("run", path, "--out", out, "--on-finish", finish, "--format", "json", status=1)
     result = json.loads(done.stdout)
     assert [(p["output_tokens"], p["concurrency"]) for p in result["points"]] == [(8, 1), (8, 2), (12, 1), (12, 2)]
@@ -37,6 +39,8 @@ def test_a_matrix_goes_on_past_a_failed_start_and_ends_with_on_finish(tmp_path, 
     assert all(recorded.items() <= point.items() for point in result["points"])
     assert len(result["errors"]) == 1 and "the model is gated" in result["errors"][0]
     assert {"points.parquet", "report.html", "logs"} <= set((tmp_path / "finished").read_text().split())
+    assert "the model is gated" in (tmp_path / "verdicts").read_text(), "on disk before the machine is shut down"
+    assert done.stderr.index("the model is gated") < done.stderr.index("Starting fake"), "said when it happens"
     assert len(starts(tmp_path)) == len(list(out.glob("logs/*.log"))) == 2
     assert not engines_alive(tmp_path)
 
@@ -75,15 +79,17 @@ def test_a_crash_is_kept_as_evidence_and_higher_levels_are_left_out(tmp_path, ou
     assert [point["concurrency"] for point in campaign.finished(points)] == [1, 2]
 
 
-def test_a_workload_that_the_server_refuses_does_not_stop_the_next(tmp_path, out, monkeypatch):
+@pytest.mark.parametrize("max_points", [None, 1])
+def test_a_workload_that_the_server_refuses_does_not_stop_the_next(tmp_path, out, monkeypatch, max_points):
     def prepare(sweep, server, real=Sweep.prepare):
         if sweep.workload.input_tokens > 100:
             raise InputError("that is over the model's limit.")
         real(sweep, server)
 
     monkeypatch.setattr(Sweep, "prepare", prepare)
+    path = write_campaign(tmp_path, workloads=[{"input_tokens": [9000, 16], "concurrency": 1}], max_points=max_points)
     with pytest.raises(SweepfitError, match="over the model's limit"):
-        measure_campaign(write_campaign(tmp_path, workloads=[{"input_tokens": [9000, 16], "concurrency": 1}]), out)
+        measure_campaign(path, out)
     assert levels(out) == [1] and len(starts(tmp_path)) == 1
 
 
@@ -100,6 +106,32 @@ def test_a_signal_stops_the_engine_and_keeps_the_levels(tmp_path, out, number):
     said = (tmp_path / "said").read_text()
     assert "--on-finish was not run" in said and "Traceback" not in said
     assert levels(out) == [1] and not engines_alive(tmp_path) and not (tmp_path / "finished").exists()
+
+
+def test_a_run_outlives_its_terminal_and_still_finishes(tmp_path, out):
+    command = [sys.executable, "-m", "sweepfit", "run", write_campaign(tmp_path), "--out", out]
+    ours, theirs = os.openpty()
+    with subprocess.Popen(
+        [*command, "--on-finish", "touch finished"],
+        cwd=tmp_path,
+        preexec_fn=lambda: (signal.signal(signal.SIGHUP, signal.SIG_DFL), os.login_tty(theirs)),
+    ) as process:
+        os.close(theirs)
+        eventually(lambda: starts(tmp_path))
+        os.close(ours)
+        assert process.wait(120) in (0, 3)
+    assert levels(out) == [1, 2] and (tmp_path / "finished").exists() and not engines_alive(tmp_path)
+    assert "Report: " in (out / "run.log").read_text()
+
+
+def test_another_gpu_is_refused_before_an_engine_starts(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(telemetry, "gpu_names", lambda: ["NVIDIA L4"])
+    measure_campaign(write_campaign(tmp_path, workloads=[{"concurrency": 1}]), out)
+    monkeypatch.setattr(telemetry, "gpu_names", lambda: ["NVIDIA H200"])
+    for concurrency in (1, 2):  # a finished folder must not pass for this machine's either
+        with pytest.raises(InputError, match=r"this machine has H200 SXM, and .* is of L4"):
+            measure_campaign(write_campaign(tmp_path, workloads=[{"concurrency": concurrency}]), out)
+    assert len(starts(tmp_path)) == 1
 
 
 def test_kills_at_random_moments_lose_nothing_and_leave_no_engine(tmp_path, out):

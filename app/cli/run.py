@@ -44,8 +44,10 @@ def command(
         result = run(**given, progress=True)
     except KeyboardInterrupt:
         say("\nInterrupted. The finished levels are saved, and the same command measures the rest.")
-        if host or on_finish:
-            say(f"{'--on-finish was not run. ' * bool(on_finish)}{host or 'The machine'} is still up.")
+        if on_finish:
+            say("--on-finish was not run.")
+        if host or (on_finish and not sky):
+            say(f"{host or 'The machine'} is still up.")
         raise typer.Exit(INTERRUPTED) from None
     if not print_data(result["levels" if dry_run else "points"] if format is Format.csv else result, format):
         (_print_plan if dry_run else _print_result)(result)

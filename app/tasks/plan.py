@@ -30,7 +30,7 @@ LONGEST_BUDGET_S = 20 * 86_400.0  # the system's timers go little further
 # Past this many points, the next teaches little more than any other.
 MOST_PICKS = 12
 MOST_CANDIDATES = 200
-SHRINKS_WEIGHTS = re.compile(r"offload|quant|expert|overrides|parallel|-(q|ep|tp|pp)\b")
+SHRINKS_WEIGHTS = re.compile(r"offload|quant|expert|overrides|parallel|--config|-(q|ep|tp|pp)\b")
 
 Row = dict[str, Any]
 
@@ -82,11 +82,16 @@ def weights_overflow(deployment: Deployment, gpu: str | None) -> str | None:
     with suppress(InputError):
         known = deployment_of(declared_labels(deployment) | {"gpu": gpu})
         needed, held = weight_bytes(known.model).total, known.gpu.memory_bytes * known.tp * known.pp
-        if needed > held and not (deployment.url or SHRINKS_WEIGHTS.search(deployment.flags + deployment.command)):
+        if needed > held and not _beyond_prediction(deployment):
             return (
                 f"will not fit: its weights take {needed / 2**30:.0f} of {held / 2**30:.0f} GiB. Raise tp, or use fp8"
             )
     return None
+
+
+def _beyond_prediction(deployment: Deployment) -> bool:
+    """Whether it may fit although the predictor says not."""
+    return bool(deployment.url or SHRINKS_WEIGHTS.search(f"{deployment.flags} {deployment.command}"))
 
 
 def usd_per_hour(deployment: Deployment, gpu: str | None, machine_gpus: int) -> float | None:
@@ -111,15 +116,17 @@ def plan_machine(
     """A row for each level on one machine, as a run would take them. `gpus` is by each deployment's identity."""
     clock_s, limit_s = 0.0, budget_s(campaign, hourly_usd)
     rows: list[Row] = []
+    downloaded: set[str | None] = set()
     queues = [
         (d, _queue(campaign, d, gpus[d.identity], points, limit_s < math.inf, rows)) for d in campaign.deployments
     ]
     for (deployment, queue), until_s in turns([pair for pair in queues if pair[1]], lambda: clock_s, limit_s):  # noqa: B023
-        start_s, count = _start_s(deployment), 0
+        start_s, count = _start_s(deployment, deployment.model in downloaded), 0
         while queue and clock_s + start_s + 60 * queue[0]["minutes"] <= limit_s:
             if count >= LEAST_LEVELS and clock_s >= until_s:
                 break
             row = queue.pop(0)
+            downloaded |= set() if deployment.random_weights or deployment.url else {deployment.model}
             row |= {name: row[name] + start_s / 60 for name in ("minutes", "max_minutes")}
             rows.append(row | {"usd": hourly_usd and hourly_usd * row["minutes"] / 60})
             clock_s, start_s, count = clock_s + 60 * row["minutes"], 0, count + 1
@@ -157,7 +164,7 @@ def _row(deployment: Deployment, labels: Point, step: Step, overflow: str | None
             mean = means(known, load, calibration)
             prompt_s = means(known, Load(load.input_tokens + load.output_tokens / 2, 2, 1), calibration).ttft_ms / 1e3
         except InputError as error:
-            if not deployment.url:
+            if not _beyond_prediction(deployment):
                 row["action"] = overflow or f"will not fit: {str(error).rstrip('.')}"
         else:
             row["pred_output_tok_s"] = mean.output_tok_s
@@ -166,6 +173,8 @@ def _row(deployment: Deployment, labels: Point, step: Step, overflow: str | None
             )
             if not mean.stable or mean.running < 0.8 * (level.concurrency or 0):
                 window_s = workload.max_duration_s
+    if (workload.input_tokens or 0) + (workload.output_tokens or 0) > labels.get("max_model_len", math.inf):
+        row["action"] = f"will not fit: it is longer than --max-model-len {labels['max_model_len']}"
     if workload.start == "together" or workload.trace:
         settle_s = 0
     exact_s = workload.duration_s or (len(step.sweep.script) / load.rate if workload.trace and load.rate else None)
@@ -175,10 +184,10 @@ def _row(deployment: Deployment, labels: Point, step: Step, overflow: str | None
     return row
 
 
-def _start_s(deployment: Deployment) -> float:
+def _start_s(deployment: Deployment, downloaded: bool) -> float:
     if deployment.url or deployment.on_cpu_engine:
         return 0 if deployment.url else CPU_START_S
     with suppress(InputError):
         weights = weight_bytes(load_model(str(deployment.model))).total
-        return START_S + (0 if deployment.random_weights else weights / DOWNLOAD_BYTES_S)
+        return START_S + (0 if deployment.random_weights or downloaded else weights / DOWNLOAD_BYTES_S)
     return START_S

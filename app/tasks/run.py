@@ -3,19 +3,16 @@
 import logging
 import os
 import re
-import signal
 import subprocess
-import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from sweepfit.bench import remote, skypilot, telemetry
+from sweepfit.bench.unattended import record, unattended
 from sweepfit.configs.campaign import CPU, Campaign, load_campaign
 from sweepfit.configs.errors import InputError, SweepfitError
 from sweepfit.results import store
@@ -46,8 +43,7 @@ def run(
 ) -> dict[str, Any]:
     """Measures what `out` lacks of a campaign, a file or a shipped name. docs/campaigns.md lists the keys returned."""
     began = time.monotonic()
-    if campaign == "quickstart" and not (host or url or gpu == CPU) and telemetry.gpu_names():
-        campaign = "quickstart-gpu"
+    campaign = campaign if host or url or gpu == CPU else _for_this_machine(campaign)
     budget = {"budget_minutes": budget_minutes, "budget_usd": budget_usd}
     loaded = load_campaign(
         campaign, model=model, gpu=gpu, tp=tp, url=url, random_weights=random_weights or None, **budget
@@ -59,7 +55,7 @@ def run(
 
     session = Session(folder, began, progress)
     measure = _measurer(session, loaded, host, sky)
-    with interruptible(), showing_progress(progress), store.locked(folder):
+    with unattended(folder, progress):
         check_unmixed(loaded, folder)
         try:
             measure()
@@ -83,10 +79,10 @@ def run(
 
 def measure_campaign(campaign: str | Path, out: str | Path | None = None, progress: bool = False) -> list[Point]:
     """`sweepfit bench CAMPAIGN`: the measuring alone. If a deployment fails, it raises once the others are done."""
-    loaded = load_campaign(campaign)
+    loaded = load_campaign(_for_this_machine(campaign))
     session = Session(Path(out) if out else _default_folder(loaded.name), time.monotonic(), progress)
     measure = _measurer(session, loaded, None, None)
-    with interruptible(), showing_progress(progress), store.locked(session.folder):
+    with unattended(session.folder, progress):
         check_unmixed(loaded, session.folder)
         measure()
         if not (points := store.read_points(session.folder)):
@@ -96,6 +92,10 @@ def measure_campaign(campaign: str | Path, out: str | Path | None = None, progre
     if session.errors:
         raise SweepfitError(" ".join(map(str, session.errors)))
     return points
+
+
+def _for_this_machine(campaign: str | Path) -> str | Path:
+    return "quickstart-gpu" if campaign == "quickstart" and telemetry.gpu_names() else campaign
 
 
 def _default_folder(*parts: object) -> Path:
@@ -138,18 +138,20 @@ def _dry_run(campaign: Campaign, folder: Path, here: bool) -> dict[str, Any]:
     if folder.is_dir():
         check_unmixed(campaign, folder)
         points = store.read_points(folder)
-    levels = []
+    levels, max_minutes = [], 0.0
     for machine in machines or machines_by_gpu(campaign):
         gpus = {deployment.identity: machine.gpu_of(deployment) for deployment in machine.campaign.deployments}
-        levels += plan.plan_machine(machine.campaign, gpus, machine.usd_per_hour, points)
+        levels += (rows := plan.plan_machine(machine.campaign, gpus, machine.usd_per_hour, points))
+        limit_s = plan.budget_s(machine.campaign, machine.usd_per_hour)
+        max_minutes += min(sum(row["max_minutes"] for row in rows), limit_s / 60)
         notes += filter(None, [machine.price_note()])
     measured = [level for level in levels if level["action"] == "measure"]
     if any(level["pred_output_tok_s"] is None for level in measured):
-        notes.append("Where the model or the GPU is not known, fit is not checked and the time is a guess. Give --gpu.")
+        notes.append("Where no tok/s is shown, fit is not checked and the time is a guess. A known model and GPU help.")
     priced = all(level["usd"] for level in measured)
     if not priced:
         notes.append("No price is known for some of it. Give the deployments usd_per_gpu_hour.")
-    totals = {name: sum(level[name] for level in measured) for name in ("minutes", "max_minutes")}
+    totals = {"minutes": sum(level["minutes"] for level in measured), "max_minutes": max_minutes}
     usd = sum(level["usd"] for level in measured) if priced else None
     return {"out": str(folder), "levels": levels, **totals, "usd": usd, "notes": notes}
 
@@ -201,6 +203,8 @@ def _predict_between(points: list[Point], calibration: str) -> dict[str, Any] | 
 
 
 def _finish(session: Session, command: str | None) -> None:
+    # The command may end this machine before anything more is printed.
+    record(session.folder, [*(f"error: {error}" for error in session.errors), *session.notes])
     if command:
         log.info("The results are saved. Running the --on-finish command.")
         env = os.environ | {"SWEEPFIT_OUT": str(session.folder.absolute())}
@@ -218,35 +222,3 @@ def _still_up(host: str, on_finish: str | None) -> str:
 def _nothing_measured(session: Session) -> SweepfitError:
     kind = InputError if session.errors and all(isinstance(e, InputError) for e in session.errors) else SweepfitError
     return kind(" ".join([*map(str, session.errors), *session.notes]) or "nothing was measured.")
-
-
-@contextmanager
-def interruptible() -> Iterator[None]:
-    """SIGTERM acts as Ctrl-C does, so that engines and machines are stopped on the way out."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def interrupt(_: int, frame: FrameType | None) -> None:
-        on_ctrl_c = signal.getsignal(signal.SIGINT)  # a running event loop has its own
-        (on_ctrl_c if callable(on_ctrl_c) else signal.default_int_handler)(signal.SIGINT, frame)
-
-    before = signal.signal(signal.SIGTERM, interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-@contextmanager
-def showing_progress(wanted: bool) -> Iterator[None]:
-    logger, handler = logging.getLogger("sweepfit"), logging.StreamHandler(sys.stderr)
-    level = logger.level
-    if wanted:
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)

@@ -5,18 +5,18 @@ import sys
 import time
 from pathlib import Path
 
+from sweepfit.bench.unattended import unattended
 from sweepfit.configs.campaign import load_campaign
 from sweepfit.configs.errors import SweepfitError
 from sweepfit.configs.files import write_text
 from sweepfit.results import store
-from sweepfit.tasks.run import interruptible, showing_progress
 from sweepfit.tasks.run_machines import Session, merge_points, this_machine
 
 
 def main(bundle: str, results: str, outcome: str, began_at: str) -> None:
     session = Session(Path(results), time.monotonic() - max(0, time.time() - float(began_at)), progress=True)
     try:
-        with interruptible(), showing_progress(True), store.locked(session.folder):
+        with unattended(session.folder, progress=True):
             merge_points(session.folder, store.read_points(Path(bundle)))
             machine, session.notes = this_machine(load_campaign(Path(bundle, "campaign.json")))
             session.measure_here(machine)

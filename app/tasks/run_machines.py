@@ -70,7 +70,13 @@ def this_machine(campaign: Campaign) -> tuple[Machine, list[str]]:
     if len(others) == len(campaign.deployments):
         raise InputError(f"this machine has {gpus[0]}, and the campaign is for {kinds}. Change gpu, or use --host.")
     notes = [f"{deployment}: left out, as this machine has {gpus[0]}." for deployment in others]
-    return Machine(campaign, gpus).only([d for d in campaign.deployments if d not in others]), notes
+    # Their GPUs would count in the machine's price. A command may reach beyond this machine.
+    large = [d for d in campaign.deployments if d not in others and _needs_gpu(d) and d.gpu_count > len(gpus) > 0]
+    large = [d for d in large if not (d.command or d.env or re.search("ray|nnodes", d.flags))]
+    notes += [f"{d}: left out, as it needs {d.gpu_count} GPUs and this machine has {len(gpus)}." for d in large]
+    if not (kept := [d for d in campaign.deployments if d not in others + large]):
+        raise InputError(f"{notes[-1]} Lower tp, or use --host.")
+    return Machine(campaign, gpus).only(kept), notes
 
 
 def machines_by_gpu(campaign: Campaign) -> list[Machine]:
@@ -116,6 +122,12 @@ class Session:
 
     def measure_here(self, machine: Machine) -> None:
         deadline = self.began + plan.budget_s(machine.campaign, machine.usd_per_hour)
+        ours = _sweep_ids(machine.only(list(filter(_needs_gpu, machine.campaign.deployments))).campaign)
+        before = {point["gpu"] for point in store.read_points(self.folder) if point["sweep_id"] in ours}
+        if machine.gpus and (others := before - {machine.gpus[0], None}):
+            raise InputError(
+                f"this machine has {machine.gpus[0]}, and {self.folder} is of {min(others)}. Give another --out."
+            )
         campaign = self._with_work(machine).campaign
         runs = [
             DeploymentRun(
@@ -145,7 +157,11 @@ class Session:
             gpu = re.sub(r"[^a-z0-9]+", "-", str(machine.gpu_of(machine.campaign.deployments[0])).lower())
             return f"sweepfit-{gpu.strip('-')}-{remote.job_name(self.folder, gpu)}"
 
-        self._run_jobs({cluster(machine): machine for machine in machines}, job)
+        hopeless = [d for machine in machines for d in machine.campaign.deployments if skypilot.cannot_run(d, infra)]
+        advice = "Remove its command, and give skypilot an image_id that has vLLM."
+        self.errors += [InputError(f"{d}: {infra} cannot start a container. {advice}") for d in hopeless]
+        kept = {cluster(m): m.only([d for d in m.campaign.deployments if d not in hopeless]) for m in machines}
+        self._run_jobs(kept, job)
 
     def _with_work(self, machine: Machine) -> Machine:
         """Without the deployments that are done, or that cannot fit: neither is worth a machine or a download."""
@@ -158,7 +174,7 @@ class Session:
             elif missing_steps(campaign, steps_of(campaign, deployment), points)[1]:
                 wanted.append(deployment)
             else:
-                log.info(f"{deployment}: every level is in {self.folder} already.")
+                log.info(f"{deployment}: every level is in {self.folder} already. Another --out starts afresh.")
         return machine.only(wanted)
 
     def _run_jobs(self, machines: dict[str, Machine], job: Callable[[remote.Remote, Machine], remote.Outcome]) -> None:
