@@ -147,6 +147,7 @@ def test_an_invalid_point_looks_invalid_says_why_and_joins_no_line(browser, addr
         expect(page.locator(".tile .value")).to_have_text(["128 users", "32 users", "64 users", "$0.341", "1 invalid"])
         chart = figure(page, "System throughput")
         expect(chart.locator(".band path")).to_have_count(1)
+        expect(chart.locator(".canvas > svg")).to_contain_text("concurrent users")
         assert chart.locator(".measured-line path").get_attribute("d").count("L") + 1 == len(LEVELS) - 1
         chart.locator(".invalid-point path").hover(force=True)
         expect(chart.locator(".tip")).to_contain_text("Invalid: 300 of 1,000 requests failed")

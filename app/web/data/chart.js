@@ -27,8 +27,7 @@ function chart(title, options, { height = 270, spots = [], keys = [], footnote, 
   let svg;
   painters.set(canvas, (width) => {
     const plot = { width, height, marginLeft: 52, marginRight: 16, marginTop: 26, marginBottom: 38, ...options(width) };
-    // A mark with nothing to show still takes time.
-    svg = Plot.plot({ ...plot, marks: plot.marks.flat(Infinity).filter((mark) => mark && mark.data?.length !== 0) });
+    svg = Plot.plot({ ...plot, marks: plot.marks.filter(Boolean) });
     svg.setAttribute("aria-hidden", "true");
     fill(canvas, svg, fill(tip));
   });
