@@ -3,6 +3,7 @@
 import math
 import shutil
 import sys
+from contextlib import suppress
 from time import monotonic
 
 from sweepfit.bench.window import MIN_WINDOW_S, SETTLE_S, Window
@@ -56,4 +57,5 @@ class Progress:
         return f"; about {seconds:.0f} s left" if seconds < 90 else f"; about {seconds / 60:.0f} min left"
 
     def _print(self, line: str, end: str = "\n") -> None:
-        print("\r\x1b[K" * self._live + line, end=end, file=sys.stderr, flush=True)
+        with suppress(OSError):  # a terminal that has gone away must not stop the measuring
+            print("\r\x1b[K" * self._live + line, end=end, file=sys.stderr, flush=True)

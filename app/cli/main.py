@@ -1,5 +1,6 @@
 """The `sweepfit` command, and how it ends."""
 
+import io
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -39,6 +40,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot print
     # Building every command's options would take longer than a prediction does.
     for name in [name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS:
         app.command(name)(import_module(f"sweepfit.cli.{name.replace('import', 'import_results')}").command)
