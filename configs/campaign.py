@@ -72,6 +72,13 @@ class Deployment(BaseModel):
             raise ValueError("this is stored with the results, so keep keys and tokens in the environment")
         return text if shlex.split(text or "") else text and ""
 
+    @field_validator("url")
+    @classmethod
+    def _http(cls, url: str | None) -> str | None:
+        if url and not re.fullmatch(r"(?i)(https?://)?(?!.*://)[\w\[][^\s#]*", url):
+            raise ValueError("should be such as http://127.0.0.1:8000")
+        return url
+
     @field_validator("env")
     @classmethod
     def _no_secret_variable(cls, env: dict[str, str]) -> dict[str, str]:

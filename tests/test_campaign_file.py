@@ -147,3 +147,10 @@ def test_any_value_is_taken_or_refused_with_its_line(load, deployment, workload)
 def test_a_quoted_version_and_a_blank_description_are_read(tmp_path):
     (path := tmp_path / "c.yaml").write_text('format_version: "1"\ndescription:\ndeployments: [{model: m}]')
     assert load_campaign(path).deployments[0].model == "m"
+
+
+@pytest.mark.parametrize("url", ["ftp://box", "http://two words", "http://"])
+def test_a_bad_url_is_refused_by_its_line(tmp_path, url):
+    (path := tmp_path / "c.yaml").write_text(f"deployments:\n  - url: box:8000/v1\n  - url: {url}")
+    with pytest.raises(InputError, match="line 3: url: should be such as"):
+        load_campaign(path)
