@@ -15,8 +15,8 @@ from sweepfit.results.load import load_points
 
 OWN_POINTS = Path(results.__file__).parent / "data" / "h200.csv"
 NO_LICENCE = "none stated"
-# Measured by benchmarks/accuracy.py, from errors on held-out points.
-WIDTHS = {"measured": [1.28, 1.28, 1.28], "unmeasured": [1.28, 1.28, 1.28]}
+# Chosen so that about 80% of the held-out errors in benchmarks/accuracy.py are covered, in each of its cases.
+WIDTHS = {"measured": [1.3, 1.25, 1.3], "unmeasured": [1.25, 1.33, 1.68]}
 
 
 def reference_points(sweeps_csv: Path) -> Sorted:

@@ -22,7 +22,7 @@ Answer = dict[str, Any]
 BASES = {
     "measured": "you measured this deployment at this load",
     "interpolated": "you measured this deployment at loads on either side",
-    "extrapolated": "you measured this deployment, but this load lies outside what you measured",
+    "extrapolated": "you measured this deployment, but not around this load, in this load mode and with these settings",
     "transferred": "you did not measure this deployment: your measurements of others adjust the shipped efficiencies",
     "specifications": "specifications alone, with efficiencies fitted to public measurements and none of yours",
 }
@@ -140,12 +140,14 @@ def _limit(case: Case, k: Coefficients, at: serving.Batch) -> str:
     )
     prompt_link = min(step(case, k, sequences, case.prefill_tokens).interconnect - parts.interconnect, at.prompt_ms)
     math_bound = parts.weights > 1.3 * alone.weights
+    # Kernels' own latency is neither the host's nor any peak's fault, so it is no candidate.
+    host = parts.total - sum(parts[:4]) + k.step_ms + sequences * k.sequence_us / 1000
     times = {
         "weight bandwidth": steps * parts.weights * (not math_bound),
         "KV bandwidth": steps * parts.kv,
         "compute": steps * parts.weights * math_bound + at.running * (at.prompt_ms - prompt_link),
         "interconnect": steps * parts.interconnect + at.running * prompt_link,
-        "host": steps * (parts.total - parts.weights - parts.kv - parts.interconnect),
+        "host": steps * host,
     }
     streaming = at.running * k.api_token_us / 1000
     return "host" if steps and streaming > 0.8 * at.tpot_ms else max(times, key=lambda name: times[name])
@@ -157,6 +159,8 @@ def _assumed(d: Deployment, load: Load, calibration: Calibration) -> str | None:
         notes.append(f"No measurement of the engine {d.engine!r} is known, so it is taken to be an average one.")
     if d.gpu.vendor not in calibration.offsets.get("vendor", ()):
         notes.append(f"No device like {d.gpu.name} has been measured, so it is taken to be as efficient as a GPU.")
+    if d.gpu.link_gb_s and d.spans_machines:
+        notes.append(f"The fast link joins at most {d.gpu.node_gpus}, so ranks are taken to talk at PCIe speed.")
     if load.mode == "closed" and not load.num_requests:
         notes.append("num_requests is not given, so each user is taken to send ten.")
     if d.speculation:

@@ -38,6 +38,9 @@ def _hardware(d: Deployment) -> dict[str, float]:
     ranks = max(d.tp, d.ep)
     # An all-reduce after attention and after the MLP, each sending a token's values twice round a ring.
     sent = 2 * model.layers * 2 * model.hidden * 2 * (ranks - 1) / ranks
+    # Ranks beyond one machine talk through a network card, which is no faster than the PCIe slot that it sits in.
+    linked = bool(gpu.link_gb_s) and not d.spans_machines
+    link_gb_s = gpu.link_gb_s if linked else min(gpu.link_gb_s or gpu.pcie_gb_s, gpu.pcie_gb_s)
     defaults = memory.scheduler_defaults(gpu)
     if (release(d.engine_version) or (1, 0)) < (0, 8) and d.engine in (None, "vllm"):
         defaults = 256, defaults[1]
@@ -51,7 +54,7 @@ def _hardware(d: Deployment) -> dict[str, float]:
         "expert_math_ms": 2 * model.expert_params * share * per_quantized_flop / d.tp,
         "activation_ms": model.layers * model.hidden * 2 * per_byte,
         "dispatch_ms": model.layers * model.hidden * 2 * per_byte * model.experts_per_token * ranks / d.tp / d.ep,
-        "link_ms": sent * 1e-6 / (gpu.link_gb_s or gpu.pcie_gb_s),
+        "link_ms": sent * 1e-6 / link_gb_s,
         "layers": model.layers,
         "routed_layers": model.layers * (bool(model.experts) + bool(model.kv_latent) / 2) + model.state_layers / 2,
         "quantized_layers": model.layers * (per_quantized_flop < per_flop and model.quantized != "experts"),
@@ -60,7 +63,7 @@ def _hardware(d: Deployment) -> dict[str, float]:
         "expert_split": 1 - 1 / d.ep,
         "hops": 2 * model.layers * (ranks > 1) * (1 + math.log2(ranks)) / 2 + 10 * (d.pp - 1),
         "message_mb": model.hidden * 2e-6,
-        "over_pcie": float(not gpu.link_gb_s),
+        "over_pcie": float(not linked),
         "stages": d.pp,
         "verified_tokens": 1 + spec.tokens if spec else 1,
         "accepted_tokens": spec.accepted_tokens if spec else 1,

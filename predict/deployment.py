@@ -80,6 +80,11 @@ class Deployment:
     def gpus(self) -> int:
         return self.tp * self.pp * self.dp
 
+    @property
+    def spans_machines(self) -> bool:
+        """Not believed of others' results: those that state so many ranks run at the speed of one machine's link."""
+        return max(self.tp, self.ep) > self.gpu.node_gpus and not self.foreign
+
     def changed(self, fields: Mapping[str, Any]) -> "Deployment":
         return replace(self, **fields)
 
@@ -139,7 +144,12 @@ def speculation_of(text: object) -> Speculation | None:
         return text
     if text is None or str(text).strip().lower() in ("", "none", "no", "false", "off", "0"):
         return None
-    given: dict[str, Any] = dict(re.findall(r"(\w+) *= *([^,; ]*)", str(text)[:500]))
+    pairs = re.findall(r'(\w+)"? *[=:] *([^,;} ]*)', str(text)[:500])
+    # vLLM's own --speculative-config reads too.
+    names = {"num_speculative_tokens": "tokens", "k": "tokens"}
+    given: dict[str, Any] = {
+        names.get(key, key): value for key, value in pairs if key not in ("method", "model", "mtp")
+    }
     if not given and not re.match(r"\s*[a-z{]", str(text), re.IGNORECASE):
         given = {str(text): None}  # a bare number could be any of the three
     for key in given.keys() - set(Speculation._fields):

@@ -207,6 +207,12 @@ def test_settings_move_the_answer_the_right_way():
     assert mean(short, max_num_batched_tokens=512).tpot_ms < mean(short, max_num_batched_tokens=8192).tpot_ms / 4
 
 
+def test_ranks_beyond_one_machine_lose_its_fast_link():
+    inside, beyond = (answer(Load(8000, 100, 1), model="Llama-3.1-70B", tp=tp) for tp in (8, 16))
+    assert beyond["pred_ttft_mean_ms"] > 2 * inside["pred_ttft_mean_ms"]
+    assert "PCIe" in beyond["assumed"]
+
+
 def test_experts_spread_over_replicas_make_room():
     with pytest.raises(InputError, match="does not fit"):
         mean(Load(1000, 1000, 64), model="DeepSeek-R1", gpu="H200", dp=8)
@@ -241,4 +247,5 @@ def test_reads_the_columns_of_public_data():
     row = {"nominal_input": 1024, "nominal_output": 128, "load_mode": "burst", "num_requests": 50}
     assert load_of(row) == Load(1024, 128, 50, mode="closed", num_requests=50, nominal=True)
     assert load_of({"input_tokens": 9, "output_tokens": 9, "concurrency": 4, "load_mode": "closed"}).requests == 40
+    assert deployment(spec_decode='{"method": "eagle", "num_speculative_tokens": 5}').speculation.tokens == 5
     assert (deployment(gpu_count=4).tp, deployment(gpu_count=4, tp=2).dp) == (4, 2)
