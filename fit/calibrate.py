@@ -10,10 +10,11 @@ from sweepfit.configs.errors import InputError
 from sweepfit.fit.observations import Observation, left_out, sort_points
 from sweepfit.fit.pooled import errors_of, fit_offsets
 from sweepfit.predict.arrays import METRICS
-from sweepfit.predict.calibration import Calibration, Curve, load_calibration
+from sweepfit.predict.calibration import Calibration, Curve, Measured, load_calibration
 from sweepfit.predict.case import case_of
 from sweepfit.predict.coefficients import Array
 from sweepfit.predict.deployment import OWN_SOURCE, Deployment, Load
+from sweepfit.predict.rows import HARDWARE
 from sweepfit.predict.uncertainty import narrowing
 from sweepfit.results.schema import Point
 from sweepfit.results.sweeps import sweeps
@@ -27,7 +28,7 @@ _PRIOR_POINTS = 8  # the shipped width of intervals counts as this many held-out
 
 def calibrate(points: Iterable[Point], validate: bool = False, offline: bool = True) -> Calibration:
     """Moves the shipped calibration toward audited points. `about` tells how it went."""
-    shipped = load_calibration()
+    shipped, points = load_calibration(), list(points)
     described, undescribed, dropped = sort_points(points, OWN_SOURCE, offline)
     if len(described) + len(undescribed) > MAX_POINTS:
         raise InputError(f"a fit takes at most {MAX_POINTS:,} points. Fit fewer deployments at once.", "paths")
@@ -41,7 +42,15 @@ def calibrate(points: Iterable[Point], validate: bool = False, offline: bool = T
         about |= {"outliers": _outliers(described, calibration), "measure_next": _advice(described, calibration)}
     scores = [_score("curve", name, np.array(curve_errors[name])) for name in METRICS[:3] if name in curve_errors]
     about["held_out"] = [*about["held_out"], *scores]  # type: ignore[misc]
-    return replace(calibration, about=about, curves=curves)
+    measured = [replace(m, broke_at=_broke_at(m, points)) for m in calibration.measured]
+    return replace(calibration, about=about, measured=measured, curves=curves)
+
+
+def _broke_at(measured: Measured, points: Sequence[Point]) -> int | None:
+    """The fewest users, past all that were fitted, at which a point of this deployment had to be left out."""
+    highest = max(point.get("concurrency", 0) for point in measured.points)
+    same = [p for p in points if all(p.get(name) == measured.labels.get(name) for name in (*HARDWARE, "engine_flags"))]
+    return min((p["concurrency"] for p in same if (p.get("concurrency") or 0) > highest > 0), default=None)
 
 
 def _curves(undescribed: list[tuple[Point, str]]) -> tuple[list[Curve], dict[str, list[float]], list[dict[str, Any]]]:

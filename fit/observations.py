@@ -38,6 +38,9 @@ def sort_points(points: Iterable[Point], source: str | None = None, offline: boo
         if reason := _objection(point, logs):
             result.left_out.append(left_out(point, reason))
             continue
+        if point.get("engine") == "llama.cpp":
+            result.undescribed.append((point, "llama.cpp does not batch as the step-time model assumes."))
+            continue
         try:
             d, load = deployment_of(point, offline), load_of(point)
         except InputError as error:

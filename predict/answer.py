@@ -26,6 +26,8 @@ BASES = {
     "transferred": "you did not measure this deployment: your measurements of others adjust the shipped efficiencies",
     "specifications": "specifications alone, with efficiencies fitted to public measurements and none of yours",
 }
+# Of the API process's fitted ceiling: our H200's fell behind from about here.
+_API_AT_RISK = 0.52
 # What a percentile's interval adds to its mean's, in logs, for the doubt about the shape.
 _TAIL_DOUBT = {"ttft": {"p50": 0.25, "p95": 0.35, "p99": 0.35}, "other": {"p50": 0.03, "p95": 0.1, "p99": 0.15}}
 
@@ -100,7 +102,12 @@ def answers(
         watts = d.gpus * d.gpu.tdp_w * power_share(case, outcome.batch.running, mean.output_tok_s)
         basis = _basis(load, known) if measured else "transferred" if calibration.measured else "specifications"
         answer |= {"pred_power_w": watts or None, "stable": mean.stable, "limit": _limit(case, k, outcome.batch)}
-        answer |= {"basis": basis, "basis_note": BASES[basis], "assumed": _assumed(d, load, calibration)}
+        streaming_share = mean.output_tok_s / case.replicas * k.api_token_us / 1e6
+        answer |= {
+            "basis": basis,
+            "basis_note": BASES[basis],
+            "assumed": _assumed(d, load, calibration, streaming_share),
+        }
         if load.rate:
             answer["capacity_req_s"] = 1000 * d.dp * _capacity_per_ms(case, k)
         results.append(answer)
@@ -153,8 +160,19 @@ def _limit(case: Case, k: Coefficients, at: serving.Batch) -> str:
     return "host" if steps and streaming > 0.8 * at.tpot_ms else max(times, key=lambda name: times[name])
 
 
-def _assumed(d: Deployment, load: Load, calibration: Calibration) -> str | None:
+def _assumed(d: Deployment, load: Load, calibration: Calibration, streaming_share: float) -> str | None:
     notes = [d.model.note]
+    measured = calibration.find(d)
+    if measured and measured.broke_at and (load.concurrency or 0) >= measured.broke_at:
+        notes.append(
+            f"Your point at {measured.broke_at} users was left out of the fit. If its fault is the server's, "
+            "expect worse than this interval."
+        )
+    if streaming_share > _API_AT_RISK:
+        notes.append(
+            "At this many tokens a second one API process may saturate, and then does far worse than this interval. "
+            "Measure it, or raise vLLM's --api-server-count."
+        )
     if engine_name(d) not in calibration.offsets.get("engine", ()):
         notes.append(f"No measurement of the engine {d.engine!r} is known, so it is taken to be an average one.")
     if d.gpu.vendor not in calibration.offsets.get("vendor", ()):

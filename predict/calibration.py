@@ -45,6 +45,7 @@ class Measured:
     hardware: str
     group: str
     points: list[dict[str, Any]]  # each one's load and SETTINGS, and the `weights` that the fit gave its metrics
+    broke_at: int | None = None  # users, beyond those points, at which a measurement was left out
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,7 @@ def _checked(data: dict[str, Any]) -> Calibration:
     for m in measured:
         sound &= bool(m.points) and all(isinstance(text, str) for text in (m.hardware, m.group, m.labels["model"]))
         sound &= all(isinstance(m.labels.get(name), str | None) for name in (*SOFTWARE, "engine_flags", "kv_dtype"))
+        sound &= isinstance(m.broke_at, int | None)
         sound &= all(load_of(p) and _positive(np.add(p["weights"], 1e-9), (3,), 100) for p in m.points)
         sound &= all(isinstance(p.get(name), int | None) for p in m.points for name in SETTINGS)
     for c in curves:

@@ -87,7 +87,7 @@ def find_curve(row: Row, calibration: Calibration) -> Curve | None:
     if not fitting:
         swept = "; ".join(dict.fromkeys(f"{c.axis} at {_describe(c.labels, WORKLOAD)}" for c in same[:4]))
         raise InputError(
-            f"this model or device has no description, so the calibration answers only for what was swept: {swept}. "
+            f"the calibration has a regression curve for this, which answers only for what was swept: {swept}. "
             "Ask for that, or measure this load.",
             "input_tokens",
         )

@@ -120,6 +120,8 @@ def test_names_what_it_leaves_out(sweepfit, tmp_path):
     for text in ("Fitted 2 points", "8 users: suspect: noisy neighbour", "16 users: invalid", "does not fit"):
         assert text in shown
     assert len(load_calibration(tmp_path / "fit.json").measured[0].points) == 2
+    assert "point at 8 users was left out" in ask(tmp_path / "fit.json", concurrency=8)["assumed"]
+    assert ask(tmp_path / "fit.json", concurrency=4)["assumed"] is None
 
 
 def test_never_overwrites_results_or_writes_an_empty_fit(tmp_path):
@@ -147,11 +149,11 @@ def test_a_curve_answers_only_for_what_was_swept(curve, flags):
         ask(curve["calibration"], **flags)
 
 
-@pytest.mark.parametrize("gpu", ["CPU", None])
-def test_points_without_a_gpu_calibrate_none(gpu):
-    calibration = calibrate([point(users, gpu=gpu) for users in LEVELS[:3]])
+@pytest.mark.parametrize("labels", [{"gpu": "CPU"}, {"gpu": None}, {"engine": "llama.cpp"}])
+def test_points_that_are_not_of_a_gpu_server_calibrate_none(labels):
+    calibration = calibrate([point(users, **labels) for users in LEVELS[:3]])
     assert len(calibration.curves) == 1
-    assert ask(calibration, **LLAMA) == ask(**LLAMA)
+    assert ask(calibration, **LLAMA, engine="vllm") == ask(**LLAMA, engine="vllm")
 
 
 def test_an_ambiguous_calibration_asks_which():

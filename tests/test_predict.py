@@ -150,6 +150,12 @@ def test_the_shipped_answer_agrees_with_our_h200():
         assert max(errors) < worst
 
 
+def test_warns_where_our_api_process_saturated():
+    assert "API process" in answer(Load(200, 200, 512), gpu="H200")["assumed"]
+    assert "API process" in answer(Load(1000, 1000, 256), gpu="H200")["assumed"]
+    assert answer(Load(1000, 1000, 64), gpu="H200")["assumed"] is None
+
+
 def test_a_cached_token_is_not_free():
     cold, warm = (mean(Load(2500, 300, 128, cache_hit=hit), gpu="H200").output_tok_s for hit in (0, 0.7))
     assert warm / cold == pytest.approx(1.86, rel=0.1)

@@ -18,8 +18,10 @@ def command(
     tp: labels.Tp = None,
     weight_dtype: labels.WeightDtype = None,
     concurrency: labels.Concurrency = None,
+    rate: labels.Rate = None,
     input_tokens: labels.InputTokens = None,
     output_tokens: labels.OutputTokens = None,
+    time_unit: labels.TimeUnit = None,
     format: FormatOption = Format.table,
 ) -> None:
     """Calibrate the predictor on your results, and show its held-out error. Exits 3 if a point was invalid."""
@@ -33,6 +35,8 @@ def command(
         tp=tp,
         weight_dtype=weight_dtype,
         concurrency=concurrency,
+        rate=rate,
+        time_unit=time_unit,
         input_tokens=input_tokens,
         output_tokens=output_tokens,
     )

@@ -20,14 +20,16 @@ def fit(
     tp: int | None = None,
     weight_dtype: str | None = None,
     concurrency: int | None = None,
+    rate: float | None = None,
     input_tokens: int | None = None,
     output_tokens: int | None = None,
+    time_unit: str | None = None,
 ) -> dict[str, Any]:
     """Writes a calibration, and returns how the fit went. The other arguments fill in what a file does not say."""
     _check_replaceable(Path(out))
     labels: dict[str, Any] = {"model": model, "gpu": gpu, "tp": tp, "weight_dtype": weight_dtype}
     labels |= {"concurrency": concurrency, "input_tokens": input_tokens, "output_tokens": output_tokens}
-    points = audit(load_points(paths, **labels))
+    points = audit(load_points(paths, rate=rate, time_unit=time_unit, **labels))
     calibration = calibrate(points, validate=True, offline=False)
     about = calibration.about
     if not about["points"]:
