@@ -13,7 +13,7 @@ demo: install
 	$(BIN)/sweepfit run quickstart
 
 test: dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

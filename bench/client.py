@@ -42,7 +42,13 @@ def open_session() -> aiohttp.ClientSession:
         if context.trace_request_ctx:
             context.trace_request_ctx.reused_connection = True
 
+    async def note_write(_session: object, context: SimpleNamespace, _params: object) -> None:
+        # On an open connection, any wait before the write was ours and not the server's.
+        if (request := context.trace_request_ctx) and request.reused_connection and not request.reconnected:
+            request.sent_s = monotonic()
+
     tracing = aiohttp.TraceConfig()
+    tracing.on_request_chunk_sent.append(note_write)
     tracing.on_connection_reuseconn.append(note_reuse)
     headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
     if key := api_key():

@@ -16,12 +16,12 @@ import tempfile
 import time
 import urllib.request
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import psutil
-from huggingface_hub import snapshot_download
 
 HERE = Path(__file__).resolve().parent
 USERS, INPUT, OUTPUT, REQUESTS, SECONDS = 512, 128, 200, 3072, 24
@@ -82,6 +82,13 @@ CLIENTS = {
 PEERS = ("vllm-rs", "vllm", "inference-perf", "aiperf", "guidellm")
 
 
+@cache
+def tokenizer_folder():
+    from huggingface_hub import snapshot_download  # once QUIET is set
+
+    return snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer*.json"])
+
+
 def children_cpu_s():
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
@@ -90,7 +97,7 @@ def watch(command, folder):
     """Runs the command. Gives its launch time, its CPU seconds over time, and the peak RSS of its processes."""
     before_s, launched_s, cpu_s, history, peak_bytes = children_cpu_s(), time.monotonic(), {}, [], 0
     with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
-        process = psutil.Popen(command, cwd=folder, stdout=stdout, stderr=stderr, env=os.environ | QUIET)
+        process = psutil.Popen(command, cwd=folder, stdout=stdout, stderr=stderr)
     while process.poll() is None:
         rss_bytes, family = 0, [process, *process.children(recursive=True)]
         for member in family:
@@ -116,7 +123,7 @@ def measure(name, exe):
             url, folder = server.stdout.readline().split()[-1], Path(scratch)
             values = {"exe": shlex.quote(exe), "here": shlex.quote(str(HERE)), "url": url, "port": url.split(":")[-1]}
             values |= {"users": USERS, "input": INPUT, "output": OUTPUT, "requests": REQUESTS, "model": MODEL}
-            values["tokenizer"] = snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer*.json"])
+            values["tokenizer"] = tokenizer_folder()
             (folder / "config.yaml").write_text(INFERENCE_PERF.format(**values))
             launched_s, history, peak_bytes = watch(shlex.split(template.format(**values)), folder)
             with urllib.request.urlopen(f"{url}/stats") as response:
@@ -143,6 +150,7 @@ def main():
     for peer in PEERS:
         parser.add_argument(f"--{peer}", dest=peer, metavar="PATH")
     options = vars(parser.parse_args())
+    os.environ.update(QUIET)
     commands = dict.fromkeys(list(CLIENTS)[:3], sys.executable) | {
         peer: options[peer] for peer in PEERS if options[peer]
     }

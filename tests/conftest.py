@@ -12,6 +12,13 @@ settings.load_profile("seeded")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a slow fixture go to the same worker."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("vllm" if item.get_closest_marker("vllm") else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Public measurements and other tools' files, which are not ours to ship."""

@@ -19,7 +19,7 @@ from sweepfit.predict.deployment import Load, deployment_of, load_of
 from sweepfit.predict.memory import weight_bytes
 from sweepfit.predict.roofline import ceiling_tok_s, max_output_tok_s
 from sweepfit.predict.rows import predict_rows
-from sweepfit.predict.serving import kv_room
+from sweepfit.predict.serving import kv_room, prompt_room
 from sweepfit.predict.uncertainty import most_informative
 
 SHIPPED = load_calibration()
@@ -100,8 +100,9 @@ def test_never_faster_with_a_longer_context(d, load, factor):
     assert after.output_tok_s <= before.output_tok_s * (1 + 1e-9)
     assert after.ttft_ms >= before.ttft_ms
     assert after.e2e_ms >= before.e2e_ms
-    # A full cache admits fewer requests, and those few do decode faster while the rest wait.
-    if after.running / d.dp < 0.999 * kv_room(case_of(d, longer), SHIPPED.settle(d)[1]):
+    # A full cache or prompt budget admits fewer requests, and those few do decode faster while the rest wait.
+    case, k = case_of(d, longer), SHIPPED.settle(d)[1]
+    if after.running / d.dp < 0.999 * min(kv_room(case, k), prompt_room(case, k)):
         assert after.tpot_ms >= before.tpot_ms * (1 - 1e-9)
 
 

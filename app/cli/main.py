@@ -1,6 +1,9 @@
 """The `sweepfit` command, and how it ends."""
 
+import atexit
+import gc
 import io
+import os
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -11,6 +14,7 @@ from sweepfit.cli.output import say
 from sweepfit.configs.errors import SweepfitError
 
 COMMANDS = ("run", "bench", "check", "import", "fit", "predict", "size", "memory", "report", "compare", "ui")
+QUICK_COMMANDS = ("predict", "size", "memory")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -42,6 +46,11 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot print
+    if sys.argv[1:2] and sys.argv[1] in QUICK_COMMANDS:
+        # These end within a second, of which collecting garbage and starting BLAS threads would be a good part.
+        gc.disable()
+        atexit.register(gc.freeze)
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Building every command's options would take longer than a prediction does.
     for name in [name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS:
         app.command(name)(import_module(f"sweepfit.cli.{name.replace('import', 'import_results')}").command)
