@@ -138,6 +138,7 @@ def measure(name, exe):
     return {
         "CPU µs a token": 1e6 * cpu_s / truth["tokens"],
         "TTFT error, ms": ttft * unit_ms - truth["ttft_ms"]["mean"],
+        "tokens/s, thousands": truth["tokens"] / truth["span_s"] / 1e3,
         "peak RSS, MB": peak_bytes / 1e6,
         "first request, s": truth["first"] - launched_s,
     }

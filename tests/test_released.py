@@ -1,0 +1,49 @@
+"""What a release made must go on working. Add to these samples; never change them."""
+
+import inspect
+import json
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import typer
+
+from sweepfit import api
+from sweepfit.cli.main import COMMANDS
+from sweepfit.configs.workload import Workload
+from sweepfit.results import store
+from sweepfit.results.metrics import summarize
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def interface():
+    """Every argument of the API, and every flag."""
+    names = {f"api.bench({name})" for name in Workload.model_fields}
+    for command in COMMANDS:
+        function = command.replace("import", "import_results")
+        names |= {f"api.{function}({name})" for name in inspect.signature(getattr(api, function)).parameters}
+        app = typer.Typer(add_completion=False)
+        app.command()(import_module(f"sweepfit.cli.{function}").command)
+        options = [flag for parameter in typer.main.get_command(app).params for flag in parameter.opts]
+        names |= {f"sweepfit {command} {flag}" for flag in options if flag.startswith("-")}
+    return names
+
+
+def test_no_released_argument_or_flag_is_gone():
+    assert set((SAMPLES / "interface-0.1.txt").read_text().splitlines()) <= interface()
+
+
+def test_results_of_version_1_open_whole(tmp_path):
+    folder = shutil.copytree(SAMPLES / "results-v1", tmp_path / "run")
+    (stored,) = pq.read_table(folder / "points.parquet").to_pylist()
+    (point,) = api.check(folder)
+    assert {name: point[name] for name in stored if name != "flags"} | {"flags": stored["flags"]} == stored
+    assert (point["model"], point["concurrency"], round(point["output_tok_s"])) == ("tiny", 1, 107)
+
+    workload = Workload(**json.loads(point["workload"]))
+    again = summarize(store.requests_path(folder, point["point_id"]), point, workload, 1)
+    for name in ("output_tok_s", "ttft_p99_ms", "tpot_mean_ms", "num_requests"):
+        assert again[name] == pytest.approx(point[name])
