@@ -1,10 +1,8 @@
 """`sweepfit bench`."""
 
-import sys
 import time
 from pathlib import Path
-from types import ModuleType
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
@@ -84,8 +82,6 @@ def _measure(given: dict[str, Any]) -> list[dict[str, Any]]:
 
         return measure_campaign(given["campaign"], given.get("out"), progress=True)
 
-    # pyarrow imports pandas wherever it can: half a second and 50 MB that the client has no use for.
-    sys.modules.setdefault("pandas", cast(ModuleType, None))
     from sweepfit.tasks.bench import bench
 
     points = bench(**given, progress=True)
