@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+import released
 import typer
 
 from sweepfit import api
@@ -47,3 +48,29 @@ def test_results_of_version_1_open_whole(tmp_path):
     again = summarize(store.requests_path(folder, point["point_id"]), point, workload, 1)
     for name in ("output_tok_s", "ttft_p99_ms", "tpot_mean_ms", "num_requests"):
         assert again[name] == pytest.approx(point[name])
+
+
+RECORDED = dict(map(json.loads, released.ANSWERS.read_text().splitlines()))
+
+
+def differences(then, now, where=""):
+    """A later release may add keys and columns. A fit may move a little with the linear algebra's library."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        for key in then:
+            yield from differences(then[key], now.get(key, "no such key"), f"{where}.{key}")
+    elif where.endswith(".header"):
+        if [column for column in now if column in then] != then:
+            yield f"{where} was {then}, and is {now}"
+    elif isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
+        for index, pair in enumerate(zip(then, now, strict=True)):
+            yield from differences(*pair, f"{where}[{index}]")
+    elif now != (pytest.approx(then, rel=1e-5, abs=2e-3 * ("error" in where)) if isinstance(then, float) else then):
+        yield f"{where} was {then!r}, and is {now!r}"
+
+
+@pytest.mark.parametrize("question", RECORDED)
+def test_answers_are_those_of_the_release(question, tmp_path, monkeypatch):
+    released.lay_out(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    ask, *arguments = released.questions()[question]
+    assert list(differences(RECORDED[question], ask(*arguments))) == []
