@@ -11,13 +11,13 @@ from typing import Any
 import aiohttp
 import numpy as np
 
-from sweepfit.bench.client import open_session
-from sweepfit.bench.counters import Reading, parse_reading, summarize_readings
-from sweepfit.bench.generator import Generator, Job, Orders, Status
-from sweepfit.bench.server import get_page
+from sweepfit.bench.client.counters import Reading, parse_reading, summarize_readings
+from sweepfit.bench.client.generator import Generator, Job, Orders, Status
+from sweepfit.bench.client.http import open_session
+from sweepfit.bench.client.server import get_page
+from sweepfit.bench.client.worker import Worker
 from sweepfit.bench.window import Window
-from sweepfit.bench.worker import Worker
-from sweepfit.configs.errors import SweepfitError
+from sweepfit.common.errors import SweepfitError
 from sweepfit.results.schema import Point
 
 TICK_S = 0.1

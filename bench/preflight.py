@@ -6,11 +6,11 @@ from secrets import randbits
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from sweepfit.bench.client import Request, open_session, send
+from sweepfit.bench.client.http import Request, open_session, send
+from sweepfit.bench.client.server import Server, key_error
 from sweepfit.bench.prompts import JITTER, Plan, RequestMaker
-from sweepfit.bench.server import Server, key_error
-from sweepfit.configs.errors import InputError, SweepfitError
-from sweepfit.configs.scripts import Line, read_prompts, read_trace, trace_rate
+from sweepfit.common.errors import InputError, SweepfitError
+from sweepfit.configs.traces import Line, read_prompts, read_trace, trace_rate
 from sweepfit.configs.workload import DEFAULT_TOKENS, Level, Workload
 from sweepfit.results.schema import FAILURES
 

@@ -9,9 +9,9 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from sweepfit.bench.client import Request
-from sweepfit.bench.stream import Stream
-from sweepfit.configs.scripts import TRACE_BLOCK_TOKENS, Line, trace_rate
+from sweepfit.bench.client.http import Request
+from sweepfit.bench.client.stream import Stream
+from sweepfit.configs.traces import TRACE_BLOCK_TOKENS, Line, trace_rate
 from sweepfit.configs.workload import Level, Workload
 
 # Ordinary tokens in any vocabulary: past the special ones, and short of the smallest in use.

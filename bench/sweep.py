@@ -14,20 +14,20 @@ from statistics import fmean
 from tempfile import TemporaryFile
 from typing import IO, Any
 
-from sweepfit.bench.generator import Job, raise_file_limit
+from sweepfit.bench.client.generator import Job, raise_file_limit
+from sweepfit.bench.client.server import Server, run_async
+from sweepfit.bench.engine.telemetry import GpuSampler, gpu_labels
 from sweepfit.bench.level import LevelRun, OutOfTime
 from sweepfit.bench.preflight import preflight, read_script
 from sweepfit.bench.progress import Progress
-from sweepfit.bench.server import Server, run_async
-from sweepfit.bench.telemetry import GpuSampler, gpu_labels
 from sweepfit.bench.window import SETTLE_S
-from sweepfit.configs.errors import InputError
-from sweepfit.configs.files import write_error
-from sweepfit.configs.scripts import trace_rate
+from sweepfit.common.errors import InputError
+from sweepfit.common.files import write_error
+from sweepfit.configs.traces import trace_rate
 from sweepfit.configs.workload import Level, Workload
 from sweepfit.results import store
 from sweepfit.results.audit import audit
-from sweepfit.results.metrics import summarize
+from sweepfit.results.metrics.figures import summarize
 from sweepfit.results.schema import Point
 
 __all__ = ["OutOfTime", "Sweep"]

@@ -5,9 +5,9 @@ from array import array
 
 import numpy as np
 
-from sweepfit.bench.generator import Status
+from sweepfit.bench.client.generator import Status
 from sweepfit.configs.workload import Level, Workload
-from sweepfit.results import intervals
+from sweepfit.results.metrics import intervals
 
 SETTLE_S = 2.0
 MIN_WINDOW_S = 10.0

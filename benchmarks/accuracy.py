@@ -16,9 +16,9 @@ from sklearn.model_selection import GroupKFold
 
 from sweepfit.fit.pooled import errors_of, fit_offsets
 from sweepfit.fit.ship import WIDTHS, from_scratch, reference_points
-from sweepfit.predict.coefficients import shape_name
-from sweepfit.predict.roofline import ideal_ms
-from sweepfit.predict.tails import tail_ratios
+from sweepfit.predict.calibration.coefficients import shape_name
+from sweepfit.predict.model.roofline import ideal_ms
+from sweepfit.predict.model.scheduler import tail_ratios
 
 METRICS = ["tokens/s", "TPOT", "TTFT"]
 EXPECTED = [f"expected {name}" for name in METRICS]

@@ -9,7 +9,7 @@ from statistics import median
 
 from sweepfit.fit.ship import OWN_POINTS
 from sweepfit.predict.answer import answers, means
-from sweepfit.predict.calibration import load_calibration
+from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.deployment import Load, deployment_of
 
 

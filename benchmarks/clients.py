@@ -1,4 +1,4 @@
-"""Load generators side by side, at 512 users against tests/timed_server.py. Run it on an idle machine.
+"""Load generators side by side, at 512 users against tests/support/timed_server.py. Run it on an idle machine.
 
 usage: python benchmarks/clients.py [--rounds 3] [--vllm-rs PATH] [--vllm PATH] [--aiperf PATH] ...
 
@@ -117,7 +117,7 @@ def watch(command, folder):
 
 def measure(name, exe):
     template, (file, keys, unit_ms) = CLIENTS[name]
-    serve = [sys.executable, HERE.parent / "tests/timed_server.py", "--port", "0"]
+    serve = [sys.executable, HERE.parent / "tests/support/timed_server.py", "--port", "0"]
     with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server, tempfile.TemporaryDirectory() as scratch:
         try:
             url, folder = server.stdout.readline().split()[-1], Path(scratch)

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
+from sweepfit.common.errors import InputError
 from sweepfit.configs.accelerators import Accelerator, load_accelerator
-from sweepfit.configs.errors import InputError
-from sweepfit.configs.models import load_model
-from sweepfit.predict.desk import EFFICIENCIES, Efficiency, backend, layers_time
+from sweepfit.configs.models.lookup import load_model
+from sweepfit.predict.memory.llama_cpp import EFFICIENCIES, Efficiency, backend, layers_time
 
 # Rows that name an Ollama tag give no format: Ollama's default is assumed.
 MODELS = {

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
+from sweepfit.common.values import GIB
 from sweepfit.configs.accelerators import load_accelerator
-from sweepfit.configs.models import load_model
-from sweepfit.configs.values import GIB
-from sweepfit.predict.memory import Overheads, kv_layout, kv_pool_bytes, stage_budgets, weight_bytes
+from sweepfit.configs.engine import Engine
+from sweepfit.configs.models.lookup import load_model
+from sweepfit.predict.memory.vllm import Overheads, kv_layout, kv_pool_bytes, stage_budgets, weight_bytes
 
 
 def rows(path):
@@ -47,7 +48,7 @@ def start_up(row):
 
 def budgets(row, overheads):
     return stage_budgets(
-        row["spec"], row["card"], engine_version=row["vllm_version"], overheads=overheads, **row["flags"]
+        row["spec"], row["card"], engine=Engine(version=row["vllm_version"]), overheads=overheads, **row["flags"]
     )
 
 

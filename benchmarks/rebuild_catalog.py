@@ -9,9 +9,9 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from sweepfit.configs.model_config import parse_config
-from sweepfit.configs.model_spec import FIGURES
-from sweepfit.configs.models import read_config, with_precision
+from sweepfit.configs.models.huggingface import parse_config
+from sweepfit.configs.models.lookup import read_config, with_precision
+from sweepfit.configs.models.spec import FIGURES
 
 OUT = Path(__file__).resolve().parents[1] / "configs" / "data"
 

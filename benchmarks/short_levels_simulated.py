@@ -10,8 +10,8 @@ from statistics import fmean
 
 from sweepfit.configs.workload import DEFAULT_LEVELS
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from simulated_server import Engine, simulate
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support.simulated_server import Engine, simulate
 
 SERVERS = {
     "8B": {},

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT))
 
-from browser import chromium, served, watched_page  # noqa: E402
+from tests.support.browser import chromium, served, watched_page  # noqa: E402
 
 KEYSTROKES = 30
 # The view, what is set first, the field that is typed in, and its first value. No value comes twice.

@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sweepfit.configs.errors import InputError
-from sweepfit.configs.values import GB, GIB, Description, boolean, number, shown, split_edits, suggestions, whole
+from sweepfit.common.errors import InputError
+from sweepfit.common.values import GB, GIB, Description, boolean, number, shown, split_edits, suggestions, whole
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def _find(name: str) -> Accelerator:
 def _read(path: Path) -> tuple[str, dict[str, Any]]:
     from pydantic import RootModel
 
-    from sweepfit.configs.documents import load_document
+    from sweepfit.common.documents import load_document
 
     return split_edits("gpu", load_document(path, RootModel[dict[str, Any]]).root, FIGURES)
 

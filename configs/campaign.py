@@ -13,9 +13,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
+from sweepfit.common.documents import Document, Location, explain
+from sweepfit.common.errors import InputError
 from sweepfit.configs.accelerators import load_accelerator
-from sweepfit.configs.documents import Document, Location, explain
-from sweepfit.configs.errors import InputError
 from sweepfit.configs.workload import Seconds, Workload
 
 FORMAT_VERSION = 1

@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from sweepfit.common.errors import InputError
+from sweepfit.common.tables import read_rows
 from sweepfit.configs.accelerators import load_accelerator
-from sweepfit.configs.errors import InputError
-from sweepfit.configs.tables import read_rows
 
 
 class Price(NamedTuple):

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from sweepfit.configs.errors import InputError
+from sweepfit.common.errors import InputError
 from sweepfit.fit.observations import Observation, left_out, sort_points
 from sweepfit.fit.pooled import errors_of, fit_offsets
-from sweepfit.predict.arrays import METRICS
-from sweepfit.predict.calibration import Calibration, Curve, Measured, load_calibration
-from sweepfit.predict.case import case_of
-from sweepfit.predict.coefficients import Array
+from sweepfit.predict.calibration.coefficients import Array
+from sweepfit.predict.calibration.file import Calibration, Curve, Measured, load_calibration
+from sweepfit.predict.calibration.intervals import narrowing
 from sweepfit.predict.deployment import OWN_SOURCE, Deployment, Load
+from sweepfit.predict.model.arrays import METRICS
+from sweepfit.predict.model.case import case_of
 from sweepfit.predict.rows import HARDWARE
-from sweepfit.predict.uncertainty import narrowing
 from sweepfit.results.schema import Point
 from sweepfit.results.sweeps import sweeps
 

@@ -11,9 +11,9 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, DotProduct, Matern, WhiteKernel
 
-from sweepfit.predict.arrays import METRICS
-from sweepfit.predict.calibration import Curve
-from sweepfit.predict.coefficients import Array
+from sweepfit.predict.calibration.coefficients import Array
+from sweepfit.predict.calibration.file import Curve
+from sweepfit.predict.model.arrays import METRICS
 from sweepfit.predict.rows import LABELS, WORKLOAD
 from sweepfit.results.schema import Point
 from sweepfit.results.sweeps import e2e_ms, is_open, levels, load_of

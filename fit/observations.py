@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sweepfit.configs.errors import InputError
-from sweepfit.predict.arrays import METRICS
-from sweepfit.predict.case import case_of
-from sweepfit.predict.coefficients import Array
+from sweepfit.common.errors import InputError
+from sweepfit.predict.calibration.coefficients import Array
 from sweepfit.predict.deployment import Deployment, Load, deployment_of, load_of
-from sweepfit.predict.step import Case
+from sweepfit.predict.model.arrays import METRICS
+from sweepfit.predict.model.case import case_of
+from sweepfit.predict.model.step import Case
 from sweepfit.results.schema import Point
 from sweepfit.results.sweeps import describe_load
 

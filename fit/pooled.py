@@ -8,12 +8,12 @@ import numpy as np
 
 from sweepfit.fit.observations import Observation
 from sweepfit.fit.solve import Problem, Solver, point_weights
-from sweepfit.predict.arrays import stack
-from sweepfit.predict.calibration import SETTINGS, Calibration, Measured
-from sweepfit.predict.coefficients import LEVELS, NAMES, Array, groups, hardware_name
+from sweepfit.predict.calibration.coefficients import LEVELS, NAMES, Array, groups, hardware_name
+from sweepfit.predict.calibration.file import SETTINGS, Calibration, Measured
+from sweepfit.predict.calibration.intervals import NOISE, covariance, deviations, slopes_at
 from sweepfit.predict.deployment import Deployment
+from sweepfit.predict.model.arrays import stack
 from sweepfit.predict.rows import LABELS
-from sweepfit.predict.uncertainty import NOISE, covariance, deviations, slopes_at
 
 _SMALLEST_OFFSET = 0.002
 # Throughput alone cannot tell prefill from decoding from the harness's own time. What is odd in such points is put

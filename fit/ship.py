@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from sweepfit import results
-from sweepfit.configs.files import write_text
+from sweepfit.common.files import write_text
 from sweepfit.fit.observations import Observation, Sorted, sort_points
 from sweepfit.fit.pooled import fit_offsets
-from sweepfit.predict.calibration import Calibration
+from sweepfit.predict.calibration.file import Calibration
 from sweepfit.results.audit import audit
 from sweepfit.results.load import load_points
 

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import LinearOperator, cg
 
-from sweepfit.predict.arrays import log_metrics, with_slopes
-from sweepfit.predict.coefficients import Array
+from sweepfit.predict.calibration.coefficients import Array
+from sweepfit.predict.model.arrays import log_metrics, with_slopes
 
 # Errors follow Student's t, and so do the finest groups' offsets: an odd point or deployment loses its pull.
 POINT_FREEDOM = 3

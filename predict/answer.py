@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sweepfit.predict import serving
-from sweepfit.predict.calibration import SETTINGS, Calibration
-from sweepfit.predict.case import case_of
-from sweepfit.predict.coefficients import engine_name
+from sweepfit.predict.calibration.file import SETTINGS, Calibration
+from sweepfit.predict.calibration.intervals import covariance, deviations, slopes_at
 from sweepfit.predict.deployment import Deployment, Load, load_of
-from sweepfit.predict.roofline import ceiling_tok_s, power_share
-from sweepfit.predict.step import Case, Coefficients, step
-from sweepfit.predict.tails import tail_ratios
-from sweepfit.predict.uncertainty import covariance, deviations, slopes_at
+from sweepfit.predict.model import serving
+from sweepfit.predict.model.case import case_of
+from sweepfit.predict.model.roofline import ceiling_tok_s, power_share
+from sweepfit.predict.model.scheduler import tail_ratios
+from sweepfit.predict.model.step import Case, Coefficients, step
 
 Answer = dict[str, Any]
 
@@ -173,8 +172,8 @@ def _assumed(d: Deployment, load: Load, calibration: Calibration, streaming_shar
             "At this many tokens a second one API process may saturate, and then does far worse than this interval. "
             "Measure it, or raise vLLM's --api-server-count."
         )
-    if engine_name(d) not in calibration.offsets.get("engine", ()):
-        notes.append(f"No measurement of the engine {d.engine!r} is known, so it is taken to be an average one.")
+    if d.engine.name not in calibration.offsets.get("engine", ()):
+        notes.append(f"No measurement of the engine {d.engine.label!r} is known, so it is taken to be an average one.")
     if d.gpu.vendor not in calibration.offsets.get("vendor", ()):
         notes.append(f"No device like {d.gpu.name} has been measured, so it is taken to be as efficient as a GPU.")
     if d.gpu.link_gb_s and d.spans_machines:

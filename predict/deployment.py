@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from sweepfit.common.errors import InputError
+from sweepfit.common.values import choice, number, share, shown, whole
 from sweepfit.configs.accelerators import Accelerator, load_accelerator
-from sweepfit.configs.errors import InputError
-from sweepfit.configs.models import ModelSpec, load_model, with_precision
-from sweepfit.configs.values import choice, number, share, shown, whole
-from sweepfit.predict.memory import KV_BYTES, check_parallel
+from sweepfit.configs.engine import Engine
+from sweepfit.configs.models.lookup import ModelSpec, load_model, with_precision
+from sweepfit.predict.memory.draft import Draft
+from sweepfit.predict.memory.vllm import KV_BYTES, check_parallel
 
 Row = Mapping[str, Any]
 
@@ -54,10 +56,9 @@ class Deployment:
     max_num_batched_tokens: int | None = None
     kv_cache_tokens: int | None = None
     speculation: Speculation | None = None
-    draft_bytes: float = 0.0
-    engine: str | None = None
-    engine_version: str | None = None
-    engine_flags: str | None = None
+    draft: Draft | None = None  # the model that proposes tokens, where it is known
+    gpu_memory_utilization: float | None = None
+    engine: Engine = Engine()  # noqa: RUF009 (it is frozen)
     source: str | None = None  # who measured: stands for the host, the client and the settings that went unrecorded
 
     def __post_init__(self) -> None:
@@ -178,7 +179,9 @@ def deployment_of(point: Row, offline: bool = True) -> Deployment:
     }
     count, pp = sizes.get("gpu_count", 1), sizes.get("pp", 1)
     tp = sizes.get("tp") or max(1, count // (pp * sizes.get("dp", 1)))
-    software: Row = {n: str(point[n]) for n in ("engine", "engine_version", "engine_flags", "source") if point.get(n)}
+    *engine, source = (
+        str(point[n]) if point.get(n) else None for n in ("engine", "engine_version", "engine_flags", "source")
+    )
     return Deployment(
         with_precision(model, point.get("weight_dtype")),
         gpu,
@@ -191,7 +194,8 @@ def deployment_of(point: Row, offline: bool = True) -> Deployment:
         max_num_batched_tokens=point.get("max_num_batched_tokens"),
         kv_cache_tokens=point.get("kv_cache_tokens") or None,
         speculation=speculation_of(point.get("spec_decode")),
-        **software,
+        engine=Engine(*engine),
+        source=source,
     )
 
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from sweepfit.common.errors import InputError
+from sweepfit.common.values import number
 from sweepfit.configs.accelerators import load_accelerator
-from sweepfit.configs.errors import InputError
-from sweepfit.configs.model_spec import weight_format
-from sweepfit.configs.models import load_model
-from sweepfit.configs.values import number
+from sweepfit.configs.models.lookup import load_model
+from sweepfit.configs.models.spec import weight_format
 from sweepfit.predict.answer import BASES, Answer, answers
-from sweepfit.predict.calibration import Calibration, Curve
-from sweepfit.predict.case import case_of
-from sweepfit.predict.coefficients import shape_name
+from sweepfit.predict.calibration.coefficients import shape_name
+from sweepfit.predict.calibration.file import Calibration, Curve
 from sweepfit.predict.deployment import Deployment, Load, Row, deployment_of, load_of
+from sweepfit.predict.model.case import case_of
 
 # The columns that tell deployments apart, and those that tell one's workloads apart.
 HARDWARE = ("model", "gpu", "weight_dtype", "gpu_count", "tp", "pp", "ep", "dp")

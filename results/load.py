@@ -9,12 +9,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sweepfit.configs.errors import InputError
+from sweepfit.common.errors import InputError
 from sweepfit.results import store
-from sweepfit.results.audit_point import MIN_OUTPUT_SHARE
+from sweepfit.results.audit.point_rules import MIN_OUTPUT_SHARE
 from sweepfit.results.importers import inference_perf, read_file
 from sweepfit.results.importers.fields import UnknownFormat
 from sweepfit.results.importers.proof import recount
+from sweepfit.results.point import Point as Record
 from sweepfit.results.schema import Point
 from sweepfit.results.sweeps import DEPLOYMENT, group, load_of, name_sweeps
 from sweepfit.results.values import SPEEDS, TYPES, checked
@@ -43,7 +44,7 @@ def load_points(paths: Paths, *, time_unit: str | None = None, rate: float | Non
         points += found
     if not points:
         raise InputError("no path was given. Give a results folder, a CSV or a benchmark tool's output.", "paths")
-    return name_sweeps(distinct(points))
+    return [Record.from_row(point) for point in name_sweeps(distinct(points))]  # TRANSITION
 
 
 def _checked_labels(labels: dict[str, Any]) -> Point:
@@ -75,7 +76,7 @@ def _files(path: Path) -> Iterator[Path]:
 
 def _read(path: Path, time_unit: str | None, labels: Point, given: bool) -> list[Point]:
     try:
-        found = store.read_points(path) if path.suffix == ".parquet" else read_file(path, time_unit)
+        found = store.read_rows(path) if path.suffix == ".parquet" else read_file(path, time_unit)
     except UnknownFormat:
         if given:
             raise

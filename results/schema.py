@@ -6,8 +6,7 @@ import pyarrow as pa
 
 FORMAT_VERSION = 1
 
-# One deployment under one load. What is not known is None or left out.
-Point = dict[str, Any]
+Point = Any  # TRANSITION: the record is sweepfit.results.point.Point
 
 # `unfinished` was healthy when the window closed. Every other outcome but `ok` is a failure.
 TIMEOUTS = ("stalled", "timeout")

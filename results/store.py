@@ -9,9 +9,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sweepfit.configs.errors import InputError, SweepfitError
-from sweepfit.configs.files import replacing, write_error
-from sweepfit.results.schema import FORMAT_VERSION, POINTS, REQUESTS, Point
+from sweepfit.common.errors import InputError, SweepfitError
+from sweepfit.common.files import replacing, write_error
+from sweepfit.results.point import Point
+from sweepfit.results.schema import FORMAT_VERSION, POINTS, REQUESTS
 
 POINTS_FILE = "points.parquet"
 # Requests are written and read in groups of about this many chunks, which bounds the memory.
@@ -35,9 +36,13 @@ def read_table(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
 
 def read_points(path: Path) -> list[Point]:
     """The points of a results folder or of its Parquet file. A folder that has none yet gives none."""
-    points: list[Point]
+    return [Point.from_row(row) for row in read_rows(path)]
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    points: list[dict[str, Any]]
     if path.is_dir():
-        points = read_points(path / POINTS_FILE) if (path / POINTS_FILE).exists() else []
+        points = read_rows(path / POINTS_FILE) if (path / POINTS_FILE).exists() else []
         if points and not points[0].keys() >= {"point_id", "sweep_id", "valid", "flags"}:
             raise InputError(f"{path / POINTS_FILE} was not written by sweepfit. Choose another --out.")
         return points
@@ -52,9 +57,10 @@ def read_points(path: Path) -> list[Point]:
 
 def write_points(folder: Path, points: Sequence[Point]) -> None:
     """Replaces the folder's points, all or nothing. Call it inside `locked`."""
-    others = sorted({name for point in points for name in point} - set(POINTS.names))  # an imported file's own columns
-    schema = pa.schema([*POINTS, *((name, pa.array([point.get(name) for point in points]).type) for name in others)])
-    table = pa.Table.from_pylist([point | {"format_version": FORMAT_VERSION} for point in points], schema=schema)
+    rows = [Point.from_row(point).as_row() for point in points]  # type: ignore[arg-type]  # TRANSITION
+    others = sorted({name for row in rows for name in row} - set(POINTS.names))  # an imported file's own columns
+    schema = pa.schema([*POINTS, *((name, pa.array([row.get(name) for row in rows]).type) for name in others)])
+    table = pa.Table.from_pylist([row | {"format_version": FORMAT_VERSION} for row in rows], schema=schema)
     with replacing(folder / POINTS_FILE) as draft:
         pq.write_table(table, draft, compression="zstd")
 

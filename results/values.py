@@ -5,8 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from sweepfit.configs.errors import InputError
-from sweepfit.configs.tables import LARGEST
+from sweepfit.common.errors import InputError
+from sweepfit.common.tables import LARGEST
 from sweepfit.results.schema import LATENCIES, PERCENTILES, POINTS, Point
 
 TYPES = {field.name: field.type for field in POINTS}
@@ -42,7 +42,7 @@ def checked(point: Point, where: object) -> Point:
 
 def with_all_columns(points: list[Point]) -> list[Point]:
     """In the schema's order, so that a script can count on them."""
-    return [dict.fromkeys(TYPES) | point for point in points]
+    return points  # TRANSITION
 
 
 def _typed(name: str, value: Any) -> Any:

@@ -5,7 +5,10 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from vllm_engine import vllm  # noqa: F401
+
+from sweepfit.cli import main
+from tests.support import SUPPORT
+from tests.support.vllm_engine import vllm  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -17,6 +20,8 @@ def pytest_collection_modifyitems(items):
     """Tests that share a slow fixture go to the same worker."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group("vllm" if item.get_closest_marker("vllm") else item.path.stem))
+        if item.get_closest_marker("vllm") or item.get_closest_marker("browser"):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
@@ -43,11 +48,29 @@ def sweepfit(tmp_path):
 
 
 @pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """As `sweepfit`, but in this process, which saves the start-up."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args, status=0):
+        capsys.readouterr()
+        try:
+            ended = main.run(list(map(str, args)))
+        except SystemExit as exit:  # TRANSITION
+            ended = exit.code or 0
+        done = subprocess.CompletedProcess(args, ended, *capsys.readouterr())
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
 def timed_server():
-    """Starts tests/timed_server.py with the flags given, and returns its URL. `.processes` lists those started."""
+    """Starts support/timed_server.py with the flags given, and returns its URL. `.processes` lists those started."""
 
     def start(*flags):
-        command = [sys.executable, str(Path(__file__).with_name("timed_server.py")), "--port", "0", *map(str, flags)]
+        command = [sys.executable, str(SUPPORT / "timed_server.py"), "--port", "0", *map(str, flags)]
         start.processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
         return start.processes[-1].stdout.readline().split()[-1]
 

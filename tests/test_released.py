@@ -4,20 +4,18 @@ import inspect
 import json
 import shutil
 from importlib import import_module
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-import released
 import typer
 
 from sweepfit import api
 from sweepfit.cli.main import COMMANDS
+from sweepfit.cli.main import sweepfit as cli
 from sweepfit.configs.workload import Workload
 from sweepfit.results import store
-from sweepfit.results.metrics import summarize
-
-SAMPLES = Path(__file__).parent / "samples"
+from sweepfit.results.metrics.figures import summarize
+from tests.support import SAMPLES, released
 
 
 def interface():
@@ -26,7 +24,11 @@ def interface():
     for command in COMMANDS:
         function = command.replace("import", "import_results")
         names |= {f"api.{function}({name})" for name in inspect.signature(getattr(api, function)).parameters}
-        app = typer.Typer(add_completion=False)
+        if "options" in import_module(f"sweepfit.cli.{function}").command.__annotations__:
+            parameters = cli.get_command(None, command).params
+            names |= {f"sweepfit {command} {flag}" for parameter in parameters for flag in parameter.opts}
+            continue
+        app = typer.Typer(add_completion=False)  # TRANSITION
         app.command()(import_module(f"sweepfit.cli.{function}").command)
         options = [flag for parameter in typer.main.get_command(app).params for flag in parameter.opts]
         names |= {f"sweepfit {command} {flag}" for flag in options if flag.startswith("-")}

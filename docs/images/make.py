@@ -6,11 +6,10 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
-
-from browser import chromium, served, watched_page  # noqa: E402
+sys.path.insert(0, str(ROOT))
 
 from sweepfit.api import report  # noqa: E402
+from tests.support.browser import chromium, served, watched_page  # noqa: E402
 
 
 def photograph(browser, address, last, name):

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sweepfit.configs.errors import InputError
-from sweepfit.configs.files import read_text
+from sweepfit.common.errors import InputError
+from sweepfit.common.files import read_text
 from sweepfit.results.importers import (
     aiperf,
     gpu_conc,

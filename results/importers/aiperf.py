@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from sweepfit.configs.tables import Row, column_name, split_table, to_rows
+from sweepfit.common.tables import Row, column_name, split_table, to_rows
 from sweepfit.results.importers.fields import MS_PER, find, latency, records_beside
 from sweepfit.results.importers.proof import Request, summarize
 from sweepfit.results.schema import Point

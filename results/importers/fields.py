@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sweepfit.configs.errors import InputError
-from sweepfit.configs.files import read_text
+from sweepfit.common.errors import InputError
+from sweepfit.common.files import read_text
 from sweepfit.results.schema import Point
 
 MAX_MB = 500

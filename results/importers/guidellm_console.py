@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from sweepfit.configs.tables import column_name
+from sweepfit.common.tables import column_name
 from sweepfit.results.importers.fields import latency, only
 from sweepfit.results.importers.guidellm import run_columns
 from sweepfit.results.schema import Point

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from sweepfit.configs.documents import Document
+from sweepfit.common.documents import Document
 from sweepfit.results.importers.fields import find, latency, records_beside
 from sweepfit.results.importers.proof import Request, summarize
 from sweepfit.results.schema import Point

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sweepfit.configs.tables import split_table, to_rows
+from sweepfit.common.tables import split_table, to_rows
 from sweepfit.results.importers.fields import gpu_named_in, only
 from sweepfit.results.schema import Point
 

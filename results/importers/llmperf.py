@@ -6,7 +6,7 @@ Its "inter-token latency" is E2E over the tokens, first token included, so it is
 from pathlib import Path
 from typing import Any
 
-from sweepfit.configs.tables import column_name, split_table, to_rows
+from sweepfit.common.tables import column_name, split_table, to_rows
 from sweepfit.results.importers.fields import latency
 from sweepfit.results.schema import Point
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from sweepfit.configs.errors import InputError
-from sweepfit.configs.tables import LARGEST, NoHeader, Row, column_name, split_table, to_rows
+from sweepfit.common.errors import InputError
+from sweepfit.common.tables import LARGEST, NoHeader, Row, column_name, split_table, to_rows
 from sweepfit.results.importers.fields import MS_PER, UnknownFormat
 from sweepfit.results.schema import Point
 from sweepfit.results.values import SHARES, SIGNED, SPEEDS, TYPES, VERDICT

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from sweepfit.configs.tables import column_name
+from sweepfit.common.tables import column_name
 from sweepfit.results.importers.fields import gpu_named_in, only
 from sweepfit.results.importers.vllm_json import to_point
 from sweepfit.results.schema import Point

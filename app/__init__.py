@@ -1,1 +1,0 @@
-"""Measure and size LLM serving. The public API is `sweepfit.api`; every other module is private."""

@@ -1,0 +1,1 @@
+"""Planning a campaign, and running it on one machine or several."""

@@ -1,0 +1,221 @@
+"""The load of one process: users in a closed loop, or arrivals in an open one."""
+
+import asyncio
+import gc
+import math
+import resource
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count, islice
+from time import monotonic, process_time
+from typing import Any
+
+from sweepfit.bench.client.http import Request, open_session, send
+from sweepfit.bench.prompts import Plan, RequestMaker, arrivals_s, shares_left
+from sweepfit.configs.workload import Level
+
+LAG_PROBE_S = 0.02
+TIMER_RESOLUTION_S = 0.001
+RETRY_AFTER_FAILURE_S = 0.1
+QUEUE_JOINS_AFTER_S = 0.25
+OVERTAKEN_AFTER_S = 1.0
+BODY_END_GRACE_S = 0.5
+# New connections are opened in small groups, so that reading goes on between them.
+USERS_STARTED_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan
+    level: Level
+    nonce: int
+    stall_s: float
+    admitted: int  # users whom the server can run at once: these start part-way
+    offset: float  # see shares_left
+    processes: int
+
+
+@dataclass
+class Orders:
+    """From the level to each generator, at every tick. Times count from the level's start."""
+
+    stop_s: float = math.inf  # no request is sent after this
+    last_token_s: float = 0.0  # on any stream of any process
+    requeue: bool = False  # part-way requests that are still queued start again as whole ones
+    abandon: bool = False  # the server is dead: wait for nothing
+
+
+@dataclass
+class Status:
+    """From a generator to the level. The totals only grow."""
+
+    rows: list[dict[str, Any]] = field(default_factory=list)  # of requests that ended since the last tick
+    first_tokens: list[tuple[float, float]] = field(default_factory=list)  # when, and the TTFT in seconds
+    tokens: int = 0
+    last_token_s: float = 0.0
+    streaming: int = 0
+    unread_prompts: int = 0  # of the users who start part-way
+    cpu_s: float = 0.0
+    lag_squares_s2: float = 0.0  # over a time, the mean length of the hold-up that a moment falls in
+    done: bool = False
+
+
+def raise_file_limit() -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, 1 << 17, 10_240):  # macOS refuses its own hard limit
+        with suppress(ValueError, OSError):
+            if wanted > soft:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return wanted
+    return soft
+
+
+class Generator:
+    def __init__(self, job: Job, process: int = 0) -> None:
+        self.job, self.process = job, process
+        self.maker = RequestMaker(job.plan, job.level, job.nonce, process)
+        self.numbers = count(process, job.processes)
+        self.orders = Orders()
+        self.active: dict[Request, asyncio.Task[None]] = {}
+        self.unanswered: set[Request] = set()
+        self.unread = len(range(process, job.admitted, job.processes))
+        self.shortened: set[Request] = set()
+        self.status = Status()
+        self.ended_tokens = 0
+        self.newest_answered_s = 0.0
+
+    async def start(self, epoch_s: float) -> None:
+        raise_file_limit()
+        gc.freeze()  # a full collection of the imported modules would hold up the streams
+        self.epoch_s, self.session = epoch_s, open_session()
+        self.load = asyncio.create_task(self._closed_loop() if self.job.level.concurrency else self._open_loop())
+        self.probe = asyncio.create_task(self._probe_lag())
+
+    async def stop(self) -> None:
+        for task in (self.load, self.probe):
+            task.cancel()
+        await asyncio.gather(self.load, self.probe, return_exceptions=True)
+        await self.session.close()
+        gc.unfreeze()
+
+    async def tick(self, orders: Orders) -> Status:
+        """Ends the requests that must end, and reports."""
+        if self.load.done():
+            self.load.result()
+        self.orders, now_s = orders, monotonic()
+        for request in [request for request in self.unanswered if request.stream.times_s]:
+            self._note_answer(request)
+        tokens, last_token_s = self.ended_tokens, 0.0
+        for request, task in self.active.items():
+            if times_s := request.stream.times_s:
+                tokens += request.stream.received_tokens()
+                last_token_s = max(last_token_s, times_s[-1])
+            if self._must_end(request, now_s):
+                task.cancel()
+        status = self.status
+        self.status = Status(last_token_s=status.last_token_s, lag_squares_s2=status.lag_squares_s2)
+        status.last_token_s = max(status.last_token_s, last_token_s - self.epoch_s)
+        status.tokens, status.unread_prompts, status.cpu_s = tokens, self.unread, process_time()
+        status.streaming = len(self.active) - len(self.unanswered)
+        status.done = not self.active and (self.load.done() or not self._is_sending())
+        return status
+
+    def _must_end(self, request: Request, now_s: float) -> bool:
+        stream, orders, stall_s = request.stream, self.orders, self.job.stall_s
+        stop_s, heard_s, times_s = self.epoch_s + orders.stop_s, self.epoch_s + orders.last_token_s, stream.times_s
+        if stream.done_s:
+            return now_s - stream.done_s > BODY_END_GRACE_S
+        if times_s:
+            silent_s = now_s - times_s[-1]
+            # A token after the stop proves a stream healthy. One whose tokens are counted only at its end must finish.
+            healthy = times_s[-1] > stop_s and (stream.counts_as_it_goes or times_s[0] > stop_s)
+        else:
+            # While others stream it is queued, not stalled. If later ones were served first, wait and see.
+            silent_s = now_s - max(request.sent_s, heard_s)
+            healthy = heard_s > stop_s and request.sent_s > self.newest_answered_s - OVERTAKEN_AFTER_S
+            healthy |= orders.requeue and request in self.shortened
+        if silent_s > stall_s or orders.abandon:
+            stream.fail("stalled", f"silent for {silent_s:.1f} s after {stream.received_tokens()} tokens")
+        elif now_s - request.sent_s > self.job.plan.workload.timeout_s:
+            stream.fail("timeout", f"not done after {self.job.plan.workload.timeout_s:g} s")
+        elif healthy and not stream.finish_reason:
+            stream.fail("unfinished", "")
+        return stream.failure is not None
+
+    def _is_sending(self) -> bool:
+        return monotonic() - self.epoch_s < self.orders.stop_s
+
+    def _note_answer(self, request: Request) -> None:
+        self.unanswered.discard(request)
+        if request in self.shortened:
+            self.shortened.remove(request)
+            self.unread -= 1
+        if times_s := request.stream.times_s:
+            self.newest_answered_s = max(self.newest_answered_s, request.sent_s)
+            if not request.part_way:
+                ttft_s = times_s[0] - (request.scheduled_s or request.sent_s)
+                self.status.first_tokens.append((times_s[0] - self.epoch_s, ttft_s))
+
+    async def _run(self, request: Request) -> str:
+        task = self.active[request] = asyncio.create_task(send(self.session, self.job.plan.url, request))
+        self.unanswered.add(request)
+        try:
+            await task
+        except asyncio.CancelledError:
+            if self.load.cancelling():
+                raise
+        request.end_s = request.end_s or monotonic()
+        del self.active[request]
+        if request in self.unanswered:
+            self._note_answer(request)
+        row = request.row(self.epoch_s)
+        self.status.rows.append(row)
+        self.status.last_token_s = max(self.status.last_token_s, row["last_token_s"] or 0.0)
+        self.ended_tokens += row["output_tokens"]
+        return str(row["outcome"])
+
+    async def _closed_loop(self) -> None:
+        job = self.job
+        shares = shares_left(job.admitted, job.offset)
+        async with asyncio.TaskGroup() as users:
+            for started, user in enumerate(range(self.process, job.level.concurrency or 0, job.processes), 1):
+                if 0 < job.admitted <= user < job.admitted + job.processes:
+                    await asyncio.sleep(QUEUE_JOINS_AFTER_S)
+                users.create_task(self._user(shares[user] if user < job.admitted else None))
+                if started % USERS_STARTED_AT_ONCE == 0:
+                    await asyncio.sleep(TIMER_RESOLUTION_S)
+
+    async def _user(self, share_left: float | None) -> None:
+        # A request that joins a queue as the level starts does not wait as long as a later one: it is marked too.
+        joins_at_start = self.job.admitted > 0
+        while self._is_sending():
+            if share_left is None:
+                request = self.maker.make(next(self.numbers))
+                request.part_way = joins_at_start
+            else:
+                request = self.maker.make_part_way(next(self.numbers), share_left)
+                self.shortened.add(request)
+            outcome = await self._run(request)
+            share_left, joins_at_start = None, outcome == "unfinished"
+            if outcome not in ("ok", "unfinished"):
+                await asyncio.sleep(RETRY_AFTER_FAILURE_S)
+
+    async def _open_loop(self) -> None:
+        job = self.job
+        async with asyncio.TaskGroup() as requests:
+            for due_s in islice(arrivals_s(job.plan, job.level), self.process, None, job.processes):
+                request = self.maker.make(next(self.numbers))
+                request.scheduled_s = self.epoch_s + due_s
+                await asyncio.sleep(0)
+                while (wait_s := request.scheduled_s - monotonic()) > 0:  # uvloop's timers can fire early
+                    await asyncio.sleep(wait_s)
+                if not self._is_sending():
+                    break
+                requests.create_task(self._run(request))
+
+    async def _probe_lag(self) -> None:
+        while True:
+            due_s = monotonic() + LAG_PROBE_S + TIMER_RESOLUTION_S
+            await asyncio.sleep(LAG_PROBE_S)
+            lag_s = max(0.0, monotonic() - due_s)
+            self.status.lag_squares_s2 += lag_s**2

@@ -1,0 +1,254 @@
+"""Sending one request, and stamping its bytes as they arrive."""
+
+import asyncio
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic
+from types import SimpleNamespace
+from typing import Any, cast
+
+import aiohttp
+import numpy as np
+
+from sweepfit.bench.client.stream import MAX_ERROR_CHARACTERS, MAX_TOKENS, Stream, error_message
+from sweepfit.common.errors import InputError
+
+KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
+MAX_ERROR_BYTES = 64 << 10
+CONNECT_TIMEOUT_S = 30
+HTTP_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+def api_key() -> str | None:
+    for name in KEY_VARIABLES:
+        if key := os.environ.get(name, "").strip():
+            if not (key.isascii() and key.isprintable()):
+                raise InputError(f"{name} has characters that a key cannot have. Set it again.")
+            return key
+    return None
+
+
+def without_key(text: str) -> str:
+    """A server's words, fit to print and store: some quote the key that they refuse."""
+    key = api_key()
+    text = text.replace(key, "[key]") if key else text
+    return text[:MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
+
+
+def open_session() -> aiohttp.ClientSession:
+    async def note_reuse(_session: object, context: SimpleNamespace, _params: object) -> None:
+        if context.trace_request_ctx:
+            context.trace_request_ctx.reused_connection = True
+
+    async def note_write(_session: object, context: SimpleNamespace, _params: object) -> None:
+        # On an open connection, any wait before the write was ours and not the server's.
+        if (request := context.trace_request_ctx) and request.reused_connection and not request.reconnected:
+            request.sent_s = monotonic()
+
+    tracing = aiohttp.TraceConfig()
+    tracing.on_request_chunk_sent.append(note_write)
+    tracing.on_connection_reuseconn.append(note_reuse)
+    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+    if key := api_key():
+        headers["Authorization"] = f"Bearer {key}"
+    return aiohttp.ClientSession(
+        # No cap on connections, and none kept as long as the 5 s after which vLLM closes them.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S),
+        headers=headers,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        trace_configs=[tracing],
+    )
+
+
+async def read_body(response: aiohttp.ClientResponse, limit_bytes: int) -> bytes:
+    """The body, or its first `limit_bytes`."""
+    try:
+        return await response.content.readexactly(limit_bytes)
+    except asyncio.IncompleteReadError as short:
+        return short.partial
+
+
+async def read_error(response: aiohttp.ClientResponse) -> str:
+    body: Any = (await read_body(response, MAX_ERROR_BYTES)).decode(errors="replace")
+    with suppress(ValueError, RecursionError):
+        body = json.loads(body)
+    return without_key(f"HTTP {response.status}: {error_message(body) or response.reason}")
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    body: bytes
+    input_tokens: int
+    stream: Stream
+    part_way: bool = False
+    scheduled_s: float = 0.0
+    sent_s: float = field(default_factory=monotonic)
+    end_s: float = 0.0
+    http_status: int | None = None
+    reused_connection: bool = False
+    reconnected: bool = False
+
+    def row(self, epoch_s: float) -> dict[str, Any]:
+        """The request as it is stored, with times counted from `epoch_s`."""
+        stream = self.stream
+        outcome, error = stream.verdict()
+        times_s = np.frombuffer(stream.times_s) - epoch_s
+        tokens = stream.asked_tokens if outcome == "ok" and not stream.tokens else stream.received_tokens()
+        if stream.counts_as_it_goes and stream.totals:
+            totals = np.array([0, *stream.totals[:-1], tokens])
+        else:  # only the sum is known: share it out evenly
+            totals = np.arange(len(times_s) + 1) * tokens // max(len(times_s), 1)
+        return {
+            "outcome": outcome,
+            "error": without_key(error) if error else None,
+            "finish_reason": stream.finish_reason and without_key(stream.finish_reason),
+            "scheduled_s": (self.scheduled_s or self.sent_s) - epoch_s,
+            "sent_s": self.sent_s - epoch_s,
+            "first_token_s": float(times_s[0]) if len(times_s) else None,
+            "last_token_s": float(times_s[-1]) if len(times_s) else None,
+            "end_s": (stream.done_s or self.end_s) - epoch_s,
+            "http_status": self.http_status,
+            "asked_input_tokens": self.input_tokens,
+            "asked_output_tokens": stream.asked_tokens,
+            "input_tokens": _count(stream.usage, "prompt_tokens"),
+            "output_tokens": tokens,
+            "cached_tokens": _count(stream.usage.get("prompt_tokens_details"), "cached_tokens"),
+            "part_way": self.part_way,
+            "reconnected": self.reconnected,
+            "chunk_times_s": times_s,
+            "chunk_tokens": (totals[1:] - totals[:-1]).astype(np.int32),
+        }
+
+
+def _count(usage: object, name: str) -> int | None:
+    value = usage.get(name) if isinstance(usage, dict) else None
+    return value if type(value) is int and 0 <= value < MAX_TOKENS else None
+
+
+async def send(session: aiohttp.ClientSession, url: str, request: Request) -> None:
+    """Runs the request to its end. Whatever the server does is recorded in it, not raised."""
+    stream = request.stream
+    try:
+        request.sent_s = monotonic()
+        try:
+            await _exchange(session, url, request)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
+            if request.http_status or not request.reused_connection:
+                raise
+            # The server closed an idle connection as we took it. The pool's others may be as stale.
+            async with open_session() as fresh:
+                request.reconnected, request.sent_s = True, monotonic()
+                await _exchange(fresh, url, request)
+    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+        stream.fail("unreachable", str(error))
+    except aiohttp.ClientResponseError as error:  # its repr would show our headers
+        stream.fail("malformed", f"not valid HTTP: {error_message(error.message)}")
+    except HTTP_ERRORS as error:
+        if stream.done_s is None:
+            stream.fail("dropped", f"after {stream.received_tokens()} tokens: {type(error).__name__}")
+    finally:
+        request.end_s, request.body = monotonic(), b""
+
+
+async def _exchange(session: aiohttp.ClientSession, url: str, request: Request) -> None:
+    context = cast(Any, request)
+    async with session.post(url, data=request.body, allow_redirects=False, trace_request_ctx=context) as response:
+        request.http_status = response.status
+        if response.status != 200:
+            request.stream.fail(
+                "refused" if response.status in (429, 503) else "http_error", await read_error(response)
+            )
+        elif response.content_type == "application/json":
+            request.stream.fail("malformed", f"a JSON body, not a stream: {await read_error(response)}")
+        else:
+            await _Tap(response, request.stream).read()
+
+
+class _Tap(asyncio.Protocol):
+    """Stands between the socket and aiohttp while a body streams, so that no task wakes for a token.
+
+    Whole HTTP chunks go straight to the stream: a chunked body is still valid without them.
+    All else passes through aiohttp's parser, and is taken from its buffer at once.
+    """
+
+    def __init__(self, response: aiohttp.ClientResponse, stream: Stream) -> None:
+        self.content, self.stream = response.content, stream
+        self.transport = response.connection.transport if response.connection else None
+        self.plain_chunks = (
+            response.headers.get("Transfer-Encoding", "").lower() == "chunked"
+            and "Content-Encoding" not in response.headers
+        )
+        self.between_chunks = False
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def read(self) -> None:
+        self._drain(monotonic())
+        if not self.ended.done():
+            if self.transport is None:
+                raise aiohttp.ClientPayloadError
+            self.parser = cast(asyncio.Protocol, self.transport.get_protocol())
+            self.transport.set_protocol(self)
+        try:
+            await self.ended
+        finally:
+            self._step_aside()
+
+    def data_received(self, data: bytes) -> None:
+        now_s = monotonic()
+        while self.between_chunks:
+            start = data.find(10) + 1
+            try:
+                end = start + int(data[:start], 16)
+            except ValueError:
+                break
+            if end <= start or data[end : end + 2] != b"\r\n":
+                break
+            self.stream.feed(data[start:end], now_s)
+            data = data[end + 2 :]
+            if self.stream.failure:
+                break
+            if not data:
+                return
+        self.parser.data_received(data)
+        tail = self._drain(now_s)[-8:]
+        # A CRLF that follows the body's last bytes, and is not among them, can only be the end of a chunk.
+        self.between_chunks = (
+            self.plain_chunks and tail.endswith(b"\n") and not tail.isspace() and data.endswith(tail + b"\r\n")
+        )
+
+    def eof_received(self) -> bool | None:
+        return self.parser.eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.parser.connection_lost(exc)
+        self._drain(monotonic())
+        if not self.ended.done():
+            self.ended.set_exception(aiohttp.ClientPayloadError())
+
+    def resume_writing(self) -> None:
+        self.parser.resume_writing()
+
+    def _drain(self, now_s: float) -> bytes:
+        """Feeds the stream what aiohttp has decoded, and returns the last of it."""
+        last = b""
+        if self.ended.done():
+            return last
+        try:
+            while not self.stream.failure and (data := self.content.read_nowait()):
+                self.stream.feed(last := data, now_s)
+        except HTTP_ERRORS as error:
+            self.ended.set_exception(error)
+        else:
+            if self.stream.failure or self.content.is_eof():
+                self.stream.close(now_s)
+                self.ended.set_result(None)
+        if self.ended.done():
+            self._step_aside()  # now, as the connection may be back in the pool
+        return last
+
+    def _step_aside(self) -> None:
+        if self.transport and not self.transport.is_closing() and self.transport.get_protocol() is self:
+            self.transport.set_protocol(self.parser)

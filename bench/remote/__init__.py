@@ -1,0 +1,1 @@
+"""Other machines: through ssh, or rented with SkyPilot."""

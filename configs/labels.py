@@ -1,0 +1,99 @@
+"""The columns that say what was run, or what is asked about: a deployment and a load, by name."""
+
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Self
+
+from annotated_types import Interval
+
+# The ranges hold when a file is read. Past 1e15 a float no longer counts in ones.
+LARGEST = 10**15
+Amount = Annotated[float, Interval(ge=0, le=LARGEST)]
+Count = Annotated[int, Interval(ge=0, le=LARGEST)]
+Positive = Annotated[int, Interval(ge=1, le=LARGEST)]
+Fraction = Annotated[float, Interval(ge=0, le=1 + 1e-9)]
+
+
+class AsDict:  # TRANSITION: lets code that still takes a point for a dict run. Deleted once none does.
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name] if name in vars(self) else vars(self).get("extra", {}).get(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        (vars(self) if name in vars(self) else vars(self)["extra"])[name] = value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return default if self[name] is None else self[name]
+
+    def keys(self) -> Any:
+        return {n: 0 for n in (*vars(self), *vars(self).get("extra", ())) if n != "extra" and n in self}.keys()
+
+    def items(self) -> Any:
+        return [(name, self[name]) for name in self.keys()]
+
+    def values(self) -> Any:
+        return [self[name] for name in self.keys()]
+
+    def __iter__(self) -> Any:
+        return iter(self.keys())
+
+    def __contains__(self, name: str) -> bool:
+        return self[name] is not None
+
+    def __ror__(self, other: Any) -> Any:
+        return other | dict(self)
+
+
+@dataclass(kw_only=True)
+class Labels(AsDict):
+    """None is not known. docs/results.md explains each column."""
+
+    model: str | None = None
+    gpu: str | None = None
+    weight_dtype: str | None = None
+    kv_dtype: str | None = None
+    spec_decode: str | None = None
+    engine: str | None = None
+    engine_version: str | None = None
+    engine_flags: str | None = None
+    gpu_count: Positive | None = None
+    tp: Positive | None = None
+    pp: Count | None = None
+    ep: Count | None = None
+    dp: Count | None = None
+    max_num_seqs: Count | None = None
+    max_num_batched_tokens: Count | None = None
+    max_model_len: Count | None = None
+    kv_cache_tokens: Count | None = None
+    random_weights: bool | None = None
+    usd_per_gpu_hour: Amount | None = None
+
+    load_mode: str | None = None  # steady, closed (the users start together) or open
+    endpoint: str | None = None
+    prompt_source: str | None = None  # random_ids, random_text, file or trace
+    input_tokens: Amount | None = None  # of one request, on average
+    output_tokens: Amount | None = None
+    cache_hit: Fraction | None = None  # as asked for
+    request_rate: Amount | None = None  # requests a second, in an open loop
+    concurrency: Positive | None = None  # users, in a closed one
+    repeat: Count | None = None
+
+    num_requests: Count | None = None  # failed ones included
+    cache_hit_measured: Fraction | None = None
+    sweep_id: str | None = None  # shared by the points that differ only in load
+    source: str | None = None  # the tool or the person that measured
+    workload: str | None = None  # the settings of `bench`, as JSON
+
+    extra: dict[str, Any] = field(default_factory=dict)  # a file's own columns
+
+    def known(self) -> dict[str, Any]:
+        """The columns that have a value, a file's own among them."""
+        columns = vars(self) | self.extra
+        return {name: value for name, value in columns.items() if value is not None and name != "extra"}
+
+    def __or__(self, other: "Labels") -> Self:
+        """A copy in which what `other` knows takes the place of ours."""
+        if isinstance(other, dict):  # TRANSITION
+            ours = {name: value for name, value in other.items() if name in vars(self)}
+            return replace(self, **ours, extra=self.extra | {n: v for n, v in other.items() if n not in ours})
+        theirs = {name: value for name, value in vars(other).items() if value is not None}
+        theirs["extra"] = self.extra | other.extra
+        return replace(self, **theirs)

@@ -1,0 +1,1 @@
+"""A model's figures, and where they come from."""

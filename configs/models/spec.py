@@ -1,0 +1,123 @@
+"""The figures of a model that decide its memory and speed, and the formats that its weights come in."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields
+from typing import Any
+
+from sweepfit.common.errors import InputError
+from sweepfit.common.values import boolean, choice, number, whole
+
+# Bits for each quantised weight, scales and zero points included.
+WEIGHT_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "int4": 4.156, "nvfp4": 4.5, "mxfp4": 4.25}
+# llama.cpp's formats mix tensor types, so these are means over a model's layers.
+GGUF_BITS = {
+    "q8_0": 8.5, "q6_k": 6.5625, "q5_k_m": 5.66, "q5_k_s": 5.5, "q5_1": 6, "q5_0": 5.5, "q4_k_m": 4.8, "q4_k_s": 4.54,
+    "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5, "iq4_xs": 4.28, "q3_k_l": 4.2, "q3_k_m": 3.85, "q3_k_s": 3.44,
+    "iq3_m": 3.58, "q2_k": 2.95, "iq2_m": 2.7, "mxfp4_moe": 4.25,
+}  # fmt: skip
+BITS: dict[str, float] = {**WEIGHT_BITS, **GGUF_BITS}
+DTYPE_ALIASES = {
+    "float32": "fp32", "f32": "fp32", "bfloat16": "bf16", "float16": "fp16", "f16": "fp16", "half": "fp16",
+    "fp8_e4m3": "fp8", "fp8_dynamic": "fp8", "fp8_block": "fp8", "w8a8": "int8", "w8a16": "int8", "gptq_int8": "int8",
+    "awq": "int4", "awq_int4": "int4", "awq_marlin": "int4", "gptq": "int4", "gptq_int4": "int4",
+    "gptq_marlin": "int4", "w4a16": "int4", "fp4": "nvfp4", "modelopt_fp4": "nvfp4",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A decoder-only language model. Layers that are neither window nor state layers attend to the full context."""
+
+    name: str
+    params: int  # stored, for text alone: no vision tower, no MTP layers
+    active_params: int  # used by one token, embeddings included
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    tied_embeddings: bool = False
+    max_context: int = 0  # 0 is unknown
+    rope_positions: int = 0  # in the table of rotations, where that is more than max_context
+    experts: int = 0
+    experts_per_token: int = 0
+    window_layers: int = 0  # sliding or chunked attention
+    window: int = 0
+    window_kv_heads: int = 0  # 0 is the same as the full layers'
+    window_head_dim: int = 0
+    kv_latent: int = 0  # MLA: the values cached for a token in a layer, in place of keys and values
+    state_layers: int = 0  # linear attention and Mamba: a fixed state, whatever the context
+    state_bytes: int = 0  # of one sequence, over all the state layers
+    attention_params: int = 0  # the part of `params` in attention and state layers' projections
+    vision_params: int = 0
+    mtp_layers: int = 0
+    weight_dtype: str = "bf16"
+    weight_bits: float = 0.0  # 0 is the usual figure for weight_dtype
+    quantized: str = "all"  # which layers' weights are in weight_dtype: all, mlp or experts
+    note: str = ""  # what had to be assumed
+
+    @property
+    def full_layers(self) -> int:
+        return self.layers - self.window_layers - self.state_layers
+
+    @property
+    def embedding_params(self) -> int:
+        """Of one table. The output head is a second one, unless they are tied."""
+        return self.vocab * self.hidden
+
+    @property
+    def expert_params(self) -> float:
+        """In the routed experts, all of them."""
+        return (self.params - self.active_params) / (1 - self.experts_per_token / self.experts) if self.experts else 0
+
+    @property
+    def dense_params(self) -> float:
+        """In the layers, and used by every token: attention, dense MLPs, shared experts and routers."""
+        return self.params - self.expert_params - self.embedding_params * (2 - self.tied_embeddings)
+
+
+FIGURES = {field.name: field for field in fields(ModelSpec)}
+_LIMITS = {"layers": 1000, "heads": 4096, "kv_heads": 4096, "experts": 100_000, "mtp_layers": 16, "hidden": 10**6}
+
+
+def weight_format(value: object) -> str:
+    text = re.sub(r"[-\s]", "_", str(value).strip().lower()).removeprefix("gguf_")
+    return DTYPE_ALIASES.get(text) or choice("weight_dtype", text if text in BITS else value, BITS)
+
+
+def checked_figure(key: str, value: Any) -> Any:
+    figure = FIGURES[key]
+    if figure.type is int:
+        high = 10**14 if key.endswith(("params", "bytes")) else _LIMITS.get(key, 10**8)
+        return whole(key, value, int(figure.default is MISSING), high)
+    if figure.type is bool:
+        return boolean(key, value)
+    if key == "weight_bits":
+        return number(key, value, 0, 32)
+    if key == "quantized":
+        return choice(key, value, ("all", "mlp", "experts"))
+    return weight_format(value) if key == "weight_dtype" else str(value)[:500]
+
+
+def checked_spec(figures: Mapping[str, Any]) -> ModelSpec:
+    """A model whose figures are each in range, and agree with each other."""
+    model = ModelSpec(**{key: checked_figure(key, value) for key, value in figures.items()})
+    sparse = model.active_params < model.params
+    rules = (
+        (model.active_params <= model.params, "active_params", "cannot be more than params"),
+        (model.heads % model.kv_heads == 0, "kv_heads", f"must divide heads ({model.heads})"),
+        (model.full_layers >= 0, "window_layers", f"and state_layers cannot add up to over {model.layers} layers"),
+        (model.window or not model.window_layers, "window", "must be given with window_layers"),
+        (model.state_bytes or not model.state_layers, "state_bytes", "must be given with state_layers"),
+        (sparse == bool(model.experts), "experts", "must be 0 exactly when active_params equals params"),
+        (not sparse or 0 < model.experts_per_token < model.experts, "experts_per_token", "must be 1 to experts - 1"),
+    )
+    for holds, field, rule in rules:
+        if not holds:
+            raise InputError(f"{field} {rule}.", field)
+    if model.dense_params <= 0:
+        field = "active_params" if sparse else "params"
+        raise InputError(f"{field} is too few for the embeddings (vocab x hidden) and the experts in use.", field)
+    return model

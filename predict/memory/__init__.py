@@ -1,0 +1,1 @@
+"""What each device holds, under vLLM and under llama.cpp."""

@@ -1,0 +1,1 @@
+"""The physics: the time of one step, and what users see of many."""

@@ -1,0 +1,1 @@
+"""From a demand to the cheapest fleet that meets it."""

@@ -1,0 +1,105 @@
+"""The sentences of `size`: its working, and what to beware of."""
+
+from itertools import combinations
+from typing import Any
+
+from sweepfit.configs.models.spec import ModelSpec
+from sweepfit.predict.sizing.demand import PERIOD_S, Demand, arithmetic_gpus
+from sweepfit.predict.sizing.fleet import MOST_OF_CAPACITY, TRUST, Fleet
+
+Answer = dict[str, Any]
+
+
+def arithmetic_working(demand: Demand, replicas: int, each: int) -> list[str]:
+    req_s, exact = demand.nominal_req_s, arithmetic_gpus(demand)
+    effective_tok_s = demand.tok_s(req_s, demand.effective_tokens)
+    working = _demand_working(demand)
+    if demand.kind == "concurrency":
+        working.append(f"Served just within the targets, {demand.amount:,.0f} users send {req_s:,.4g} requests/s.")
+    if req_s:
+        working.append(
+            f"{demand.input_tokens:,.0f} x (1 - {demand.cache_hit:g}) + {demand.output_tokens:,.0f} = "
+            f"{demand.effective_tokens:,.0f} effective tokens a request, or {effective_tok_s:,.0f} a second."
+        )
+    working.append(
+        f"{effective_tok_s:,.0f} tokens/s{_factors(demand)} / {demand.tokens_per_gpu_s:,.0f} a GPU = {exact:,.2f} GPUs,"
+        f" so {_rounded(demand, replicas, each)}."
+    )
+    return working
+
+
+def fleet_working(fleet: Fleet, best: Answer) -> list[str]:
+    demand, replica, level = fleet.demand, fleet.replica, fleet.highest_level(fleet.demand)
+    unit = "users" if fleet.closed else "requests/s"
+    if level < fleet.ceiling(demand):
+        bound = f"within the targets ({f'P{demand.percentile}' if demand.percentile else 'means'})"
+    else:
+        bound = "with none of them queueing" if fleet.closed else f"at {MOST_OF_CAPACITY:.0%} of its capacity"
+    return [
+        *_demand_working(demand),
+        f"One replica ({replica.gpus} x {replica.gpu.name}) carries {level:,.4g} {unit} {bound}.",
+        f"{demand.level:,.6g} {unit}{_factors(demand)} / {level:,.4g} = {fleet.replicas(demand):,.2f} replicas, "
+        f"so {_rounded(demand, best['replicas'], replica.gpus)}.",
+    ]
+
+
+def _demand_working(demand: Demand) -> list[str]:
+    counted = "prompt and output tokens, cached ones included" if demand.tokens == "total" else "output tokens only"
+    lines = [f'"Tokens" are {counted}. A month is 30 days.']
+    if demand.kind in PERIOD_S:
+        period, tok_s = demand.kind.removeprefix("tokens_per_"), demand.amount / PERIOD_S[demand.kind]
+        line = f"{demand.amount:,.0f} tokens a {period} are {tok_s:,.0f} a second"
+        if demand.output_tokens:
+            line += f", or {demand.level:,.5g} requests/s"
+            line += f" of {demand.input_tokens:,.0f} in and {demand.output_tokens:,.0f} out"
+        lines.append(line + ".")
+    elif demand.kind == "concurrency":
+        lines.append("Each user sends a new request as soon as the last one ends.")
+    return lines
+
+
+def _factors(demand: Demand) -> str:
+    peak = f" x {demand.peak_to_mean:g} at the peak" * (demand.peak_to_mean > 1)
+    return peak + f" / {demand.utilization:g} utilisation" * (demand.utilization < 1)
+
+
+def _rounded(demand: Demand, replicas: int, each: int) -> str:
+    spares = f" (with {demand.spares} spare)" * bool(demand.spares)
+    return f"{replicas:,}{spares}" + f" x {each} = {replicas * each:,} GPUs" * (each > 1)
+
+
+def fleet_notes(fleet: Fleet, best: Answer) -> list[str]:
+    demand, notes = fleet.demand, []
+    if not (demand.ttft_target_ms or demand.tpot_target_ms) and demand.utilization == 1:
+        notes.append("No latency target was given, so replicas are filled up. If people wait on them, give one.")
+    if best["gpus_hi"] is None:
+        notes.append("At the slow end of the interval no number of replicas meets the targets: measure before you buy.")
+    if demand.cache_hit:
+        notes.append(
+            "The cached tokens are taken as one prefix that all requests share, and that every replica holds. "
+            "Prefixes that differ, such as each user's history, take more memory and need routing by prefix."
+        )
+    if best["usd_per_gpu_hour"] is None:
+        notes.append(f"{best['gpu']} has no listed price. Give usd_per_gpu_hour for costs.")
+    return notes
+
+
+def search_notes(fleets: list[Fleet], options: list[Answer], checkpoint: ModelSpec) -> list[str]:
+    notes = []
+    for doubt in dict.fromkeys(doubt for fleet in fleets for doubt in fleet.replica.doubts):
+        ranks = [str(rank) for rank, fleet in enumerate(fleets, 1) if doubt in fleet.replica.doubts]
+        notes.append(f"Option{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {doubt}")
+    if any(option["weight_dtype"] != checkpoint.weight_dtype for option in options):
+        notes.append(
+            f"Quantised options change the model's answers. To keep them, give weight_dtype {checkpoint.weight_dtype}."
+        )
+    for (rank, above), (lower_rank, below) in combinations(enumerate(options, 1), 2):
+        if TRUST.index(above["basis"]) > TRUST.index(below["basis"]):
+            return [
+                *notes,
+                f"Option {rank} ({above['basis']}) is more of a guess than the dearer option {lower_rank} "
+                f"({below['basis']}). Measure it before you prefer it.",
+            ]
+    if all(TRUST.index(option["basis"]) >= TRUST.index("transferred") for option in options):
+        notes.append("You have measured none of these options. Where their ranges overlap, the order is not settled.")
+    return notes

@@ -1,0 +1,28 @@
+"""The audit: pure functions from stored points to flags. docs/audit.md lists the rules."""
+
+import math
+from collections.abc import Iterable
+
+from sweepfit.results.audit.flags import ERROR, has_error
+from sweepfit.results.audit.hardware import beyond_hardware, random_tokens
+from sweepfit.results.audit.point_rules import point_flags
+from sweepfit.results.audit.sweep_rules import SWEEP_RULES
+from sweepfit.results.point import Point as Record
+from sweepfit.results.schema import Point
+from sweepfit.results.sweeps import sweeps
+
+
+def audit(points: Iterable[Point]) -> list[Point]:
+    """Copies of the points, in order, with `valid` and `flags` set afresh. Errors come first among the flags."""
+    audited = [Record.from_row(point) for point in points]  # TRANSITION
+    for sweep in sweeps(audited):
+        prompt_ms = min((point.get("ttft_mean_ms") or math.inf) for point in sweep)
+        for point in sweep:
+            point["flags"] = [*point_flags(point, prompt_ms), *beyond_hardware(point), *random_tokens(point)]
+        for rule in SWEEP_RULES:
+            for point, flag in list(rule(sweep)):
+                point["flags"].append(flag)
+    for point in audited:
+        point["flags"].sort(key=lambda flag: flag["severity"] != ERROR)
+        point["valid"] = not has_error(point["flags"])
+    return audited

@@ -1,0 +1,1 @@
+"""A point's figures, computed from its stored requests."""

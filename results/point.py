@@ -1,0 +1,143 @@
+"""A point: one deployment under one load, and what came of it. docs/results.md defines each column."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from annotated_types import Interval
+
+from sweepfit.configs.labels import LARGEST, Amount, AsDict, Count, Fraction, Labels
+
+Signed = Annotated[float, Interval(ge=-LARGEST, le=LARGEST)]
+
+
+@dataclass(frozen=True)
+class Flag(AsDict):
+    """One finding of the audit."""
+
+    code: str
+    severity: str
+    evidence: str
+    cause: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class OutcomeCount(AsDict):
+    outcome: str
+    count: Count
+    example: str | None = None  # the error of one such request
+
+
+@dataclass(kw_only=True)
+class Point(Labels):
+    """The fields are the columns of `points.parquet`, in order. A label that is repeated here stands in this place."""
+
+    # The audit's verdict.
+    valid: bool | None = None
+    flags: list[Flag] | None = None
+
+    # Speed, inside the window.
+    output_tok_s: Amount | None = None
+    request_tok_s: Amount | None = None  # of one request
+    req_s: Amount | None = None
+    goodput_req_s: Amount | None = None  # those that met the latency targets
+    ttft_mean_ms: Amount | None = None
+    ttft_p50_ms: Amount | None = None
+    ttft_p95_ms: Amount | None = None
+    ttft_p99_ms: Amount | None = None
+    tpot_mean_ms: Amount | None = None
+    tpot_p50_ms: Amount | None = None
+    tpot_p95_ms: Amount | None = None
+    tpot_p99_ms: Amount | None = None
+    itl_mean_ms: Amount | None = None
+    itl_p50_ms: Amount | None = None
+    itl_p95_ms: Amount | None = None
+    itl_p99_ms: Amount | None = None
+    e2e_mean_ms: Amount | None = None
+    e2e_p50_ms: Amount | None = None
+    e2e_p95_ms: Amount | None = None
+    e2e_p99_ms: Amount | None = None
+    # The ends of 95% confidence intervals.
+    output_tok_s_lo: Signed | None = None
+    output_tok_s_hi: Amount | None = None
+    tpot_mean_ms_lo: Signed | None = None
+    tpot_mean_ms_hi: Amount | None = None
+    ttft_mean_ms_lo: Signed | None = None
+    ttft_mean_ms_hi: Amount | None = None
+    ttft_samples: Count | None = None
+    e2e_samples: Count | None = None
+    latency_basis: str | None = None  # measured, derived or little
+
+    # How the requests ended.
+    num_requests: Count | None = None
+    succeeded: Count | None = None
+    unfinished: Count | None = None  # healthy when the window closed
+    failed: Count | None = None  # timeouts and errors
+    timeouts: Count | None = None
+    errors: Count | None = None
+    reconnects: Count | None = None
+    success_rate: Fraction | None = None
+    outcomes: list[OutcomeCount] | None = None
+
+    # The client's evidence for the audit.
+    duration_s: Amount | None = None  # of the window
+    warmup_s: Amount | None = None  # before it
+    mean_in_flight: Amount | None = None
+    client_lag_ms: Amount | None = None
+    client_cpu_share: Amount | None = None  # of one core
+    pause_share: Fraction | None = None  # of the window, in which the whole server was silent
+    longest_pause_ms: Amount | None = None
+    throughput_drift: Signed | None = None  # the window's second half over its first, less one
+    ttft_drift: Signed | None = None
+    input_tokens_measured: Amount | None = None
+    cache_hit_measured: Fraction | None = None
+    tokens_each_s: list[Amount] | None = None
+
+    # The server's and the GPU's.
+    client_output_tokens: Count | None = None  # over the whole level, to set against the server's count
+    server_output_tokens: Count | None = None
+    preemptions: Count | None = None
+    server_restarted: bool | None = None
+    engine_running: Amount | None = None  # requests, on average
+    engine_waiting: Amount | None = None
+    kv_usage: Fraction | None = None
+    api_cpu_share: Amount | None = None
+    power_w: Amount | None = None  # of all the GPUs in use
+    joules_per_token: Amount | None = None
+    gpu_memory_gib: Amount | None = None
+    throttled_share: Fraction | None = None
+
+    # How it was measured.
+    point_id: str | None = None
+    sweep_id: str | None = None
+    source: str | None = None
+    origin: str | None = None  # the file that it was imported from
+    date: str | None = None
+    client_version: str | None = None
+    workload: str | None = None
+    command: str | None = None
+    note: str | None = None
+    seed: Annotated[int, Interval(ge=-(2**63), lt=2**63)] | None = None
+    format_version: Count | None = None
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> Self:
+        """From values that have the columns' types already, as Parquet's do."""
+        if isinstance(row, Point):  # TRANSITION
+            row = row.as_row()
+        extra = {name: value for name, value in row.items() if name not in COLUMNS}
+        point = cls(**{name: value for name, value in row.items() if name in COLUMNS}, extra=extra)
+        point.flags = row.get("flags") and [Flag(**flag) for flag in row["flags"]]
+        point.outcomes = row.get("outcomes") and [OutcomeCount(**count) for count in row["outcomes"]]
+        return point
+
+    def as_row(self) -> dict[str, Any]:
+        """Every column, in order, as plain values."""
+        row = {name: getattr(self, name) for name in COLUMNS} | self.extra
+        return row | {name: row[name] and [dict(vars(item)) for item in row[name]] for name in ("flags", "outcomes")}
+
+
+_LABELS = {name: kind for name, kind in Labels.__annotations__.items() if name not in (*Point.__annotations__, "extra")}
+# Each column's name and type.
+COLUMNS: dict[str, Any] = _LABELS | Point.__annotations__

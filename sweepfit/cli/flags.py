@@ -1,0 +1,76 @@
+"""A command line, derived from a record of options. Click splits the words, and the record checks the values."""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import click
+from pydantic.fields import FieldInfo
+
+from sweepfit.cli.output import Format
+from sweepfit.common.options import Argument, Option, Options
+
+log = logging.getLogger(__name__)
+
+# Prints the answer, and returns the exit status where that is not 0.
+Handler = Callable[[Any, Format], int | None]
+
+
+def click_command(name: str, handler: Handler) -> click.Command:
+    """The annotation of the handler's `options` gives the flags, and its docstring the help."""
+    options: type[Options] = handler.__annotations__["options"]
+    marks = options.marks()
+    parameters = [_parameter(field, options.model_fields[field], mark) for field, mark in marks.items()]
+    formats = click.Choice([format.value for format in Format])
+    parameters.append(click.Option(["--format"], type=formats, default="table", help="How to print the answer."))
+
+    def run(format: str, **typed: Any) -> None:
+        given = {p.name: _value(p, marks[p.name], typed[p.name]) for p in parameters if p.name and p.name in marks}
+        click.get_current_context().exit(handler(options.of(**given), Format(format)) or 0)
+
+    arguments = [f"{field.upper()}: {mark.help}" for field, mark in marks.items() if isinstance(mark, Argument)]
+    text = "\n\n".join([inspect.cleandoc(handler.__doc__ or ""), *arguments])
+    return click.Command(name, params=parameters, callback=run, help=text)
+
+
+def flag_of(name: str, mark: Option) -> str:
+    return mark.flag or f"--{name.replace('_', '-')}"
+
+
+def _parameter(name: str, field: FieldInfo, mark: Option | Argument) -> click.Parameter:
+    if isinstance(mark, Argument):
+        return click.Argument([name], nargs=-1 if mark.many else 1, required=field.is_required())
+    names = [flag_of(name, mark), name]
+    if bool in set(_types(field.annotation)):
+        return click.Option(names, is_flag=True, default=None, help=mark.help)
+    default = "" if field.is_required() or field.default in (None, ()) else f" [{field.default}]"
+    return click.Option(
+        names, multiple=True, required=field.is_required(), metavar=_metavar(field), help=mark.help + default
+    )
+
+
+def _value(parameter: click.Parameter, mark: Option | Argument, typed: Any) -> Any:
+    if not isinstance(typed, tuple):
+        return typed
+    if not typed or isinstance(mark, Argument) or mark.repeats:
+        return list(typed) or None
+    if len(set(typed)) > 1:  # scripts rely on a later flag overriding an earlier one
+        earlier = ", ".join(value for value in typed if value != typed[-1])
+        ignored = "the others are" if parameter.name == "url" else f"{earlier} is"  # a URL may hold a secret
+        log.warning(f"{parameter.opts[0]} is given more than once. The last counts, and {ignored} ignored.")
+    return typed[-1]
+
+
+def _types(annotation: Any) -> Iterator[Any]:
+    yield get_origin(annotation) or annotation
+    for part in get_args(annotation):
+        if isinstance(part, type) or get_origin(part):
+            yield from _types(part)
+
+
+def _metavar(field: FieldInfo) -> str:
+    types = set(_types(field.annotation))
+    word = "NAME" if types & {str, Literal} else "PATH" if Path in types else "N"
+    return f"{word},..." if tuple in types else word

@@ -1,0 +1,79 @@
+"""The `sweepfit` command, and how it ends."""
+
+import atexit
+import gc
+import io
+import logging
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from sweepfit import __version__
+from sweepfit.cli.flags import click_command
+from sweepfit.cli.output import Messages, say
+from sweepfit.common.errors import SweepfitError
+
+COMMANDS = ("run", "bench", "check", "import", "fit", "predict", "size", "memory", "report", "compare", "ui")
+QUICK_COMMANDS = ("predict", "size", "memory")
+INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    """Loads only the command that is asked for: loading them all would take longer than a prediction does."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = import_module(f"sweepfit.cli.{cmd_name.replace('import', 'import_results')}")
+        if "options" not in module.command.__annotations__:  # TRANSITION
+            import typer
+
+            app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+            app.command(cmd_name)(module.command)
+            settings = {"ignore_unknown_options": True, "allow_extra_args": True, "help_option_names": []}
+            return click.Command(cmd_name, settings, lambda: app(click.get_current_context().args))
+        return click_command(cmd_name, module.command)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(__version__, message="%(version)s", help="Print the version.")
+def sweepfit() -> None:
+    """Measure an LLM server, audit the measurements, fit a model to them, and size a fleet from it.
+
+    Exit status: 0 done; 1 failed; 2 bad usage or input; 3 finished, but some points are invalid.
+    """
+
+
+def run(words: list[str]) -> int:
+    """Runs a command line, and returns its exit status."""
+    logger, warnings = logging.getLogger("sweepfit"), Messages(logging.WARNING)
+    logger.addHandler(warnings)
+    try:
+        status: int = sweepfit.main(words, "sweepfit", standalone_mode=False)
+        return status
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort:
+        return INTERRUPTED
+    except SweepfitError as error:
+        say(f"error: {error}")
+        return error.exit_status
+    finally:
+        logger.removeHandler(warnings)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot print
+    if sys.argv[1:2] and sys.argv[1] in QUICK_COMMANDS:
+        # These end within a second, of which collecting garbage and starting BLAS threads would be a good part.
+        gc.disable()
+        atexit.register(gc.freeze)
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.exit(run(sys.argv[1:]))

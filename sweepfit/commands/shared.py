@@ -1,0 +1,46 @@
+"""The options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from sweepfit.common.options import Argument, Option, Options
+from sweepfit.common.validation import ANY_CASE, AS_GIVEN, Number, Whole
+from sweepfit.common.values import Description
+from sweepfit.configs.accelerators import Accelerator
+from sweepfit.configs.models.spec import ModelSpec
+
+AtLeastOne = Annotated[Whole, Field(ge=1, le=10**12)]
+AboveZero = Annotated[Number, Field(gt=0, le=1e15)]
+
+Model = Annotated[
+    Description | ModelSpec | None, AS_GIVEN, Option("A Hugging Face id, a config.json, or counts such as 30B-A3B.")
+]
+Gpu = Annotated[Description | Accelerator | None, AS_GIVEN, Option("A name such as H100, or your own file.")]
+WeightDtype = Annotated[str | None, Option("Such as fp8, nvfp4, awq or q4_k_m. [the checkpoint's]")]
+# In Python, also a calibration that is loaded already.
+CalibrationFile = Annotated[Path | None, AS_GIVEN, Option("Your own calibration, from `sweepfit fit`.")]
+
+
+class DeploymentLabels(Options):
+    model: Annotated[str | None, Option("The model, where a file lacks it or has only its served name.")] = None
+    gpu: Annotated[str | None, Option("The GPU, where a file lacks it.")] = None
+    tp: Annotated[AtLeastOne | None, Option("Tensor parallelism, where a file lacks it.")] = None
+
+
+class ResultFiles(DeploymentLabels):
+    """Results to read, and what they may not say."""
+
+    paths: Annotated[object, Argument("results folders, CSVs, or other tools' files.", many=True)]
+    weight_dtype: Annotated[str | None, Option("The weights' precision, such as fp8, where a file lacks it.")] = None
+    concurrency: Annotated[AtLeastOne | None, Option("The number of users, where a file lacks it.")] = None
+    rate: Annotated[
+        Annotated[Number, Field(gt=0, allow_inf_nan=True)] | None,
+        Option("Requests a second, where a file lacks its load; inf: all at once."),
+    ] = None
+    input_tokens: Annotated[AboveZero | None, Option("The prompt length, where a file lacks it.")] = None
+    output_tokens: Annotated[AboveZero | None, Option("The output length that was asked: finds cut responses.")] = None
+    time_unit: Annotated[
+        Literal["s", "ms"] | None, ANY_CASE, Option("s or ms, for a CSV whose latencies lack one.")
+    ] = None

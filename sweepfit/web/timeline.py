@@ -1,0 +1,50 @@
+"""A sample of one level's requests, small enough to draw."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from sweepfit.common.errors import InputError
+from sweepfit.results import store
+from sweepfit.results.schema import FAILURES
+
+MAX_DRAWN = 200
+_COLUMNS = ("request", "outcome", "error", "sent_s", "first_token_s", "last_token_s", "end_s")
+
+
+def results_folders(paths: Iterable[Path]) -> list[Path]:
+    """Those among or below `paths`."""
+    files = (file for path in paths for file in (sorted(path.rglob(store.POINTS_FILE)) if path.is_dir() else [path]))
+    return [file.parent for file in files if file.name == store.POINTS_FILE]
+
+
+def timeline(point_id: str, folders: Iterable[Path]) -> dict[str, Any] | None:
+    """None where no folder holds the point's requests. Raises InputError if their file is damaged."""
+    path = next(filter(Path.is_file, (store.requests_path(folder, point_id) for folder in folders)), None)
+    if path is None:
+        return None
+    table = store.read_table(path, _COLUMNS)
+    if table.num_columns < len(_COLUMNS):
+        raise InputError(f"{path} lacks the columns of a requests file.")
+    table = table.sort_by("sent_s")
+    failed = pc.is_in(table["outcome"], pa.array(list(FAILURES))).to_numpy()
+    # A few failures among thousands of requests must not be sampled away.
+    failures = _evenly(
+        np.flatnonzero(failed), max(MAX_DRAWN // 4, round(MAX_DRAWN * failed.sum() / max(1, len(table))))
+    )
+    chosen = np.union1d(failures, _evenly(np.flatnonzero(~failed), MAX_DRAWN - len(failures)))
+    requests = [
+        {name: round(value, 4) if isinstance(value, float) else value for name, value in row.items()}
+        | {"failed": row["outcome"] in FAILURES, "error": (row["error"] or FAILURES.get(row["outcome"], ""))[:200]}
+        for row in table.take(chosen).to_pylist()
+    ]
+    return {"requests": requests, "total": len(table)} if requests else None
+
+
+def _evenly(indices: NDArray[np.intp], most: int) -> NDArray[np.intp]:
+    return indices.take(np.linspace(0, len(indices) - 1, min(most, len(indices))).round().astype(np.intp))

@@ -1,0 +1,258 @@
+import copy
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sweepfit.api import check
+from sweepfit.results.audit import audit
+from sweepfit.results.audit.flags import FLAGS, OUTCOME_ADVICE, flag
+from sweepfit.results.schema import FAILURES
+from sweepfit.results.sweeps import summarize
+from sweepfit.results.values import SHARES, TYPES
+
+GEMMA = "model,concurrency,req_s\n" + "".join(
+    f"Gemma 3 {size},{users},{rate}\n"
+    for size, rates in (("12B", (1.00, 1.98, 2.96, 8.19)), ("27B", (1.05, 1.97, 4.00, 4.12)))
+    for users, rate in zip((16, 32, 64, 128), rates, strict=True)
+)
+
+
+def level(users=32, tok_s=3200.0, **changes):
+    """A sound point, which obeys Little's law."""
+    e2e = 1000 * users * 100 / tok_s
+    point = {"sweep_id": "s", "load_mode": "steady", "concurrency": users, "input_tokens": 1000, "output_tokens": 100}
+    point |= {"output_tok_s": tok_s, "req_s": tok_s / 100, "e2e_mean_ms": e2e, "ttft_mean_ms": 50.0}
+    return point | {"tpot_mean_ms": (e2e - 50) / 99, "num_requests": 1000, "failed": 0, "duration_s": 30.0} | changes
+
+
+def codes(*points):
+    return [[flag["code"] for flag in point["flags"]] for point in audit(points)]
+
+
+@pytest.mark.parametrize(
+    ("code", "valid", "fault", "near_miss"),
+    [
+        ("nothing_measured", False, {"output_tok_s": 0.0}, {"output_tok_s": None}),
+        ("failures", False, {"failed": 11}, {}),
+        ("failures", False, {"failed": 1000, "output_tok_s": 0.0}, {}),
+        ("failures", False, {"failed": None, "success_rate": 0.9}, {"success_rate": 1.0}),
+        ("failures", True, {"failed": 10}, {}),
+        ("missing_tokens", False, {"load_mode": "closed", "output_tok_s": 2500}, {"load_mode": "closed"}),
+        ("concurrency_not_reached", False, {"mean_in_flight": 20}, {"mean_in_flight": 31}),
+        ("concurrency_not_reached", False, {"e2e_mean_ms": 600}, {"e2e_mean_ms": 900}),
+        ("concurrency_not_reached", False, {"num_requests": 8}, {"num_requests": 32}),
+        ("littles_law", False, {"e2e_mean_ms": 1500}, {"e2e_mean_ms": 1500, "latency_basis": "little"}),
+        ("littles_law", False, {"e2e_mean_ms": 600, "mean_in_flight": 32}, {"e2e_mean_ms": 1100}),
+        ("client_lag", False, {"client_lag_ms": 120}, {"client_lag_ms": 4}),
+        ("client_busy", True, {"client_lag_ms": 8}, {"client_lag_ms": 1.5, "ttft_mean_ms": 5}),
+        ("client_busy", True, {"client_cpu_share": 0.97}, {"client_cpu_share": 0.6}),
+        ("server_pauses", False, {"pause_share": 0.2}, {"pause_share": 0.01}),
+        ("server_pauses", True, {"pause_share": 0.05}, {"pause_share": 0.0, "tokens_each_s": [900, 0, 900]}),
+        (
+            "server_pauses",
+            False,
+            {"tokens_each_s": [900, 10, 900]},
+            {"tokens_each_s": [900, 10, 900], "load_mode": "closed"},
+        ),
+        ("few_samples", True, {"ttft_p99_ms": 70, "ttft_samples": 40}, {"ttft_p95_ms": 70, "ttft_samples": 40}),
+        ("drift", True, {"ttft_drift": 0.6}, {"throughput_drift": -0.05}),
+        ("drift", True, {"tokens_each_s": [90, 91, 90, 70, 71, 70]}, {"tokens_each_s": [90, 60, 95, 70, 55, 90]}),
+        ("cache_hits", True, {"cache_hit_measured": 0.5}, {"cache_hit_measured": 0.5, "prompt_source": "file"}),
+        (
+            "cache_misses",
+            True,
+            {"cache_hit": 0.7, "cache_hit_measured": 0},
+            {"cache_hit": 0.7, "cache_hit_measured": 0.69},
+        ),
+        ("prompt_length", True, {"input_tokens_measured": 128}, {"input_tokens_measured": 1020}),
+        (
+            "random_tokens",
+            True,
+            {"prompt_source": "random_ids", "model": "openai/gpt-oss-20b"},
+            {"prompt_source": "random_ids", "model": "meta-llama/Llama-3.1-8B"},
+        ),
+        (
+            "random_tokens",
+            True,
+            {"prompt_source": "trace", "spec_decode": "ngram"},
+            {"prompt_source": "file", "spec_decode": "ngram"},
+        ),
+        ("preemption", True, {"preemptions": 3}, {"preemptions": 0}),
+        ("throttled", True, {"throttled_share": 0.5}, {"throttled_share": 0.02}),
+        (
+            "other_traffic",
+            True,
+            {"client_output_tokens": 9000, "server_output_tokens": 12000},
+            {"client_output_tokens": 9000, "server_output_tokens": 9100},
+        ),
+        ("server_counter", True, {"client_output_tokens": 9000, "server_output_tokens": 4000}, {}),
+        ("server_counter", True, {"server_restarted": True}, {"server_restarted": False}),
+        ("outside_engine", True, {"api_cpu_share": 0.98}, {"api_cpu_share": 0.5}),
+        (
+            "outside_engine",
+            True,
+            {"engine_running": 18, "ttft_mean_ms": 500},
+            {"engine_running": 18, "engine_waiting": 13, "ttft_mean_ms": 500},
+        ),
+        ("overloaded", True, {"load_mode": "open", "request_rate": 50}, {"load_mode": "open", "request_rate": 34}),
+    ],
+)
+def test_a_rule_fires_on_its_fault_and_not_beside_it(code, valid, fault, near_miss):
+    (point,) = audit([level(**fault)])
+    assert ([flag["code"] for flag in point["flags"]], point["valid"]) == ([code], valid)
+    assert all(point["flags"][0].values())
+    assert codes(level(**near_miss)) == [[]]
+
+
+def test_a_point_with_no_measurement_is_invalid():
+    assert codes({"model": "m", "concurrency": 4}) == [["nothing_measured"]]
+
+
+def test_throughput_beyond_the_hardware():
+    # 16 GB of weights over 3.35 TB/s is about 220 steps a second.
+    on_h100 = {"model": "meta-llama/Llama-3.1-8B", "gpu": "H100"}
+    assert codes(level(1, 400, **on_h100)) == [["beyond_hardware"]]
+    assert codes(level(1, 400, **on_h100, output_tok_s=None, req_s=None)) == [["beyond_hardware"]]
+    assert codes(on_h100 | {"concurrency": 1, "output_tok_s": 400}) == [["beyond_hardware"]]
+    too_large = {"model": "meta-llama/Llama-3.1-70B", "gpu": "H100", "weight_dtype": "bf16"}
+    assert codes(level(1, 10, **too_large, tp=1)) == [["beyond_hardware"]]
+    assert codes(level(1, 10, **too_large)) == [[]]
+    for sound in (level(1, 180, **on_h100), level(1, 400, **on_h100, tp=4), level(1, 400, model="mine", gpu="H100")):
+        assert codes(sound) == [[]]
+
+
+def test_a_long_prompt_explains_silence():
+    assert codes(level(tokens_each_s=[900, 10, 900], ttft_mean_ms=900)) == [[]]
+
+
+def test_the_drain_of_a_short_run_is_no_stall():
+    assert codes(level(load_mode="closed", num_requests=32, e2e_mean_ms=550)) == [[]]
+
+
+@pytest.mark.parametrize("outcome", FAILURES)
+def test_failures_are_explained_by_their_outcome(outcome):
+    outcomes = [{"outcome": "ok", "count": 900, "example": None}, {"outcome": outcome, "count": 100, "example": "x"}]
+    (flag,) = audit([level(failed=100, outcomes=outcomes)])[0]["flags"]
+    assert (flag["cause"], flag["advice"]) == (FAILURES[outcome], OUTCOME_ADVICE[outcome])
+
+
+def test_a_jump_blames_the_upper_level_unless_its_requests_have_proof():
+    assert codes(level(8, 500), level(16, 1400), level(32, 1900)) == [[], ["superlinear"], []]
+    proof = {"client_version": "1", "outcomes": [{"outcome": "ok", "count": 1000, "example": None}]}
+    assert codes(level(8, 500, **proof), level(16, 1400, **proof)) == [["slow_level"], []]
+
+
+def test_a_jump_inside_the_intervals_is_noise():
+    low, high = ({"concurrency": users, "output_tok_s": tok_s} for users, tok_s in ((1, 30), (2, 90)))
+    assert codes(low, high) == [[], ["superlinear"]]
+    assert codes(low | {"output_tok_s_hi": 35}, high | {"output_tok_s_lo": 80}) == [[], []]
+
+
+def test_proven_answers_may_be_of_any_length():
+    proof = {"client_version": "1", "outcomes": [{"outcome": "ok", "count": 1000, "example": None}]}
+    sweep = [level(8, 800), level(16, 1600), level(32, 3200, output_tokens=95)]
+    assert codes(*sweep)[2] == ["missing_tokens"]
+    assert codes(*(point | proof for point in sweep))[2] == []
+
+
+def test_the_right_side_is_blamed():
+    silence = {"pause_share": 0.2, "longest_pause_ms": 6000}
+    assert codes(level(**silence, client_lag_ms=1200), level(**silence)) == [["client_lag"], ["server_pauses"]]
+    assert codes(level(failed=900, mean_in_flight=16)) == [["failures"]]
+
+
+def test_a_failed_level_does_not_condemn_its_clean_neighbour():
+    assert codes(level(8, 800), level(16, 300, failed=500), level(32, 2400)) == [[], ["failures", "collapse"], []]
+
+
+def test_dropped_work_shows_in_requests_a_second_when_tokens_hide_it():
+    low, high = ({"concurrency": users, "output_tok_s": 900, "req_s": rate} for users, rate in ((8, 3), (16, 8)))
+    assert codes(low, high) == [[], ["superlinear"]]
+
+
+def test_the_warnings_across_a_sweep():
+    assert codes(level(8, 1000), level(16, 1500), level(32, 1100)) == [[], [], ["collapse"]]
+    assert codes(level(8, 1000), level(16, 1010), level(32, 1600)) == [[], [], ["recovery"]]
+    assert codes(*({"concurrency": c, "e2e_mean_ms": e2e} for c, e2e in ((8, 900), (16, 600)))) == [
+        [],
+        ["latency_falls"],
+    ]
+    assert codes(level(8, 1000), level(8, 1300)) == [["repeats_disagree"]] * 2
+    assert codes(level(8, 1000, output_tok_s_hi=1200), level(8, 1300, output_tok_s_lo=1150)) == [[], []]
+
+
+@pytest.mark.parametrize(
+    ("curve", "knee", "trusted"),
+    [((100, 190, 340, 600), None, 8), ((100, 190, 200, 205), 2, 8), ((100, 190, 200, 120), 2, 4)],
+)
+def test_the_knee_and_the_highest_trusted_level(curve, knee, trusted):
+    (about,) = summarize(audit(level(users, tok_s) for users, tok_s in zip((1, 2, 4, 8), curve, strict=True)))
+    assert (about["knee"], about["highest_trusted"]) == (knee, trusted)
+
+
+def test_the_audit_is_pure_and_ignores_old_verdicts_and_labels():
+    points = [level(valid=False, flags=[vars(flag("drift", "old"))], suspect="looks wrong")]
+    before = copy.deepcopy(points)
+    assert (audit(points)[0]["valid"], codes(*points), points) == (True, [[]], before)
+
+
+def _values(name):
+    if name in SHARES:
+        return st.sampled_from([0.0, 0.5, 1.0])
+    return st.sampled_from([0, 1, 2, 1000] if TYPES[name] == "int64" else [0.0, 1e-9, 1.0, 50.0, 1e15])
+
+
+_NUMBERS = {name: _values(name) for name, kind in TYPES.items() if kind in ("int64", "double")}
+
+
+@given(
+    st.lists(
+        st.fixed_dictionaries(
+            {"sweep_id": st.just("s")}, optional=_NUMBERS | {"load_mode": st.sampled_from(["steady", "closed", "open"])}
+        ),
+        max_size=4,
+    )
+)
+def test_any_columns_can_be_audited(points):
+    audited = audit(points)
+    assert all(point["valid"] == all(flag["severity"] == "warning" for flag in point["flags"]) for point in audited)
+    assert all(flag["code"] in FLAGS for point in audited for flag in point["flags"])
+    assert sum(about["points"] for about in summarize(audited)) == len(points)
+
+
+def test_check_tells_a_jump_from_a_plateau(sweepfit, tmp_path):
+    (tmp_path / "gemma.csv").write_text(GEMMA)
+    points = check(tmp_path / "gemma.csv")
+    assert [point["valid"] for point in points] == [True, True, True, False, True, True, True, True]
+    assert [point["shape"] for point in points[4:]] == ["rising", "rising", "knee", "plateau"]
+    table = sweepfit("check", "gemma.csv", status=3).stdout
+    assert "2.77x for 2x the users" in table
+    assert "plateau: the knee is at 64 users. Highest trusted level: 128 users" in table
+
+
+def test_the_table_shows_what_is_uncertain_or_derived(sweepfit, tmp_path):
+    columns = "concurrency,output_tok_s,output_tok_s_hi,e2e_mean_ms,latency_basis"
+    (tmp_path / "points.csv").write_text(f"{columns}\n4,100,117,900,derived\n")
+    lines = sweepfit("check", "points.csv").stdout.splitlines()
+    assert lines[2].split() == ["4", "100", "17", "900", "ok"]
+    assert lines[3].startswith("At 4 users: E2E is derived")
+
+
+def test_the_public_sweeps(shared):
+    points = check(shared / "data/public/sweeps.csv")
+    stalled = [point for point in points if point["source"] == "sariekr" and point["concurrency"] >= 64]
+    assert len(stalled) == 20
+    assert all("concurrency_not_reached" in str(point["flags"]) for point in stalled)
+    sound = [point for point in points if not point.get("suspect") and point["source"] != "sariekr"]
+    assert sum(not point["valid"] for point in sound) <= 0.02 * len(sound)
+
+
+def test_our_h200_points(shared):
+    points = check(shared / "data/measured/h200.csv")
+    for point in points:
+        suspect, flags = point.get("suspect", ""), [flag["code"] for flag in point["flags"]]
+        assert point["valid"] == ("stalls" not in suspect)
+        assert ("outside_engine" in flags) == ("outside" in suspect)
+    collapsed = [p["concurrency"] for p in points if "gpt-oss" in p["model"] and "collapse" in str(p["flags"])]
+    assert collapsed == [256, 512]

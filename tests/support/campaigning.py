@@ -1,0 +1,63 @@
+"""What the tests of campaigns share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import psutil
+
+from sweepfit.results import store
+from tests.support.fake_vllm import FAKE_VLLM, QUICK
+
+
+def write_campaign(folder, deployments=({},), workloads=({},), **settings):
+    """Each deployment is a fake engine, unless it has a url. They add their process ids to `folder/pids`."""
+    fake = {"model": "fake", "command": f"{FAKE_VLLM} --pids '{folder}/pids'"}
+    deployments = [entry if "url" in entry else fake | entry for entry in deployments]
+    workloads = [QUICK | {"concurrency": [1, 2]} | entry for entry in workloads]
+    (path := folder / "campaign.yaml").write_text(
+        json.dumps({"deployments": deployments, "workloads": workloads} | settings, indent=1)
+    )
+    return path
+
+
+def starts(folder):
+    path = folder / "pids"
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def engines_alive(folder):
+    def alive(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [pid for line in starts(folder) for pid in map(int, line.split()) if alive(pid)]
+
+
+def levels(folder):
+    return [point["concurrency"] for point in store.read_points(folder)] if folder.exists() else []
+
+
+def eventually(condition, timeout_s=90):
+    give_up = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < give_up, "it never happened"
+        time.sleep(0.03)
+
+
+@contextmanager
+def in_background(folder, *args, env=None):
+    """The real command, with all that it prints in `folder/said`."""
+    with (folder / "said").open("w") as said:
+        command = [sys.executable, "-m", "sweepfit", *map(str, args)]
+        process = subprocess.Popen(command, cwd=folder, env=os.environ | (env or {}), stdout=said, stderr=said)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
