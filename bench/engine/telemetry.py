@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from sweepfit.results.schema import Point
+from sweepfit.configs.labels import Labels
+from sweepfit.results.point import Point
 
 GIB = 2**30
 SAMPLE_EVERY_S = 0.25
@@ -20,9 +21,9 @@ THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
 
 
 class Sample(NamedTuple):
-    at: float
+    at: float  # a time.monotonic()
     power_w: float | None
-    memory_gib: float | None
+    memory_gib: float
     throttled: bool | None
 
 
@@ -31,10 +32,10 @@ def gpu_names() -> list[str]:
     return [name for gpu in _visible() if (name := _read(pynvml.nvmlDeviceGetName, gpu))]
 
 
-def gpu_labels() -> Point:
+def gpu_labels() -> Labels:
     """The kind of GPU that a server running on this machine uses, where there is no doubt."""
     names = {_read(pynvml.nvmlDeviceGetName, gpu) for gpu in _in_use()}
-    return {"gpu": names.pop()} if len(names) == 1 and None not in names else {}
+    return Labels(gpu=names.pop() if len(names) == 1 else None)
 
 
 class GpuSampler:
@@ -65,12 +66,13 @@ class GpuSampler:
         """Between two readings of time.monotonic(): the mean power of all the GPUs together, the most memory that
         any one held, and the share of samples in which any was throttled."""
         samples = [sample for sample in self._samples if start <= sample.at <= end]
-        columns: dict[str, tuple[Callable[[list[float]], float], list[float]]] = {
-            "power_w": (fmean, [s.power_w for s in samples if s.power_w is not None]),
-            "gpu_memory_gib": (max, [s.memory_gib for s in samples if s.memory_gib is not None]),
-            "throttled_share": (fmean, [s.throttled for s in samples if s.throttled is not None]),
-        }
-        return {name: combine(values) for name, (combine, values) in columns.items() if values}
+        watts = [sample.power_w for sample in samples if sample.power_w is not None]
+        throttled = [sample.throttled for sample in samples if sample.throttled is not None]
+        return Point(
+            power_w=fmean(watts) if watts else None,
+            gpu_memory_gib=max((sample.memory_gib for sample in samples), default=0) or None,
+            throttled_share=fmean(throttled) if throttled else None,
+        )
 
     def _sample(self, gpus: list[Any]) -> None:
         while True:
@@ -78,7 +80,7 @@ class GpuSampler:
             reasons = [_read(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, gpu) for gpu in gpus]
             power_w = None if None in milliwatts else sum(milliwatts) / 1000
             throttled = None if None in reasons else any(reason & THROTTLED for reason in reasons)
-            self._samples.append(Sample(time.monotonic(), power_w, max(map(_used_gib, gpus)) or None, throttled))
+            self._samples.append(Sample(time.monotonic(), power_w, max(map(_used_gib, gpus)), throttled))
             if self._stopping.wait(SAMPLE_EVERY_S):
                 return
 

@@ -40,13 +40,13 @@ def sampled(gpu_count=None):
     sampler, start = telemetry.GpuSampler(gpu_count), time.monotonic()
     sampler.start()
     sampler.stop()
-    assert sampler.summary(start - 2, start - 1) == {}
-    return sampler.summary(start, time.monotonic())
+    assert sampler.summary(start - 2, start - 1).known() == {}
+    return sampler.summary(start, time.monotonic()).known()
 
 
 def test_idle_cards_are_left_out(cards):
     assert sampled() == {"power_w": 1100, "gpu_memory_gib": 130, "throttled_share": 1}
-    assert "H200" in telemetry.gpu_labels()["gpu"]
+    assert "H200" in telemetry.gpu_labels().gpu
     assert len(telemetry.gpu_names()) == 3
 
 
@@ -67,4 +67,4 @@ def test_a_missing_reading_gives_no_partial_sum(cards):
 
 def test_no_gpu_gives_nothing(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert (sampled(), telemetry.gpu_labels(), telemetry.gpu_names()) == ({}, {}, [])
+    assert (sampled(), telemetry.gpu_labels().known(), telemetry.gpu_names()) == ({}, {}, [])
