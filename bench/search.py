@@ -22,18 +22,14 @@ def search(levels: Sequence[Level], measure: Callable[[Level], Point]) -> None:
     """Climbs `levels` until one misses the target, then halves the step between it and the last that met it."""
     closed = levels[0].concurrency is not None
     low, high = 0.0, None
-    for level in sorted({level._replace(repeat=0) for level in levels}, key=_load):
+    for level in sorted({level._replace(repeat=0) for level in levels}, key=lambda level: level.load):
         if not meets_target(measure(level)):
-            high = _load(level)
+            high = level.load
             break
-        low = _load(level)
+        low = level.load
     for _ in range(MAX_STEPS):
         if high is None or high - low <= max(RESOLUTION * low, closed):
             return
         middle = (low + high) / 2
         level = Level(int(middle)) if closed else Level(request_rate=float(f"{middle:.3g}"))
-        low, high = (_load(level), high) if meets_target(measure(level)) else (low, _load(level))
-
-
-def _load(level: Level) -> float:
-    return level.concurrency or level.request_rate or 0.0
+        low, high = (level.load, high) if meets_target(measure(level)) else (low, level.load)

@@ -7,15 +7,15 @@ import os
 import pickle
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 from secrets import randbits
 from statistics import fmean
 from tempfile import TemporaryFile
 from typing import IO, Any
 
+from sweepfit import __version__
 from sweepfit.bench.client.generator import Job, raise_file_limit
-from sweepfit.bench.client.server import Server, run_async
+from sweepfit.bench.client.server import Server, generates, run_async
 from sweepfit.bench.engine.telemetry import GpuSampler, gpu_labels
 from sweepfit.bench.level import LevelRun, OutOfTime
 from sweepfit.bench.preflight import preflight, read_script
@@ -23,12 +23,13 @@ from sweepfit.bench.progress import Progress
 from sweepfit.bench.window import SETTLE_S
 from sweepfit.common.errors import InputError
 from sweepfit.common.files import write_error
+from sweepfit.configs.labels import Labels
 from sweepfit.configs.traces import trace_rate
 from sweepfit.configs.workload import Level, Workload
 from sweepfit.results import store
 from sweepfit.results.audit import audit
 from sweepfit.results.metrics.figures import summarize
-from sweepfit.results.schema import Point
+from sweepfit.results.point import Point
 
 __all__ = ["OutOfTime", "Sweep"]
 
@@ -42,17 +43,17 @@ class Sweep:
     """`labels` are the columns that the caller knows of the deployment. `processes` None means as many as needed."""
 
     def __init__(
-        self, workload: Workload, labels: Point, progress: Progress | None = None, processes: int | None = None
+        self, workload: Workload, labels: Labels, progress: Progress | None = None, processes: int | None = None
     ) -> None:
         self.workload, self.progress = workload, progress
-        self.labels = {name: value for name, value in labels.items() if value is not None}
+        self.labels = Point() | labels
         self.processes, self.may_spread = processes or 1, processes is None
         self.script = read_script(workload)
         # A setting at its default stays out, so that one added later leaves the ids of old results as they are.
         settings = workload.model_dump(
             exclude={"concurrency", "rate", "repeats", "prompts", "trace"}, exclude_defaults=True
         )
-        deployment = {name: value for name, value in self.labels.items() if name not in _NOT_IDENTITY}
+        deployment = {name: value for name, value in self.labels.known().items() if name not in _NOT_IDENTITY}
         identity = json.dumps([deployment, settings, bool(workload.rate), self.script], sort_keys=True, default=str)
         self.sweep_id = hashlib.sha256(identity.encode()).hexdigest()[:12]
 
@@ -67,7 +68,7 @@ class Sweep:
         self.server = server
         self.trial = run_async(preflight(server, self.workload, self.script))
         self.prompt_token_s = self.trial.ttft_s / self.trial.prompt_tokens
-        self.deployment = (gpu_labels() if server.is_local else {}) | server.labels | self.labels
+        self.deployment = Point() | (gpu_labels() if server.is_local else Labels()) | server.labels | self.labels
         if not self.script:
             plan = self.trial.plan
             self.say(f"Measuring {server.model!r} at {plan.input_tokens:,} tokens in and {plan.output_tokens:,} out.")
@@ -84,6 +85,10 @@ class Sweep:
         if self.progress:
             self.progress.finished(level, point)
         return point
+
+    def server_died(self, point: Point) -> bool:
+        """Whether the level that gave `point` left the server unable to generate. Only a troubled level asks it."""
+        return bool(point.failed or not point.output_tok_s) and not generates(self.server)
 
     def measure_cold_levels_again(self, levels: list[Level], folder: Path, deadline: float | None = None) -> None:
         """Once, for those of `levels` that a jump to the next has shown to be slow. A given duration is exact."""
@@ -184,7 +189,7 @@ class Sweep:
             "sweep_id": self.sweep_id,
             "source": "sweepfit",
             "date": datetime.now(UTC).isoformat(timespec="seconds"),
-            "client_version": version("sweepfit"),
+            "client_version": __version__,
             "workload": workload.model_dump_json(),
             "seed": workload.seed,
         }

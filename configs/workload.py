@@ -24,6 +24,11 @@ class Level(NamedTuple):
     request_rate: float | None = None
     repeat: int = 0
 
+    @property
+    def load(self) -> float:
+        """Users or requests a second, whichever it has; 0 for a trace at its own pace."""
+        return self.concurrency or self.request_rate or 0.0
+
     def __str__(self) -> str:
         if self.concurrency:
             load = f"{self.concurrency} user{'s' * (self.concurrency > 1)}"

@@ -1,11 +1,13 @@
 """A results folder: `points.parquet`, and a file under `requests/` for each point."""
 
 import fcntl
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -53,6 +55,30 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
             f"{path} has format version {max(unknown)[:20]}, and this sweepfit reads {FORMAT_VERSION}. Upgrade it."
         )
     return points
+
+
+def damaged_requests(folder: Path, point: Point) -> str | None:
+    """What is wrong with the requests file of a point that was measured into `folder`, as a clause, if anything is."""
+    if point.source != "sweepfit" or not point.point_id or point.origin:
+        return None
+    path = requests_path(folder, point.point_id)
+    if not path.exists():
+        return f"{path} is missing"
+    try:
+        return None if _gave(path, point) else f"{path} is of another measurement"
+    except InputError:
+        return f"{path} is cut short or damaged"
+
+
+def _gave(path: Path, point: Point) -> bool:
+    """Whether these requests gave the point. No two measurements share their time in flight, which is cheap to sum."""
+    table = read_table(path, ["scheduled_s", "end_s"])
+    if table.num_columns < 2:
+        return False
+    if point.warmup_s is None or point.duration_s is None or point.mean_in_flight is None:
+        return True
+    due_s, end_s = (np.clip(times_s.to_numpy(), point.warmup_s, point.warmup_s + point.duration_s) for times_s in table)
+    return math.isclose((end_s - due_s).sum(), point.mean_in_flight * point.duration_s)
 
 
 def write_points(folder: Path, points: Sequence[Point]) -> None:

@@ -9,6 +9,7 @@ from statistics import fmean
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from sweepfit.configs.labels import Labels
 from sweepfit.results.schema import Point
 
 # A reading of the metrics; `at_s` is when it was taken.
@@ -50,7 +51,7 @@ def parse_reading(text: str) -> Reading:
     return {_NAMES[name]: total / (series[name] if name.endswith("_perc") else 1) for name, total in totals.items()}
 
 
-def parse_cache_config(text: str) -> Point:
+def parse_cache_config(text: str) -> Labels:
     engines = [labels for _, labels, _ in _samples(text, ["vllm:cache_config_info"])]
 
     def tokens(labels: dict[str, str]) -> int:
@@ -62,7 +63,7 @@ def parse_cache_config(text: str) -> Point:
         return int(blocks) * int(block) if blocks.isdecimal() and block.isdecimal() else 0
 
     dtype = engines[0].get("cache_dtype", "auto") if engines else "auto"
-    return {"kv_cache_tokens": sum(map(tokens, engines)) or None, "kv_dtype": None if dtype == "auto" else dtype}
+    return Labels(kv_cache_tokens=sum(map(tokens, engines)) or None, kv_dtype=None if dtype == "auto" else dtype)
 
 
 def summarize_readings(readings: Sequence[Reading], start_s: float, end_s: float) -> Point:

@@ -26,7 +26,7 @@ from sweepfit.bench.client.http import (
     without_key,
 )
 from sweepfit.common.errors import InputError, SweepfitError
-from sweepfit.results.schema import Point
+from sweepfit.configs.labels import Labels
 
 MAX_PAGE_BYTES = 16 << 20
 PAGE_TIMEOUT_S = 10
@@ -39,7 +39,7 @@ class Server:
     url: str  # without /v1
     model: str  # the name that requests use
     max_model_len: int | None
-    labels: Point  # the columns of a point that the server itself tells
+    labels: Labels  # the columns of a point that the server itself tells
 
     @property
     def is_local(self) -> bool:
@@ -100,13 +100,13 @@ async def _connect(url: str, model: str | None) -> Server:
     # `root` is the Hub id behind a served alias, or else a path on the server.
     root, owner = str(entry.get("root")), entry.get("owned_by")
     found_version = re.search(r'"version"\s*:\s*"([^"]{1,60})"', version)
-    labels = parse_cache_config(metrics) | {
-        "model": root if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", root) else entry["id"],
-        "engine": owner if owner in ("vllm", "sglang", "llamacpp") else None,
-        "engine_version": found_version and found_version[1],
-        "max_model_len": limit,
-    }
-    return Server(url, entry["id"], limit, {name: value for name, value in labels.items() if value is not None})
+    labels = Labels(
+        model=root if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", root) else entry["id"],
+        engine=owner if owner in ("vllm", "sglang", "llamacpp") else None,
+        engine_version=found_version[1] if found_version else None,
+        max_model_len=limit,
+    )
+    return Server(url, entry["id"], limit, labels | parse_cache_config(metrics))
 
 
 async def _list_models(session: aiohttp.ClientSession, url: str, needed: bool) -> list[dict[str, Any]]:

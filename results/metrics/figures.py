@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sweepfit.configs.workload import Workload
 from sweepfit.results.metrics import intervals
 from sweepfit.results.metrics.chunks import HEARD_SLOT_S, ChunkTotals, Floats
+from sweepfit.results.point import OutcomeCount
 from sweepfit.results.schema import PERCENTILES, REQUESTS, TIMEOUTS, Point
 
 Mask = NDArray[np.bool_]
@@ -135,7 +136,7 @@ def _outcomes(rows: Requests) -> Point:
         "timeouts": timeouts,
         "errors": failed - timeouts,
         "success_rate": 1 - failed / len(outcomes) if len(outcomes) else None,
-        "outcomes": [{"outcome": name, "count": n, "example": examples[name]} for name, n in counts.most_common()],
+        "outcomes": [OutcomeCount(name, n, examples[name]) for name, n in counts.most_common()],
         "reconnects": int(rows.column("reconnected")[rows.overlaps].sum()),
         "mean_in_flight": rows.mean_open(rows.ended_s),
         "client_output_tokens": int(rows.column("output_tokens").sum()),

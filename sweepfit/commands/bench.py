@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from sweepfit.bench.client.server import connect, generates
+from sweepfit.bench.client.server import connect
 from sweepfit.bench.progress import Progress
 from sweepfit.bench.search import search as search_levels
 from sweepfit.bench.sweep import Sweep
@@ -74,7 +74,7 @@ def bench(
             point = done.get(sweep.point_id(level))
             if point is None:
                 point = sweep.measure(level, folder)
-                if (point["failed"] or not point["output_tok_s"]) and not generates(server):
+                if sweep.server_died(point):
                     # An invalid point tells of it in the exit status. A valid one would pass for a whole sweep.
                     raise SweepfitError(f"the {_DIED}") if point["valid"] else _ServerDied
             return point

@@ -22,6 +22,7 @@ from sweepfit.bench.client.generator import raise_file_limit
 from sweepfit.bench.client.server import base_url
 from sweepfit.bench.search import meets_target, search
 from sweepfit.configs.workload import Level
+from sweepfit.results.point import Point
 
 QUICK = ("--input-tokens", 128, "--output-tokens", 20, "--duration", 1.5, "--warmup", 0.3, "--out", "out")
 FAULTS = {
@@ -197,8 +198,8 @@ def test_a_server_that_dies_ends_the_sweep(sweepfit, timed_server):
 
 
 def test_a_server_that_dies_after_a_valid_level_is_no_success(timed_server, tmp_path, monkeypatch):
-    monkeypatch.setattr("sweepfit.bench.sweep.Sweep.measure", lambda *_: {"failed": 1, "valid": True})
-    monkeypatch.setattr("sweepfit.commands.bench.generates", lambda _: False)
+    monkeypatch.setattr("sweepfit.bench.sweep.Sweep.measure", lambda *_: Point(failed=1, valid=True))
+    monkeypatch.setattr("sweepfit.bench.sweep.generates", lambda _: False)
     with pytest.raises(api.SweepfitError, match="no longer generates"):
         api.bench(url=timed_server(), out=tmp_path)
 
@@ -241,6 +242,35 @@ def test_a_server_with_other_flags_does_not_resume_the_sweep(plain_server, tmp_p
     model["max_model_len"] = 1024
     with pytest.raises(api.InputError, match="max_model_len 2,048, which is now 1,024"):
         api.bench(**run)
+
+
+PROMPTS = '{"prompt": "Hi"}\n{"prompt": "Ho", "output_tokens": 3}\n'
+TRACE = """{"timestamp": 0, "input_length": 9, "output_length": 3, "hash_ids": [1]}
+{"timestamp": 100, "input_length": 9, "output_length": 3}"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "point_id"),
+    [
+        (
+            "--gpu H100 --weight-dtype fp8 --tp 2 --max-num-seqs 64 --concurrency 2 --output-tokens 8 --cache-hit 0.5 "
+            "--duration 0.3 --warmup 0.0 --ttft-target-ms 500.0",
+            "5601e910fdd0-c2-0",
+        ),
+        ("--rate 2.5 --prompts p.jsonl --duration 0.3 --warmup 0.0", "0ed7d2c46fa0-r2p5-0"),
+        ("--trace t.jsonl --duration 0.3 --warmup 0.0", "53dee9d8f965-r0-0"),
+    ],
+)
+def test_ids_and_commands_are_those_of_release_0_1(timed_server, tmp_path, flags, point_id):
+    """A folder resumes by its ids."""
+    (tmp_path / "p.jsonl").write_text(PROMPTS)
+    (tmp_path / "t.jsonl").write_text(TRACE)
+    url = timed_server("--ttft-ms", 5, "--itl-ms", 2)
+    subprocess.run([sys.executable, "-m", "sweepfit", "bench", "--url", url, "--out=out", *flags.split()], cwd=tmp_path)
+    (point,) = pd.read_parquet(tmp_path / "out/points.parquet").itertuples()
+    assert point.point_id == point_id
+    assert point.command == f"sweepfit bench --url {url} --model openai-community/gpt2 {flags}"
 
 
 def test_the_client_has_no_tokenizer_to_run():
