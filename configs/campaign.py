@@ -1,155 +1,33 @@
 """A campaign: deployments by workloads. docs/campaigns.md describes the file."""
 
 import itertools
-import json
 import math
 import os
-import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, Field, ValidationError
 
 from sweepfit.common.documents import Document, Location, explain
 from sweepfit.common.errors import InputError
+from sweepfit.configs import server
 from sweepfit.configs.accelerators import load_accelerator
-from sweepfit.configs.workload import Seconds, Workload
+from sweepfit.configs.server import STRICT, Amount, ServerSpec, Text
+from sweepfit.configs.workload import Workload
 
 FORMAT_VERSION = 1
 MAX_SWEEPS = 2000
 SHIPPED = Path(__file__).parent / "data" / "campaigns"
-CPU = "CPU"
-SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
-
-_STRICT = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-_SECRET_WORD = re.compile(
-    r"--(?:api[-_]key|hf[-_]token)\b|\b\w*_(?:TOKEN|KEY|SECRET|PASSWORD)=[^$\s]|://[^/\s]*:[^/\s]*@"
-)
-# A flag for one of these would leave the plan and the labels saying something else.
-_FLAG_KEYS = {"--tensor-parallel-size": "tp", "-tp": "tp", "--kv-cache-dtype": "kv_dtype", "--port": "port"}
-_LAUNCH_KEYS = ("flags", "env", "vllm_version", "command", "stop_command", "port")
 _LOAD_KEYS = ("concurrency", "rate")
 
-Text = Annotated[str, Field(max_length=10_000, pattern=r"^[^\x00]*$")]
-Name = Annotated[str, Field(max_length=500)]
-Amount = Annotated[float, Field(gt=0, le=1e6)]
-
-
-class Deployment(BaseModel):
-    model_config = _STRICT
-
-    model: Name | None = None
-    gpu: Name | None = None
-    tp: Annotated[int, Field(ge=1, le=1024)] | None = None
-    weight_dtype: Literal["auto", "bf16", "fp16", "fp8"] = "auto"
-    kv_dtype: Literal["auto", "fp8"] = "auto"
-    random_weights: bool = False
-    flags: Text = ""
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Text] = {}
-    vllm_version: Annotated[str, Field(pattern=r"^\d[\w.+]{0,40}$")] | None = None
-    command: Text = ""
-    stop_command: Text = ""
-    port: Annotated[int, Field(ge=1, le=65_535)] | None = None
-    start_s: Seconds = 1800.0
-    url: Name | None = None
-    usd_per_gpu_hour: Amount | None = None
-    skypilot: dict[str, Any] = {}
-
-    @field_validator("model", "gpu", "url")
-    @classmethod
-    def _one_line(cls, name: str | None) -> str | None:
-        if name is not None and not (name.isprintable() and name.strip()[:1] not in "-"):
-            raise ValueError("should be one line that does not start with a dash")
-        return name and (CPU if name.upper() == CPU else name.strip())
-
-    @field_validator("flags", "command", "stop_command", "url")
-    @classmethod
-    def _no_secret(cls, text: str | None, info: ValidationInfo) -> str | None:
-        if _SECRET_WORD.search(text or "") or (info.field_name == "url" and re.search("[@?]", text or "")):
-            raise ValueError("this is stored with the results, so keep keys and tokens in the environment")
-        return text if shlex.split(text or "") else text and ""
-
-    @field_validator("url")
-    @classmethod
-    def _http(cls, url: str | None) -> str | None:
-        if url and not re.fullmatch(r"(?i)(https?://)?(?!.*://)[\w\[][^\s#]*", url):
-            raise ValueError("should be such as http://127.0.0.1:8000")
-        return url
-
-    @field_validator("env")
-    @classmethod
-    def _no_secret_variable(cls, env: dict[str, str]) -> dict[str, str]:
-        for name in (name for name in env if SECRET_NAME.search(name) or _SECRET_WORD.search(env[name])):
-            raise ValueError(f"this is stored with the results, so export {name} in your shell instead")
-        return env
-
-    @field_validator("flags")
-    @classmethod
-    def _whole_flags(cls, flags: str) -> str:
-        words = shlex.split(flags)
-        if words and not words[0].startswith("-"):
-            raise ValueError('write them as one string, such as "--max-num-seqs 256". A list gives alternatives')
-        for word in words:
-            if key := _FLAG_KEYS.get(word.partition("=")[0].replace("_", "-")):
-                raise ValueError(f"use the key {key} in place of {word}")
-        return flags
-
-    @model_validator(mode="after")
-    def _one_engine(self) -> Self:
-        if self.url and (keys := [key for key in _LAUNCH_KEYS if getattr(self, key)]):
-            raise ValueError(f"a server at a url is already running, so {keys[0]} cannot apply. Remove one of them")
-        if not (self.url or self.model):
-            raise ValueError("a deployment needs a model or a url. Add one, or give --model or --url")
-        if self.command and self.vllm_version:
-            raise ValueError("a command brings its own vLLM. Remove vllm_version or command")
-        if self.on_cpu_engine and (self.model != "tiny" or self.vllm_version):
-            raise ValueError("the CPU engine is one vLLM release with the model `tiny`. For another, give a command")
-        return self
-
-    @property
-    def on_cpu_engine(self) -> bool:
-        return self.gpu == CPU and not (self.url or self.command)
-
-    @property
-    def identity(self) -> str:
-        """All that could change a measurement. Defaults stay out, so that a key added later changes nothing."""
-        idle = {"stop_command", "port", "start_s", "usd_per_gpu_hour", "skypilot"}
-        settings = self.model_dump(exclude=idle, exclude_defaults=True)
-        settings |= {key: shlex.split(settings[key]) for key in settings.keys() & {"flags", "command"}}
-        return json.dumps(settings, sort_keys=True)
-
-    def flag(self, *names: str) -> str | None:
-        """The last value that the flags give to any of these."""
-        words = [part for word in shlex.split(self.flags) for part in word.split("=", 1)]
-        values = [value for name, value in itertools.pairwise(words) if name.replace("_", "-") in names]
-        return values[-1] if values else None
-
-    def number(self, *names: str) -> int | None:
-        value = self.flag(*names) or ""
-        return int(value) if re.fullmatch(r"[1-9][0-9]{0,15}", value) else None
-
-    @property
-    def parallel_sizes(self) -> dict[str, int]:
-        pp, dp = self.number("--pipeline-parallel-size", "-pp"), self.number("--data-parallel-size", "-dp")
-        return {"tp": self.tp or 1, "pp": pp or 1, "dp": dp or 1}
-
-    @property
-    def gpu_count(self) -> int:
-        return math.prod(self.parallel_sizes.values())
-
-    def __str__(self) -> str:
-        parts: list[object] = [self.model, self.gpu, self.url, self.tp and f"TP {self.tp}", self.flags]
-        parts += [self.weight_dtype != "auto" and self.weight_dtype, self.kv_dtype != "auto" and f"{self.kv_dtype} KV"]
-        parts += [self.random_weights and "random weights"]
-        parts += [self.vllm_version and f"vLLM {self.vllm_version}", *map("=".join, self.env.items())]
-        return ", ".join(part for part in parts if isinstance(part, str) and part)
+Deployment = ServerSpec  # TRANSITION
+CPU, SECRET_NAME = server.CPU, server.SECRET_NAME  # TRANSITION
 
 
 class CampaignFile(BaseModel):
-    model_config = _STRICT
+    model_config = STRICT
 
     format_version: int = FORMAT_VERSION
     description: Text | None = None
@@ -163,12 +41,12 @@ class CampaignFile(BaseModel):
 @dataclass(frozen=True)
 class Campaign:
     name: str
-    deployments: tuple[Deployment, ...]
+    deployments: tuple[ServerSpec, ...]
     workloads: tuple[Workload, ...]
     max_points: int | None = None  # for each deployment
     budget_minutes: float | None = None
     budget_usd: float | None = None
-    on_other_gpus: tuple[Deployment, ...] = ()  # left out by --gpu, yet their points belong in the same folder
+    on_other_gpus: tuple[ServerSpec, ...] = ()  # left out by --gpu, yet their points belong in the same folder
 
 
 def shipped_names() -> list[str]:
@@ -196,11 +74,11 @@ def load_campaign(name: str | Path, **overrides: Any) -> Campaign:
     budgets = {key: given.pop(key, getattr(file, key)) for key in ("budget_minutes", "budget_usd")}
     _check_flags(CampaignFile, budgets)
     for key, value in given.items():
-        _check_flags(Deployment, {"model": "tiny", key: value})
+        _check_flags(ServerSpec, {"model": "tiny", key: value})
 
     gpu = given.pop("gpu", None)
     deployments = [
-        document.validate(Deployment, {"gpu": gpu} | entry, where)
+        document.validate(ServerSpec, {"gpu": gpu} | entry, where)
         for where, entry in _multiply(document, "deployments", [{}] if "url" in given else file.deployments, given)
     ]
     others = tuple(d for d in deployments if gpu and not same_gpu(str(d.gpu), gpu))

@@ -1,14 +1,16 @@
 """Reading users' text files, and writing ours so that a crash never leaves half of one."""
 
-import codecs
+import io
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sweepfit.common.errors import InputError, SweepfitError
+from sweepfit.common.errors import InputError, UnwritablePath, WriteError
 
 MB = 1_000_000
+_WRONG_PLACE = (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError, FileNotFoundError)
 
 
 def read_text(path: Path, limit_mb: float) -> str:
@@ -21,25 +23,23 @@ def read_text(path: Path, limit_mb: float) -> str:
     if len(data) > limit_mb * MB:
         raise InputError(f"{path} is over the limit of {limit_mb:g} MB for this kind of file. Split or shorten it.")
     try:
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def write_error(path: Path, error: OSError) -> SweepfitError:
-    reason = os.strerror(error.errno) if error.errno else str(error)
-    if isinstance(
-        error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError | FileNotFoundError
-    ):
-        return InputError(f"cannot write {path}: {reason}. Choose a place that you can write to.")
-    return SweepfitError(f"cannot write {path}: {reason}. What was saved before is intact: fix that and run again.")
+def write_error(path: Path, error: OSError) -> WriteError:
+    failure = f"cannot write {path}: {os.strerror(error.errno) if error.errno else error}"
+    if isinstance(error, _WRONG_PLACE):
+        return UnwritablePath(f"{failure}. Choose a place that you can write to.", path)
+    return WriteError(f"{failure}. What was saved before is intact: fix that and run again.", path)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a hidden file to write, which takes the place of `path` once it is whole and on disk."""
-    draft = path.with_name(f".{path.name}.tmp")
+    # Each writer has its own. `tempfile` would make it unreadable to other users.
+    draft = path.parent / f".{path.name[:40]}.{os.urandom(6).hex()}.tmp"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield draft

@@ -28,6 +28,8 @@ _NUMBER = {
     )
     for mark, group in (".,", ",.")
 }
+# `--format csv` puts an apostrophe before text that a spreadsheet would run as a formula.
+_FORMULA_GUARD = re.compile(r"^'(?=[=+\-@\t\n])")
 
 Record = tuple[int, list[str]]  # a line number, and the cells that start there
 
@@ -148,7 +150,7 @@ def _records(path: Path, text: str, delimiter: str, first_line: int = 1, strict:
     line, odd_quotes = first_line, strict and text.count('"') % 2
     try:
         for raw in reader:
-            cells = [cell.strip().strip("\ufeff\u200b") for cell in raw]
+            cells = [_FORMULA_GUARD.sub("", cell.strip().strip("\ufeff\u200b")) for cell in raw]
             if odd_quotes and raw and "\n" in raw[-1] and delimiter in raw[-1]:
                 raise csv.Error("a quote is never closed")
             if any(cells) and not (cells[0].startswith(("# ", "```")) and line > first_line):

@@ -1,0 +1,56 @@
+"""A request that a user's file spells out, and the JSON lines that prompt files and traces come in."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BeforeValidator, Field
+
+from sweepfit.common.errors import InputError
+from sweepfit.common.validation import Model, parse_number, validated
+
+MAX_MB = 200
+MAX_TOKENS = 10_000_000
+MAX_NESTING = 32
+
+Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS), BeforeValidator(parse_number)]
+
+
+class RecordedRequest(NamedTuple):
+    """Its values, in this order, are part of a sweep's id."""
+
+    at_s: float = 0.0  # from the trace's first request
+    input_tokens: int = 0  # 0 in a prompt file, where only the server can count them
+    output_tokens: int | None = None
+    blocks: tuple[int, ...] = ()  # requests that begin with the same blocks share a prefix
+    prompt: str | list[dict[str, Any]] | None = None  # text or chat messages; a trace has neither
+
+
+def parse_json_lines(path: Path, text: str, model: type[Model]) -> Iterator[Model]:
+    if not text.strip():
+        raise InputError(f"{path} is empty. Give one JSON object to a line.")
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.strip().lstrip("\ufeff"):
+            try:
+                yield validated(model, _json_object(line))
+            except InputError as error:
+                raise InputError(f"{path}, line {number}: {error}") from None
+
+
+def _json_object(line: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line)
+        json.dumps(record, ensure_ascii=False).encode()  # half a character cannot be sent
+    except (ValueError, RecursionError):
+        record = None
+    if not isinstance(record, dict) or _is_deeper(record, MAX_NESTING):
+        raise InputError(f"not a JSON object of at most {MAX_NESTING} levels. Give one to a line.")
+    return record
+
+
+def _is_deeper(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)
