@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 
 import click
@@ -55,6 +56,7 @@ def run(words: list[str]) -> int:
     logger.addHandler(warnings)
     try:
         status: int = sweepfit.main(words, "sweepfit", standalone_mode=False)
+        sys.stdout.flush()
         return status
     except click.ClickException as error:
         error.show()
@@ -64,11 +66,18 @@ def run(words: list[str]) -> int:
     except SweepfitError as error:
         say(f"error: {error}")
         return error.exit_status
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        return 1
+    except OSError as error:
+        say(f"error: {error.filename or 'cannot write the output'}: {error.strerror or error}.")
+        return 1
     finally:
         logger.removeHandler(warnings)
 
 
 def main() -> None:
+    if sys.stdout is None:  # it was closed, as by `>&-`
+        sys.stdout = io.StringIO()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot print
     if sys.argv[1:2] and sys.argv[1] in QUICK_COMMANDS:
@@ -76,4 +85,7 @@ def main() -> None:
         gc.disable()
         atexit.register(gc.freeze)
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    with suppress(OSError):  # output that could not be written would fail again as Python exits
+        sys.stdout.close()
+    sys.exit(status)

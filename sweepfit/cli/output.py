@@ -7,6 +7,7 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -15,7 +16,9 @@ import typer
 from sweepfit.common.records import plain
 
 SOME_POINTS_INVALID = 3
+MAX_TABLE_ROWS = 1000  # rich lays out about a thousand rows a second
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_FORMULA = re.compile(r"'*[=+\-@\t]")
 
 
 class Format(StrEnum):
@@ -33,8 +36,9 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    """Progress and warnings."""
-    print(printable(message), file=sys.stderr, flush=True)
+    """Progress and warnings. Having nowhere to put them is no reason to stop the work."""
+    with suppress(OSError):
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 class Messages(logging.Handler):
@@ -46,35 +50,39 @@ def print_line(text: str = "") -> None:
     print(printable(text))
 
 
-def print_json(data: object) -> None:
-    print(json.dumps(_finite(data), indent=2, default=str))
-
-
-def print_csv(rows: Sequence[Mapping[str, Any]]) -> None:
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(_csv_cell, columns))
-    writer.writerows([_csv_cell(row.get(name)) for name in columns] for row in rows)
-
-
 def print_data(data: object, format: Format) -> bool:
-    """Prints JSON or CSV. Returns False for a table, which each command lays out itself."""
+    """Prints records as JSON or CSV. Returns False for a table, which each command lays out itself."""
     if format is Format.json:
-        print_json(plain(data))
+        print(json.dumps(_finite(plain(data)), indent=2, default=str))
     elif format is Format.csv:
-        print_csv(rows if isinstance(rows := plain(data), list) else [rows])
+        _print_csv(rows if isinstance(rows := plain(data), list) else [rows])
     return format is not Format.table
 
 
+def print_json(data: object) -> None:  # TRANSITION
+    print_data(data, Format.json)
+
+
+def print_csv(data: object) -> None:  # TRANSITION
+    print_data(data, Format.csv)
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns that are never cut, whatever the terminal's width. Columns of numbers align right."""
-    rows = list(rows)
-    numeric = [any(isinstance(row[i], int | float) for row in rows) for i in range(len(header))]
-    cells = [list(header), *([cell(value) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in cells:
-        padded = (t.rjust(w) if right else t.ljust(w) for t, w, right in zip(line, widths, numeric, strict=True))
-        print_line("  ".join(padded).rstrip())
+    """Aligned columns that are never wrapped, whatever the terminal's width. Columns of numbers align right."""
+    from rich.console import Console
+    from rich.table import Table
+
+    rows, table = list(rows), Table(box=None, pad_edge=False)
+    for index, heading in enumerate(header):
+        numeric = any(isinstance(row[index], int | float) for row in rows)
+        table.add_column(printable(heading), justify="right" if numeric else "left")
+    for row in rows[:MAX_TABLE_ROWS]:
+        table.add_row(*(printable(cell(value)) for value in row))
+    console = Console(width=100_000, height=1, markup=False, emoji=False, highlight=False)
+    for line in console.render_lines(table, pad=False):
+        print("".join(segment.text for segment in line).rstrip())
+    if len(rows) > MAX_TABLE_ROWS:
+        print(f"and {len(rows) - MAX_TABLE_ROWS:,} more rows: see --format csv")
 
 
 def cell(value: object) -> str:
@@ -88,19 +96,26 @@ def cell(value: object) -> str:
     return f"{value:,.0f}" if isinstance(value, int | float) else str(value)
 
 
+def _print_csv(rows: Sequence[Mapping[str, Any]]) -> None:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(_csv_cell, columns))
+    writer.writerows([_csv_cell(row.get(name)) for name in columns] for row in rows)
+
+
 def _csv_cell(value: object) -> object:
-    if isinstance(value, list | tuple | dict):
+    if isinstance(value, list | dict):
         return json.dumps(_finite(value), default=str)
-    # A spreadsheet would run such text as a formula.
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return f"'{value}"
+    if isinstance(value, str):
+        # The apostrophe keeps a spreadsheet from running the text as a formula. Reading a table takes it off again.
+        return printable(f"'{value}" if _FORMULA.match(value) else value)
     return _finite(value)
 
 
 def _finite(value: object) -> object:
     """JSON has no NaN or infinity."""
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -6,12 +6,14 @@ import html
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cache
-from importlib.metadata import version
 from importlib.resources import files
 from string import Template
 from typing import Any
 
 import pydantic_core
+
+from sweepfit import __version__
+from sweepfit.common.records import plain
 
 _LIBRARIES = {"vendor/d3.min.js": "vendor/d3.LICENSE", "vendor/plot.umd.min.js": "vendor/plot.LICENSE"}
 _VIEWS = ("dom", "table", "chart", "curves", "levels", "report", "size", "predict", "memory", "views")
@@ -24,7 +26,7 @@ def asset(name: str) -> str:
 
 def report_page(title: str, view: str, answer: Mapping[str, Any], **more: object) -> str:
     """A view's answer as a file to keep or send. It may connect to nothing."""
-    made = f"Version {version('sweepfit')}, {datetime.now(UTC):%Y-%m-%d}"
+    made = f"Version {__version__}, {datetime.now(UTC):%Y-%m-%d}"
     data = {"title": title, "made": made, "view": view, "answer": answer, **more}
     return _page(title, data, ("document",), connect="'none'")
 
@@ -50,4 +52,4 @@ def _page(title: str, data: Mapping[str, Any], own_scripts: tuple[str, ...], con
 
 def to_json(data: object) -> str:
     """NaN and infinity become null, and numpy's scalars plain ones."""
-    return pydantic_core.to_json(data, inf_nan_mode="null", fallback=lambda scalar: scalar.item()).decode()
+    return pydantic_core.to_json(plain(data), inf_nan_mode="null", fallback=lambda scalar: scalar.item()).decode()

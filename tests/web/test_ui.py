@@ -307,7 +307,6 @@ def test_six_configurations_are_saved_compared_exported_and_imported(page, brows
         field(page, "demand").fill(str(users))
         page.get_by_label("Name of this configuration").fill(name)
         press(page, "Save")
-    page.wait_for_url(re.compile("#"))
     page.reload()
     expect(page.locator(".saved-name")).to_have_text(names)
     table = downloaded(page, page.get_by_role("button", name="Save “Comparison” as CSV")).decode().splitlines()

@@ -40,10 +40,14 @@ function labelled(view, inputs) {
     cards ? (inputs.cards ?? []).flatMap((card, i) => pairs(fields, card, `Card ${i + 1}: `)) : pairs(fields, inputs, "")));
 }
 
-function remember() {
-  clearTimeout(remember.timer);
-  // Browsers limit how often the address may change.
-  remember.timer = setTimeout(() => history.replaceState(null, "", toFragment(state)), 300);
+const remember = () => history.replaceState(null, "", toFragment(state));
+
+// Browsers limit how often the address may change. Steady typing must not put it off for ever, or a reload loses it all.
+function rememberSoon() {
+  rememberSoon.timer ??= setTimeout(() => {
+    rememberSoon.timer = null;
+    remember();
+  }, 300);
 }
 
 function show(view) {
@@ -72,7 +76,7 @@ function show(view) {
   });
   const changed = () => {
     answer.setAttribute("aria-busy", true);
-    remember();
+    rememberSoon();
     refresh();
   };
   const set = (values) => {
