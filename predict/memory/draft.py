@@ -15,8 +15,8 @@ LAYER_S = 25e-6  # to launch one layer's kernels: most of a small draft's time
 class Draft(NamedTuple):
     model: ModelSpec
     weights: float  # bytes that it adds
-    tokens: int  # proposed in each step
-    acceptance: float  # the chance that a token is accepted, if those before it were
+    tokens: int = 3  # proposed in each step
+    acceptance: float = 0.7  # the chance that a token is accepted, if those before it were
 
     @property
     def tokens_per_step(self) -> float:
@@ -33,7 +33,9 @@ class Draft(NamedTuple):
         return min(1, seconds(self.model) / seconds(target))
 
 
-def load_draft(target: ModelSpec, name: Description | ModelSpec | None, tokens: int, acceptance: float) -> Draft | None:
+def load_draft(
+    target: ModelSpec, name: Description | ModelSpec | None, tokens: int = 3, acceptance: float = 0.7
+) -> Draft | None:
     tokens, acceptance = whole("draft_tokens", tokens, 1, 64), share("acceptance", acceptance)
     if not name:
         return None

@@ -62,6 +62,9 @@ def missing(shares: list[Share]) -> float:
     return sum(max(0, -share.free) for share in shares)
 
 
+DeviceMemory, missing_bytes = Share, missing
+
+
 def largest(fits: Callable[[int], bool], limit: int) -> int:
     """The largest count from 1 to `limit` that fits, or 0."""
     return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
