@@ -3,15 +3,20 @@
 import logging
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
+from sweepfit.bench.campaign.run import CampaignRun
+from sweepfit.common.errors import SweepfitError
 from sweepfit.results import store
+
+log = logging.getLogger(__name__)
 
 LOG_FILE = "run.log"
 
@@ -37,6 +42,8 @@ def unattended(folder: Path, progress: bool) -> Iterator[None]:
                 undo.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, carry_on))
         if progress:
             logger, handler = logging.getLogger("sweepfit"), logging.StreamHandler(sys.stderr)
+            if logger.handlers:  # the command line's, which prints the warnings
+                handler.addFilter(lambda record: record.levelno < logging.WARNING)
             undo.callback(logger.setLevel, logger.level)
             undo.callback(logger.removeHandler, handler)
             logger.addHandler(handler)
@@ -44,6 +51,13 @@ def unattended(folder: Path, progress: bool) -> Iterator[None]:
         yield
 
 
-def record(folder: Path, lines: Iterable[str]) -> None:
-    with suppress(OSError), (folder / LOG_FILE).open("a", errors="replace") as file:
+def finish(run: CampaignRun, on_finish: str | None) -> None:
+    """Writes the verdicts down first, as the command may end this machine before anything more is printed."""
+    lines = [*(f"error: {error}" for error in run.errors), *run.notes]
+    with suppress(OSError), (run.folder / LOG_FILE).open("a", errors="replace") as file:
         file.writelines(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n" for line in lines)
+    if on_finish:
+        log.info("The results are saved. Running the --on-finish command.")
+        env = os.environ | {"SWEEPFIT_OUT": str(run.folder.absolute())}
+        if status := subprocess.run(on_finish, shell=True, stdin=subprocess.DEVNULL, stdout=2, env=env).returncode:
+            run.errors.append(SweepfitError(f"--on-finish exited with status {status}. The machine may still be up."))

@@ -1,5 +1,6 @@
 """From a deployment to the command that serves it."""
 
+import math
 import os
 import re
 import secrets
@@ -8,17 +9,16 @@ import shutil
 import sys
 from pathlib import Path
 
-from sweepfit.bench.engine import cpu as cpu_engine
-from sweepfit.bench.engine import install as engine_install
-from sweepfit.bench.engine import telemetry
+from sweepfit.bench.engine import cpu, telemetry
+from sweepfit.bench.engine.install import DEFAULT_VERSION, install_gpu_vllm
 from sweepfit.bench.engine.process import ENV, Launch, StartFailed, free_port
-from sweepfit.configs.campaign import Deployment
+from sweepfit.configs.server import ServerSpec
 
 WEIGHT_FLAGS = {"bf16": "--dtype bfloat16", "fp16": "--dtype float16", "fp8": "--quantization fp8"}
 CONTAINER_TOOLS = ("docker", "podman", "nerdctl")
 
 
-def settings_flags(deployment: Deployment) -> list[str]:
+def settings_flags(deployment: ServerSpec) -> list[str]:
     """The flags that bear on speed."""
     flags = WEIGHT_FLAGS.get(deployment.weight_dtype, "").split()
     if deployment.kv_dtype != "auto":
@@ -30,15 +30,15 @@ def settings_flags(deployment: Deployment) -> list[str]:
     return flags + shlex.split(deployment.flags)
 
 
-def launch_for(deployment: Deployment, deadline: float | None = None) -> Launch:
+def launch_for(deployment: ServerSpec, deadline: float = math.inf) -> Launch:
     """Installs vLLM first, where that is needed."""
     model, flags, env = str(deployment.model), settings_flags(deployment), dict(deployment.env)
     if deployment.command:
         words = _words(deployment.command)
     else:
         if deployment.on_cpu_engine:
-            program, folder = cpu_engine.install(deadline)
-            model, flags, env = str(folder), cpu_engine.FLAGS.split() + flags, cpu_engine.ENV | env
+            program, folder = cpu.install_cpu_vllm(deadline)
+            model, flags, env = str(folder), cpu.FLAGS.split() + flags, cpu.ENV | env
         else:
             program = _find_vllm(deployment.vllm_version, deadline)
         words = [str(program), "serve"]
@@ -64,15 +64,19 @@ def _words(command: str) -> list[str]:
     return [home.sub(lambda _: str(Path.home()), word) for word in shlex.split(command)]
 
 
-def _find_vllm(version: str | None, deadline: float | None) -> Path:
-    beside_us_first = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    if not version and (found := shutil.which("vllm", path=beside_us_first)):
+def find_program(name: str) -> str | None:
+    """First beside our Python, where an extra installs it, and then on PATH."""
+    return shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+
+
+def _find_vllm(version: str | None, deadline: float) -> Path:
+    if not version and (found := find_program("vllm")):
         return Path(found)
     if not telemetry.gpu_names():
         raise StartFailed(
             "there is no NVIDIA GPU to install vLLM for. Use --host or --url, or give the deployment a command."
         )
-    return engine_install.gpu_vllm(version or engine_install.DEFAULT_VERSION, deadline)
+    return install_gpu_vllm(version or DEFAULT_VERSION, deadline)
 
 
 def _fill(word: str, fields: dict[str, str]) -> str:

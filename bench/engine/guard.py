@@ -1,6 +1,7 @@
 """The process between us and an engine. It keeps the log, and stops the engine once its own stdin closes.
 
 The system closes that pipe however we die, so even after SIGKILL no engine is left holding a GPU.
+It is run as a script, and imports nothing of ours.
 """
 
 import ctypes
@@ -18,11 +19,12 @@ from typing import IO
 import psutil
 
 GRACE_S = 10
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 PR_SET_CHILD_SUBREAPER = 36
 
 
 def guard(argv: list[str], stop_argv: list[str], secret_names: list[str], lock_path: str) -> int:
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(1))
     if sys.platform == "linux":
         # Children that leave the engine's session, or outlive it, become ours and not init's.
@@ -43,7 +45,7 @@ def guard(argv: list[str], stop_argv: list[str], secret_names: list[str], lock_p
         while engine.poll() is None and not select.select([sys.stdin], [], [], 0.2)[0]:
             pass
     finally:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         status = engine.poll() or 0
         _stop(engine.pid, stop_argv)

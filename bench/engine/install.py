@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import math
 import os
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from uv import find_uv_bin
+import uv
 
 from sweepfit.common.errors import SweepfitError
 
@@ -24,12 +25,12 @@ class InstallFailed(SweepfitError):
 
 
 class Environment:
-    def __init__(self, name: str, deadline: float | None = None) -> None:
+    def __init__(self, name: str, deadline: float = math.inf) -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self.home = cache / "sweepfit" / f"{name}-py{sys.version_info.major}.{sys.version_info.minor}"
         self.python = self.home / "venv/bin/python"
         self.vllm = self.home / "venv/bin/vllm"
-        self._deadline = deadline
+        self._deadline = deadline  # a time.monotonic()
 
     def ready(self) -> bool:
         return (self.home / "ready").exists() and self.python.exists()
@@ -59,19 +60,19 @@ class Environment:
         pips = {"UV_FIND_LINKS": ",".join(os.environ.get("PIP_FIND_LINKS", "").split())}
         pips["UV_DEFAULT_INDEX"] = os.environ.get("PIP_INDEX_URL", "")
         done = subprocess.run(
-            [find_uv_bin(), "--quiet", *arguments],
+            [uv.find_uv_bin(), "--quiet", *arguments],
             cwd=self.home,  # away from any project, whose uv settings would apply
             env={name: value for name, value in pips.items() if value} | dict(os.environ),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            timeout=self._deadline and self._deadline - time.monotonic(),
+            timeout=self._deadline - time.monotonic() if self._deadline < math.inf else None,
         )
         if done.returncode:
             raise InstallFailed(f"uv says: {' '.join(done.stderr.split())[:400].rstrip('.')}.")
 
 
-def gpu_vllm(version: str, deadline: float | None) -> Path:
+def install_gpu_vllm(version: str, deadline: float) -> Path:
     """The `vllm` program of that release, in its CUDA build."""
 
     def fill(environment: Environment) -> None:

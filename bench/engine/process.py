@@ -9,19 +9,21 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from sweepfit.bench.engine import log as engine_log
+from sweepfit.bench.engine.vllm_log import failure_cause, read_log
 from sweepfit.common.errors import SweepfitError
 from sweepfit.common.files import write_error
-from sweepfit.configs.campaign import SECRET_NAME
+from sweepfit.configs.server import SECRET_NAME
 
 # vLLM's usage reports would send the deployment's details away, and wake a thread in mid-level.
 ENV = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
 # Once its HTTP server is up, an engine has at most some kernels left to compile.
 LISTENING = "Application startup complete"
 FIRST_TOKEN_S = 300.0
+# Run by its path, as another process may not find our package: a checkout need not be installed.
+GUARD = Path(__file__).with_name("guard.py")
 
 
 class StartFailed(SweepfitError):
@@ -32,26 +34,28 @@ class StartFailed(SweepfitError):
 class Launch:
     argv: list[str]
     port: int
-    env: dict[str, str] = field(default_factory=dict)
-    stop_argv: list[str] = field(default_factory=list)
+    env: dict[str, str]
+    stop_argv: list[str]  # removes what outlives the process, such as a container
 
 
 @dataclass(frozen=True)
-class Engine:
+class EngineProcess:
     url: str
     log: Path
     guard: subprocess.Popen[bytes]
 
-    def wait_until(self, ready: Callable[[], bool], timeout_s: float) -> None:
-        give_up, listening_at = time.monotonic() + timeout_s, math.inf
+    def wait_until(
+        self, ready: Callable[[], bool], timeout_s: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        give_up, listening_at = clock() + timeout_s, math.inf
         while not ready():
             if self.guard.poll() is not None:
                 raise StartFailed(f"the engine did not start: {self.why_dead()}")
-            if time.monotonic() > give_up:
+            if clock() > give_up:
                 raise StartFailed(f"the engine did not generate in {timeout_s:.0f} s. Raise start_s, or see {self.log}")
-            if listening_at == math.inf and LISTENING in engine_log.read(self.log):
-                listening_at = time.monotonic()
-            if time.monotonic() > listening_at + FIRST_TOKEN_S:
+            if listening_at == math.inf and LISTENING in read_log(self.log):
+                listening_at = clock()
+            if clock() > listening_at + FIRST_TOKEN_S:
                 raise StartFailed(
                     f"the engine is up, yet {self.url} gave no token in {FIRST_TOKEN_S:.0f} s. Check that it listens "
                     f"there, takes VLLM_API_KEY and has a model that generates. Its log: {self.log}"
@@ -64,7 +68,7 @@ class Engine:
         self.guard.stdin.close()
 
     def why_dead(self) -> str:
-        return f"{engine_log.cause(engine_log.read(self.log), self.guard.poll())}. Its log: {self.log}"
+        return f"{failure_cause(read_log(self.log), self.guard.poll())}. Its log: {self.log}"
 
 
 def free_port(port: int = 0) -> int:
@@ -79,7 +83,7 @@ def free_port(port: int = 0) -> int:
 
 
 @contextmanager
-def started(launch: Launch, log: Path) -> Iterator[Engine]:
+def running_engine(launch: Launch, log: Path) -> Iterator[EngineProcess]:
     env = ENV | dict(os.environ) | launch.env
     secrets = [name for name, value in env.items() if SECRET_NAME.search(name) and len(value) >= 8]
     order = {"argv": launch.argv, "stop_argv": launch.stop_argv, "secret_names": secrets, "lock_path": str(log.parent)}
@@ -89,7 +93,7 @@ def started(launch: Launch, log: Path) -> Iterator[Engine]:
     except OSError as error:
         raise write_error(log, error) from error
     with output:
-        command = [sys.executable, "-P", "-m", "sweepfit.bench.engine.guard"]
+        command = [sys.executable, "-P", str(GUARD)]
         guard = subprocess.Popen(
             command, 0, stdin=subprocess.PIPE, stdout=output, stderr=output, env=env, start_new_session=True
         )
@@ -97,7 +101,7 @@ def started(launch: Launch, log: Path) -> Iterator[Engine]:
         assert guard.stdin
         with guard.stdin:
             guard.stdin.write(json.dumps(order).encode() + b"\n")
-            yield Engine(f"http://127.0.0.1:{launch.port}", log, guard)
+            yield EngineProcess(f"http://127.0.0.1:{launch.port}", log, guard)
     finally:
         with suppress(subprocess.TimeoutExpired):
             guard.wait(timeout=100)

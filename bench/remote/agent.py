@@ -14,9 +14,10 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 MARK = b"@sweepfit "
 BUNDLE = Path(__file__).absolute().parent
@@ -27,17 +28,39 @@ RESULTS, LOG, OUTCOME, WORKER = (JOB / name for name in ("results", "job.log", "
 BEGIN_S = 600
 
 
-def send(payload: bytes = b"", **header: Any) -> None:
+class Outcome(NamedTuple):
+    """How a job ended."""
+
+    errors: list[str]
+    notes: list[str]
+
+
+class Status(NamedTuple):
+    """One message to the caller, which sets the fields of one kind. `size` bytes follow it."""
+
+    size: int
+    running: str | None = None  # the id of a campaign that is at work already
+    log_bytes: int | None = None  # how much of the log has been sent, with the lines that follow
+    file: str | None = None  # of the results, whose content follows
+    stamp: str = ""  # changes when that file does
+    ended: bool = False  # an Outcome follows, as JSON
+
+
+def send(status: Status, payload: bytes = b"") -> None:
     """The mark tells our messages from whatever a login script prints."""
-    sys.stdout.buffer.write(b"\n" + MARK + json.dumps({**header, "size": len(payload)}).encode() + b"\n" + payload)
+    sys.stdout.buffer.write(b"\n" + MARK + json.dumps(status._asdict()).encode() + b"\n" + payload)
     sys.stdout.buffer.flush()
+
+
+def as_json(outcome: Outcome) -> str:
+    return json.dumps(outcome._asdict())
 
 
 def start() -> None:
     """Secrets come on stdin, and live only in the worker's environment."""
     order = json.load(sys.stdin)
     if working():
-        send(running=json.loads(WORKER.read_text())["campaign"])
+        send(Status(0, running=json.loads(WORKER.read_text())["campaign"]))
         return
     for path in (OUTCOME, WORKER):
         path.unlink(missing_ok=True)
@@ -50,7 +73,6 @@ def start() -> None:
         time.sleep(0.05)
     if not WORKER.exists():
         sys.exit(f"cannot write to {JOB}")
-    send()
 
 
 def work(began_at: str) -> None:
@@ -67,12 +89,10 @@ def work(began_at: str) -> None:
         python = install()
     except (OSError, subprocess.CalledProcessError):
         advice = "It needs uv, or python3 with pip or venv, and a package index in reach."
-        OUTCOME.write_text(json.dumps({"errors": [f"sweepfit could not be installed there. {advice}"], "notes": []}))
+        OUTCOME.write_text(as_json(Outcome([f"sweepfit could not be installed there. {advice}"], [])))
         return
     os.set_inheritable(lock.fileno(), True)
-    os.execv(
-        python, [python, "-P", "-m", "sweepfit.bench.remote.job", str(BUNDLE), str(RESULTS), str(OUTCOME), began_at]
-    )
+    os.execv(python, (python, "-P", "-m", "sweepfit.bench.remote.job", BUNDLE, RESULTS, OUTCOME, began_at))
 
 
 def install() -> str:
@@ -121,45 +141,46 @@ def stop() -> None:
 
 def follow() -> None:
     """Sends what the other side lacks, until the worker has ended."""
-    have = json.load(sys.stdin)
+    log_bytes, stamps = json.load(sys.stdin)
     give_up = time.monotonic() + BEGIN_S
     while True:
         ended = (WORKER.exists() or time.monotonic() > give_up) and not working()
-        text = LOG.read_bytes()[have["log"] :] if LOG.exists() else b""
+        text = LOG.read_bytes()[log_bytes:] if LOG.exists() else b""
         text = text[: text.rfind(b"\n") + 1]
-        have["log"] += len(text)
-        send(text, log=have["log"])
-        send_results(have["files"], ended)
+        log_bytes += len(text)
+        send(Status(len(text), log_bytes=log_bytes), text)
+        send_results(stamps, ended)
         if ended:
-            outcome = {"errors": ["the job was killed there. Run the same command to go on."], "notes": []}
+            outcome = Outcome(["the job was killed there. Run the same command to go on."], [])
             with suppress(OSError, ValueError):
-                outcome = json.loads(OUTCOME.read_text())
-            send(outcome=outcome)
+                outcome = Outcome(**json.loads(OUTCOME.read_text()))
+            text = as_json(outcome).encode()
+            send(Status(len(text), ended=True), text)
             return
         time.sleep(0.5)
 
 
-def send_results(have: dict[str, str], ended: bool) -> None:
+def send_results(stamps: dict[str, str], ended: bool) -> None:
     """The points are read first and sent last, so that each arrives after its requests."""
-    points = RESULTS / "points.parquet"
-    news = read_if_new(points, have)
-    if news or ended:
-        for path in [*RESULTS.glob("requests/[!.]*"), *RESULTS.glob("logs/[!.]*"), points]:
-            if found := (news if path == points else read_if_new(path, have)):
-                name = str(path.relative_to(RESULTS))
-                have[name] = found[0]
-                send(found[1], file=name, stamp=found[0])
+    points = read_if_new(RESULTS / "points.parquet", stamps)
+    if points or ended:
+        for path in [*RESULTS.glob("requests/[!.]*"), *RESULTS.glob("logs/[!.]*")]:
+            if found := read_if_new(path, stamps):
+                send(*found)
+    if points:
+        send(*points)
 
 
-def read_if_new(path: Path, have: dict[str, str]) -> tuple[str, bytes] | None:
+def read_if_new(path: Path, stamps: dict[str, str]) -> tuple[Status, bytes] | None:
     with suppress(FileNotFoundError), path.open("rb") as file:
-        status = os.fstat(file.fileno())
-        stamp = f"{status.st_mtime_ns} {status.st_size}"
-        if have.get(str(path.relative_to(RESULTS))) != stamp:
-            return stamp, file.read()
+        name, stat = str(path.relative_to(RESULTS)), os.fstat(file.fileno())
+        stamp = f"{stat.st_mtime_ns} {stat.st_size}"
+        if stamps.get(name) != stamp:
+            stamps[name], content = stamp, file.read()
+            return Status(len(content), file=name, stamp=stamp), content
     return None
 
 
 if __name__ == "__main__":
-    actions: dict[str, Any] = {"start": start, "work": work, "stop": stop, "follow": follow}
+    actions: dict[str, Callable[..., None]] = {"start": start, "work": work, "stop": stop, "follow": follow}
     actions[sys.argv[1]](*sys.argv[2:])

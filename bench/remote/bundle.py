@@ -4,16 +4,18 @@ import hashlib
 import json
 import os
 import shutil
+import tomllib
 import zipfile
 from collections.abc import Sequence
-from importlib.metadata import distribution
+from contextlib import suppress
+from importlib.metadata import requires
 from pathlib import Path
 
 import sweepfit
-from sweepfit.bench.campaign.runner import steps_of
+from sweepfit.bench.campaign.levels import levels_of
 from sweepfit.configs.campaign import FORMAT_VERSION, Campaign
 from sweepfit.results import store
-from sweepfit.results.schema import Point
+from sweepfit.results.point import Point
 
 PACKAGE = Path(sweepfit.__file__).parent
 
@@ -29,11 +31,14 @@ def write_bundle(folder: Path, campaign: Campaign, done: Sequence[Point], identi
                 copies[source] = f"{len(copies)}-{Path(source).name}"
                 shutil.copyfile(source, folder / copies[source])
             workload[key] = copies[source]
-    deployments = [d.model_dump(mode="json", exclude_defaults=True, exclude={"skypilot"}) for d in campaign.deployments]
+    deployments = [
+        deployment.model_dump(mode="json", exclude_defaults=True, exclude={"skypilot"})
+        for deployment in campaign.deployments
+    ]
     work = {"deployments": deployments, "workloads": workloads, "max_points": campaign.max_points}
     budget = {"budget_minutes": campaign.budget_minutes, "budget_usd": campaign.budget_usd}
     (folder / "campaign.json").write_text(json.dumps({"format_version": FORMAT_VERSION} | work | budget, indent=1))
-    point_ids = [step.point_id for deployment in identity.deployments for step in steps_of(identity, deployment)]
+    point_ids = [level.point_id for deployment in identity.deployments for level in levels_of(identity, deployment)]
     (folder / "id").write_text(hashlib.sha256("".join(sorted(point_ids)).encode()).hexdigest())
     store.write_points(folder, done)
     shutil.copyfile(PACKAGE / "bench" / "remote" / "agent.py", folder / "agent.py")
@@ -42,16 +47,26 @@ def write_bundle(folder: Path, campaign: Campaign, done: Sequence[Point], identi
 
 def _write_wheel(folder: Path) -> None:
     """This very code, however it was installed. The folder is named after its content, and so is its install."""
-    ours = distribution("sweepfit")
-    info = f"sweepfit-{ours.version}.dist-info"
+    release = f"sweepfit-{sweepfit.__version__}"
+    info = f"{release}.dist-info"
     found = (Path(parent, name) for parent, _, names in os.walk(PACKAGE, followlinks=True) for name in names)
     paths = sorted(path for path in found if "__pycache__" not in path.parts)
     files = {f"sweepfit/{path.relative_to(PACKAGE)}": path.read_bytes() for path in paths}
-    files[f"{info}/METADATA"] = (ours.read_text("METADATA") or ours.read_text("PKG-INFO") or "").encode()
+    header = f"Metadata-Version: 2.1\nName: sweepfit\nVersion: {sweepfit.__version__}\n"
+    files[f"{info}/METADATA"] = (header + "".join(f"Requires-Dist: {line}\n" for line in _dependencies())).encode()
     files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: sweepfit\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     files[f"{info}/RECORD"] = "".join(f"{name},,\n" for name in [*files, f"{info}/RECORD"]).encode()
     folder /= f"wheel-{hashlib.sha256(b''.join(files.values())).hexdigest()[:12]}"
     folder.mkdir()
-    with zipfile.ZipFile(folder / f"sweepfit-{ours.version}-py3-none-any.whl", "w", zipfile.ZIP_DEFLATED) as wheel:
+    with zipfile.ZipFile(folder / f"{release}-py3-none-any.whl", "w", zipfile.ZIP_DEFLATED) as wheel:
         for name, content in files.items():
             wheel.writestr(name, content)
+
+
+def _dependencies() -> list[str]:
+    """A checkout need not be installed, and has them in the pyproject.toml beside the package."""
+    with suppress(FileNotFoundError), (PACKAGE.parent / "pyproject.toml").open("rb") as file:
+        project = tomllib.load(file).get("project", {})
+        if project.get("name") == "sweepfit":
+            return list(project["dependencies"])
+    return requires("sweepfit") or []

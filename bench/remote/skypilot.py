@@ -1,26 +1,24 @@
 """A machine rented through SkyPilot's `sky` command: one task runs the campaign, and ssh brings the results back."""
 
 import logging
-import os
 import re
 import shlex
-import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from sweepfit.bench.engine import log as engine_log
-from sweepfit.bench.engine.command import container_run
-from sweepfit.bench.remote.ssh import Outcome, Remote
+from sweepfit.bench.campaign.machines import Machine
+from sweepfit.bench.engine.command import container_run, find_program
+from sweepfit.bench.engine.vllm_log import read_log
+from sweepfit.bench.remote.agent import Outcome
+from sweepfit.bench.remote.ssh import RemoteJob
 from sweepfit.common.errors import InputError, SweepfitError
 from sweepfit.common.files import write_text
-from sweepfit.configs.campaign import Campaign, Deployment
+from sweepfit.configs.server import ServerSpec
 
 log = logging.getLogger(__name__)
 
@@ -40,62 +38,59 @@ NAMES = {
 
 
 def find_sky() -> str:
-    if sky := shutil.which("sky", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])):
+    if sky := find_program("sky"):
         return sky
     raise InputError("--sky needs SkyPilot's `sky` command. Install the skypilot extra, then run `sky check`.", "sky")
 
 
-def cannot_run(deployment: Deployment, infra: str) -> bool:
+def cannot_run(deployment: ServerSpec, infra: str) -> bool:
     """These clouds rent containers, in which no other can be started."""
-    return infra.lower().startswith(("runpod", "k8s", "kubernetes")) and bool(
-        container_run(shlex.split(deployment.command))
-    )
+    in_container = infra.lower().startswith(("runpod", "k8s", "kubernetes"))
+    return in_container and container_run(shlex.split(deployment.command)) is not None
 
 
-def resources(campaign: Campaign, gpu: str, infra: str) -> dict[str, Any]:
-    """For a campaign whose deployments are all on `gpu`, a name from our catalog."""
-    count = max(deployment.gpu_count for deployment in campaign.deployments)
+def resources(machine: Machine, infra: str) -> dict[str, object]:
+    """That section of SkyPilot's task file."""
+    gpu, deployments = str(machine.gpu), machine.campaign.deployments
     names = NAMES | RUNPOD_NAMES if infra.lower().startswith("runpod") else NAMES
     name = names.get(gpu) or re.sub(r" (SXM|PCIe)\b.*| \d+GB| \(.*| ", "", gpu)
+    count = max(deployment.gpu_count for deployment in deployments)
     chosen = {"accelerators": f"{name}:{count}", "disk_size": DISK_GB} | ({} if infra == "any" else {"infra": infra})
-    for deployment in campaign.deployments:
+    for deployment in deployments:
         chosen |= deployment.skypilot
     return chosen | {"autostop": {"idle_minutes": IDLE_MINUTES, "down": True}}
 
 
-def task(remote: Remote, resources: dict[str, Any], secret_names: list[str], began: float) -> dict[str, Any]:
-    began_at = time.time() - (time.monotonic() - began)
-    return {
-        "name": remote.host,
-        "resources": resources,
-        "file_mounts": {remote.bundle_there: str(remote.bundle)},
+def run_task(job: RemoteJob, machine: Machine, infra: str, logs: Path, began: float) -> Outcome:
+    """Launches, follows, and tears down whatever happens. The cluster is named after the job's host."""
+    cluster, wanted, deadline = job.host, resources(machine, infra), began + machine.budget_s()
+    task = {
+        "name": cluster,
+        "resources": wanted,
+        "file_mounts": {job.bundle_there: str(job.bundle)},
         # Names only: `sky launch --secret NAME` reads each value from its environment.
-        "secrets": dict.fromkeys(secret_names),
-        "run": f"python3 {remote.bundle_there}/agent.py work {began_at:.0f}",
+        "secrets": dict.fromkeys(job.secret_names),
+        "run": f"python3 {job.bundle_there}/agent.py work {time.time() - (time.monotonic() - began):.0f}",
     }
-
-
-def run_task(remote: Remote, task: dict[str, Any], deadline: float) -> Outcome:
-    """Launches, follows, and tears down whatever happens."""
-    path, sky_log = (remote.folder / "logs" / f"{remote.host}.{suffix}" for suffix in ("yaml", "log"))
+    path, sky_log = logs / f"{cluster}.yaml", logs / f"{cluster}.log"
     write_text(path, yaml.safe_dump(task, sort_keys=False))
-    outcome: Outcome = {"errors": [], "notes": []}
+    outcome = Outcome([], [])
 
     def give_up() -> bool:
-        return remote.stopping.is_set() or time.monotonic() > deadline
+        return job.stopping.is_set() or time.monotonic() > deadline
 
     try:
-        log.info(f"Launching {remote.host} ({task['resources']['accelerators']}). SkyPilot's log: {sky_log}")
-        secrets = [word for name in task["secrets"] for word in ("--secret", name)]
-        launch = ["launch", "--yes", "--detach-run", "--cluster", remote.host, *secrets, str(path.absolute())]
+        log.info(f"Launching {cluster} ({wanted['accelerators']}). SkyPilot's log: {sky_log}")
+        secrets = [word for name in job.secret_names for word in ("--secret", name)]
+        launch = ["launch", "--yes", "--detach-run", "--cluster", cluster, *secrets, str(path.absolute())]
         _launch(launch, sky_log, give_up)
-        outcome = remote.follow(deadline)
+        outcome = job.follow(deadline)
     except SweepfitError as error:
-        outcome["errors"].append(str(error))
+        outcome.errors.append(str(error))
     finally:
-        if not _tear_down(remote.host, cut_short=give_up()):
-            log.info(warning := f"{remote.host} MAY STILL BE UP and billing. Run: sky down {remote.host}")
-            outcome["errors"].append(warning)
+        if not _tear_down(cluster, cut_short=give_up()):
+            log.info(warning := f"{cluster} MAY STILL BE UP and billing. Run: sky down {cluster}")
+            outcome.errors.append(warning)
     return outcome
 
 
@@ -112,7 +107,7 @@ def _launch(arguments: list[str], sky_log: Path, give_up: Callable[[], bool]) ->
         sky.wait()
         raise SweepfitError("the run was stopped, or its budget spent, before the machine was up.")
     if sky.returncode:
-        said = (engine_log.read(sky_log).strip().splitlines() or ["nothing"])[-1][:300].rstrip(".")
+        said = (read_log(sky_log).strip().splitlines() or ["nothing"])[-1][:300].rstrip(".")
         raise SweepfitError(f"sky launch failed: {said}. Its log: {sky_log}")
 
 

@@ -14,29 +14,24 @@ import tarfile
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
 
 from sweepfit.bench.client.http import KEY_VARIABLES
-from sweepfit.bench.remote.agent import MARK
+from sweepfit.bench.remote.agent import MARK, Outcome, Status
 from sweepfit.common.errors import InputError, SweepfitError
-from sweepfit.common.files import read_text, replacing, write_text
+from sweepfit.common.files import read_text, write_text
 from sweepfit.configs.campaign import Campaign
-from sweepfit.results import store
-from sweepfit.results.schema import Point
 
 log = logging.getLogger(__name__)
 
 RECONNECT_FOR_S = 1800.0
 GRACE_S = 90.0
 SSH = ("ssh", "-T", "-o", "ServerAliveInterval=15", "-o", "ServerAliveCountMax=4", "-o", "ConnectTimeout=30")
-RESULT_FILE = re.compile(r"(requests|logs)/\w[\w.-]{0,200}")
-
-Outcome = dict[str, list[str]]  # errors and notes
-Message = tuple[dict[str, Any], bytes]
+# The other machine may write these, and nothing else.
+RESULT_FILE = re.compile(r"points\.parquet|(requests|logs)/\w[\w.-]{0,200}")
 
 
 class ConnectionLost(SweepfitError):
@@ -66,37 +61,37 @@ def secret_names(campaign: Campaign) -> list[str]:
 
 
 @dataclass
-class Remote:
+class RemoteJob:
     host: str
-    job: str
+    name: str
     bundle: Path
-    folder: Path
-    keep: Callable[[list[Point]], None]  # takes each batch of points as it arrives
+    secret_names: list[str]  # the variables that it is given
+    keep: Callable[[str, bytes], None]  # takes each file of the results as it arrives, by its name in the folder
     stopping: threading.Event
     # A job that is still running keeps its own bundle.
     upload: str = field(default_factory=lambda: secrets.token_hex(4))
 
     @property
     def bundle_there(self) -> str:
-        return f"~/.sweepfit/jobs/{self.job}/{self.upload}"
+        return f"~/.sweepfit/jobs/{self.name}/{self.upload}"
 
-    def start(self, names: list[str], began: float) -> None:
+    def start(self, began: float) -> None:
         archive = io.BytesIO()
         with tarfile.open(fileobj=archive, mode="w") as tar:
             for path in self.bundle.iterdir():
                 tar.add(path, path.name)
         there = self.bundle_there
         list(self._ssh(f"umask 077 && mkdir -p {there} && tar -xmof - -C {there}", archive.getvalue()))
-        order = {"env": {name: os.environ[name] for name in names}, "spent_s": time.monotonic() - began}
-        for header, _ in list(self._agent("start", order)):
-            if header.get("running") == (self.bundle / "id").read_text():
+        order = {"env": {name: os.environ[name] for name in self.secret_names}, "spent_s": time.monotonic() - began}
+        for status, _ in list(self._agent("start", order)):
+            if status.running == (self.bundle / "id").read_text():
                 log.info(f"The campaign is still running on {self.host}: following it.")
-            elif "running" in header:
+            else:
                 raise InputError(f"{self.host} is still running this folder's earlier campaign. Run that one again.")
 
     def follow(self, deadline: float) -> Outcome:
         """Brings results back until the job ends. It ends the job on `stopping`, or if that overruns its deadline."""
-        have: dict[str, Any] = {"log": 0, "files": {}}
+        log_bytes, stamps = 0, dict[str, str]()  # what has arrived
         heard, stopped_at, pause_s = time.monotonic(), math.inf, 0.5
 
         def must_stop() -> bool:
@@ -107,12 +102,18 @@ class Remote:
                 if must_stop():
                     stopped_at = time.monotonic()
                     list(self._agent("stop", None))
-                with closing(self._agent("follow", have)) as messages:
-                    for header, payload in messages:
+                with closing(self._agent("follow", [log_bytes, stamps])) as messages:
+                    for status, payload in messages:
                         heard, pause_s = time.monotonic(), 0.5
-                        if "outcome" in header:
-                            return dict(header["outcome"])
-                        self._receive(header, payload, have)
+                        if status.ended:
+                            return Outcome(**json.loads(payload))
+                        if status.log_bytes is not None:
+                            log_bytes = status.log_bytes
+                            for line in payload.decode(errors="replace").splitlines():
+                                log.info(f"{self.host}: {''.join(filter(str.isprintable, line))}")
+                        elif status.file and RESULT_FILE.fullmatch(status.file):
+                            self.keep(status.file, payload)
+                            stamps[status.file] = status.stamp
                         if heard > stopped_at + GRACE_S:
                             raise SweepfitError(f"the job on {self.host} did not stop when it was told to.")
                         if must_stop():
@@ -125,27 +126,11 @@ class Remote:
             self.stopping.wait(pause_s)
             pause_s = min(2 * pause_s, 30)
 
-    def _receive(self, header: dict[str, Any], payload: bytes, have: dict[str, Any]) -> None:
-        if "log" in header:
-            have["log"] = header["log"]
-            for line in payload.decode(errors="replace").splitlines():
-                log.info(f"{self.host}: {''.join(filter(str.isprintable, line))}")
-            return
-        if (name := header["file"]) == store.POINTS_FILE:
-            with tempfile.TemporaryDirectory() as scratch:
-                with replacing(Path(scratch) / name) as draft:
-                    draft.write_bytes(payload)
-                self.keep(store.read_points(Path(scratch)))
-        elif RESULT_FILE.fullmatch(name):
-            with replacing(self.folder / name) as draft:
-                draft.write_bytes(payload)
-        have["files"][name] = header["stamp"]
-
-    def _agent(self, action: str, order: object) -> Generator[Message, None, None]:
+    def _agent(self, action: str, order: object) -> Generator[tuple[Status, bytes], None, None]:
         return self._ssh(f"python3 {self.bundle_there}/agent.py {action}", json.dumps(order).encode())
 
-    def _ssh(self, script: str, stdin: bytes) -> Generator[Message, None, None]:
-        argv = [*SSH, "--", self.host, f"sh -c {shlex.quote(script)}"]
+    def _ssh(self, command: str, stdin: bytes) -> Generator[tuple[Status, bytes], None, None]:
+        argv = [*SSH, "--", self.host, f"sh -c {shlex.quote(command)}"]
         with tempfile.TemporaryFile() as errors:
             try:
                 ssh = subprocess.Popen(argv, 0x10000, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors)
@@ -155,24 +140,20 @@ class Remote:
             try:
                 with suppress(BrokenPipeError), ssh.stdin:
                     ssh.stdin.write(stdin)
-                yield from _messages(ssh.stdout)
-                status = ssh.wait()
+                for line in ssh.stdout:
+                    # Whole messages only: the connection may drop in the middle of one.
+                    if line.startswith(MARK) and line.endswith(b"\n"):
+                        status = Status(**json.loads(line.removeprefix(MARK)))
+                        if len(payload := ssh.stdout.read(status.size)) == status.size:
+                            yield status, payload
+                ssh.wait()
             finally:
                 ssh.kill()
                 ssh.wait()
                 ssh.stdout.close()
             errors.seek(0)
             said = (errors.read().decode(errors="replace").strip().splitlines() or ["no reason given"])[-1].rstrip(".")
-        if status == 255 or status < 0:
+        if ssh.returncode == 255 or ssh.returncode < 0:
             raise ConnectionLost(f"ssh {self.host} failed: {said}. Check that it works by itself.")
-        if status:
+        if ssh.returncode:
             raise SweepfitError(f"{self.host} says: {said}. It needs sh, tar, python3 and room in the home folder.")
-
-
-def _messages(stream: IO[bytes]) -> Iterator[Message]:
-    """Whole messages only: the connection may drop in the middle of one."""
-    for line in stream:
-        if line.startswith(MARK) and line.endswith(b"\n"):
-            header = json.loads(line.removeprefix(MARK))
-            if len(payload := stream.read(header["size"])) == header["size"]:
-                yield header, payload

@@ -6,11 +6,55 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import psutil
+import pynvml
 
 from sweepfit.results import store
 from tests.support.fake_vllm import FAKE_VLLM, QUICK
+
+TOKEN = "hf_NeverToBeSeen0123456789"
+
+
+def program(path, text):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def plug_in_gpus(monkeypatch, names):
+    """Stands in for NVML. The cards that it returns are idle until a test changes them."""
+    cards = [
+        SimpleNamespace(name=name, uuid=f"GPU-{index}abc", milliwatts=70_000, used=0, reasons=0x1)
+        for index, name in enumerate(names)
+    ]
+
+    def power(card):
+        if card.milliwatts is None:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return card.milliwatts
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name, function in {
+        "Init": lambda: None,
+        "DeviceGetCount": lambda: len(cards),
+        "DeviceGetHandleByIndex": cards.__getitem__,
+        "DeviceGetName": lambda card: card.name,
+        "DeviceGetUUID": lambda card: card.uuid,
+        "DeviceGetMemoryInfo": lambda card: card,
+        "DeviceGetPowerUsage": power,
+        "DeviceGetCurrentClocksThrottleReasons": lambda card: card.reasons,
+    }.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", function)
+    return cards
+
+
+def assert_token_arrived_unseen(box, tmp_path):
+    assert all(f"token: *** {len(TOKEN)}" in log.read_text() for log in tmp_path.glob("out/logs/*fake*.log"))
+    files = [*tmp_path.rglob("*"), *box.home.glob(".sweepfit/jobs/**/*"), box.root / "calls"]
+    assert not [path for path in files if path.is_file() and TOKEN.encode() in path.read_bytes()]
 
 
 def write_campaign(folder, deployments=({},), workloads=({},), **settings):
@@ -40,7 +84,7 @@ def engines_alive(folder):
 
 
 def levels(folder):
-    return [point["concurrency"] for point in store.read_points(folder)] if folder.exists() else []
+    return [point.concurrency for point in store.read_points(folder)] if folder.exists() else []
 
 
 def eventually(condition, timeout_s=90):

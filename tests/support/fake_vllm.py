@@ -23,6 +23,7 @@ def main():
     parser.add_argument("--port")
     parser.add_argument("--crash-above", type=int, default=1 << 30, help="die with more requests in flight")
     parser.add_argument("--die-saying", help="fail to start")
+    parser.add_argument("--max-request-bytes", type=int, default=1 << 30, help="refuse larger requests")
     parser.add_argument("--never-ready", action="store_true")
     parser.add_argument("--freeze-at", type=int, help="stop dead at this request")
     parser.add_argument("--child", choices=["plain", "stubborn"], help="start one in a session of its own")
@@ -49,7 +50,12 @@ def main():
             print("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB")
             os.kill(os.getpid(), signal.SIGKILL)
 
-    timed_server.Engine.pick_fault = pick_fault
+    def route(connection, path, body, usual=timed_server.Connection.route):
+        if len(body) > args.max_request_bytes:
+            return connection.reply({"error": {"message": "that is over the model's limit"}}, "400 Bad Request")
+        return usual(connection, path, body)
+
+    timed_server.Engine.pick_fault, timed_server.Connection.route = pick_fault, route
     timing = ["--ttft-ms", "20", "--itl-ms", "10", "--prompt-tokens", "16"]
     sys.argv[1:] = ["--port", args.port, "--model", args.model, *timing]
     timed_server.main()

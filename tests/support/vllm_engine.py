@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from sweepfit.bench.engine import process as engine
 from sweepfit.bench.engine.command import launch_for
-from sweepfit.configs.campaign import Deployment
+from sweepfit.bench.engine.process import running_engine
+from sweepfit.configs.server import ServerSpec
 
 
 def answers(url):
@@ -24,8 +24,8 @@ def cpu_vllm(folder, flags=""):
     """An engine of a test's own, to kill or freeze: `.url`, `.log`, and `.guard.pid`, whose children are vLLM."""
     if sys.platform != "linux":
         pytest.skip("vLLM's wheels are for Linux")
-    launch = launch_for(Deployment(model="tiny", gpu="CPU", flags=flags))
-    with engine.started(launch, folder / "vllm.log") as running:
+    launch = launch_for(ServerSpec(model="tiny", gpu="CPU", flags=flags))
+    with running_engine(launch, folder / "vllm.log") as running:
         running.wait_until(lambda: answers(running.url), 280)
         yield running
 

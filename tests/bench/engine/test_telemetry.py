@@ -1,38 +1,18 @@
 """NVML's functions are replaced here, so this checks our arithmetic and choice of cards, and no driver."""
 
 import time
-from types import SimpleNamespace as Card
 
-import pynvml
 import pytest
 
 from sweepfit.bench.engine import telemetry
+from tests.support.campaigning import plug_in_gpus
 
 
 @pytest.fixture
 def cards(monkeypatch):
-    cards = [
-        Card(name="NVIDIA H200", uuid=f"GPU-{i}abc", milliwatts=watts * 1000, used=gib * 2**30, reasons=reasons)
-        for i, (watts, gib, reasons) in enumerate([(600, 130, 0x1), (500, 120, 0x4), (70, 0.6, 0x1)])
-    ]
-
-    def power(card):
-        if card.milliwatts is None:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return card.milliwatts
-
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    for name, function in {
-        "Init": lambda: None,
-        "DeviceGetCount": lambda: len(cards),
-        "DeviceGetHandleByIndex": cards.__getitem__,
-        "DeviceGetName": lambda card: card.name,
-        "DeviceGetUUID": lambda card: card.uuid,
-        "DeviceGetMemoryInfo": lambda card: card,
-        "DeviceGetPowerUsage": power,
-        "DeviceGetCurrentClocksThrottleReasons": lambda card: card.reasons,
-    }.items():
-        monkeypatch.setattr(pynvml, f"nvml{name}", function)
+    cards = plug_in_gpus(monkeypatch, ["NVIDIA H200"] * 3)
+    for card, (watts, gib, reasons) in zip(cards, [(600, 130, 0x1), (500, 120, 0x4), (70, 0.6, 0x1)], strict=True):
+        card.milliwatts, card.used, card.reasons = watts * 1000, gib * 2**30, reasons
     return cards
 
 

@@ -3,20 +3,10 @@
 import re
 from pathlib import Path
 
-from sweepfit.results.schema import Point
+from sweepfit.configs.labels import Labels
 
 LIMIT_BYTES = 4_000_000
 
-NUMBERS = {
-    "kv_cache_tokens": r"KV cache size: ([\d,]+) tokens",
-    "max_model_len": r"\bmax_seq_len=(\d+)",
-    "max_num_seqs": r"\bmax_num_seqs(?:': |=)(\d+)",
-    "max_num_batched_tokens": r"\bmax_num_batched_tokens(?:': |=)(\d+)",
-    "tp": r"\btensor_parallel_size=(\d+)",
-    "pp": r"\bpipeline_parallel_size=(\d+)",
-    # The arguments, which come first: each replica of a dense model logs its own config, with a size of 1.
-    "dp": r"\bdata_parallel_size(?:': |=)(\d+)",
-}
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 # The first that matches wins.
@@ -45,7 +35,7 @@ CAUSES = {
 }
 
 
-def read(path: Path) -> str:
+def read_log(path: Path) -> str:
     """The log, or its two ends where it is huge."""
     try:
         with path.open("rb") as file:
@@ -56,26 +46,36 @@ def read(path: Path) -> str:
         return ""
 
 
-def settings(text: str) -> Point:
-    found: Point = {
-        name: int(match[1].replace(",", "")) for name, pattern in NUMBERS.items() if (match := re.search(pattern, text))
-    }
-    if "tp" in found:
-        found["gpu_count"] = found["tp"] * found.get("pp", 1) * found.get("dp", 1)
-    config = re.search(r"LLM engine \(v(\S+)\) with config: (.*)", text)
-    if config:
-        values = dict(reversed(re.findall(r"(\w+)=(?:torch\.|LoadFormat\.)?'?([\w.]+)", config[2])))
-        dtype, quantization = DTYPES.get(values.get("dtype", "")), values.get("quantization", "None")
-        kv_dtype = values.get("kv_cache_dtype", "auto")
-        found |= {
-            "engine_version": config[1],
-            "weight_dtype": dtype if quantization == "None" else _quantized(quantization),
-            # A quantized checkpoint may choose its own KV precision under `auto`.
-            "kv_dtype": _quantized(kv_dtype) if kv_dtype != "auto" else dtype if quantization == "None" else None,
-            "random_weights": values.get("load_format", "").lower() == "dummy",
-            "spec_decode": values.get("method") if values.get("speculative_config", "None") != "None" else None,
-        }
-    return {name: value for name, value in found.items() if value is not None}
+def logged_settings(text: str) -> Labels:
+    def number(pattern: str) -> int | None:
+        match = re.search(pattern, text)
+        return int(match[1].replace(",", "")) if match else None
+
+    found = Labels(
+        kv_cache_tokens=number(r"KV cache size: (\d[\d,]*) tokens"),
+        max_model_len=number(r"\bmax_seq_len=(\d+)"),
+        max_num_seqs=number(r"\bmax_num_seqs(?:': |=)(\d+)"),
+        max_num_batched_tokens=number(r"\bmax_num_batched_tokens(?:': |=)(\d+)"),
+        tp=number(r"\btensor_parallel_size=(\d+)"),
+        pp=number(r"\bpipeline_parallel_size=(\d+)"),
+        # The arguments, which come first: each replica of a dense model logs its own config, with a size of 1.
+        dp=number(r"\bdata_parallel_size(?:': |=)(\d+)"),
+    )
+    if found.tp:
+        found.gpu_count = found.tp * (found.pp or 1) * (found.dp or 1)
+    if line := re.search(r"LLM engine \(v(\S+)\) with config: (.*)", text):
+        config = dict(reversed(re.findall(r"(\w+)=(?:torch\.|LoadFormat\.)?'?([\w.]+)", line[2])))
+        found.engine_version = line[1]
+        found.random_weights = config.get("load_format", "").lower() == "dummy"
+        if config.get("quantization", "None") == "None":
+            found.weight_dtype = found.kv_dtype = DTYPES.get(config.get("dtype", ""))
+        else:  # such a checkpoint may choose its own KV precision under `auto`
+            found.weight_dtype = _quantized(config["quantization"])
+        if config.get("kv_cache_dtype", "auto") != "auto":
+            found.kv_dtype = _quantized(config["kv_cache_dtype"])
+        if config.get("speculative_config", "None") != "None":
+            found.spec_decode = config.get("method")
+    return found
 
 
 def _quantized(method: str) -> str | None:
@@ -84,7 +84,7 @@ def _quantized(method: str) -> str | None:
     return next((dtype for word, dtype in widths.items() if word in method), None)
 
 
-def cause(text: str, status: int | None) -> str:
+def failure_cause(text: str, status: int | None) -> str:
     # A healthy start warns of errors that might happen, and logs imports that failed.
     lines = [line for line in text.splitlines() if line.strip() and not re.search(r"\b(INFO|WARNING|DEBUG)\b", line)]
     trouble = "\n".join(lines)

@@ -1,0 +1,68 @@
+"""Which levels to measure first, where a budget or `max_points` leaves no room for them all."""
+
+import math
+from contextlib import suppress
+from statistics import fmean
+
+from sweepfit.bench.campaign.levels import SweepLevel
+from sweepfit.common.errors import InputError
+from sweepfit.configs.labels import Labels
+from sweepfit.configs.traces import trace_rate
+from sweepfit.configs.workload import DEFAULT_TOKENS
+from sweepfit.predict.answer import means
+from sweepfit.predict.calibration.file import load_calibration
+from sweepfit.predict.calibration.intervals import most_informative
+from sweepfit.predict.deployment import Load, deployment_of
+
+# Past this many points, the next teaches little more than any other.
+MAX_PICKS = 12
+MAX_CANDIDATES = 200
+# With less than this share of its users running, a level has a queue, which needs minutes to settle.
+UNQUEUED_SHARE = 0.8
+
+
+def best_levels(labels: Labels, levels: list[SweepLevel], count: int) -> list[SweepLevel]:
+    """The `count` that would narrow the predictor's intervals most, best first. Failing that, the widest spread."""
+    order, choosing = _spread_out(levels), count < len(levels)
+    if choosing:
+        order = [each for each in order if sum(_lengths(each)) <= (labels.max_model_len or math.inf)] or order
+    with suppress(InputError):
+        deployment, calibration = deployment_of(labels), load_calibration(None)
+        loads = {each: load_at(each) for each in order[:MAX_CANDIDATES] if not each.level.repeat}
+        candidates = [
+            each
+            for each, load in loads.items()
+            if not choosing or means(deployment, load, calibration).running >= UNQUEUED_SHARE * (load.concurrency or 0)
+        ]
+        picks = most_informative([(deployment, loads[each]) for each in candidates], calibration, min(count, MAX_PICKS))
+        order = list(dict.fromkeys([*(candidates[index] for index in picks), *order]))
+    return order[:count]
+
+
+def load_at(target: SweepLevel) -> Load:
+    sweep, level = target
+    rate = None if level.concurrency else level.request_rate or trace_rate(sweep.script) or 1.0
+    return Load(*_lengths(target), level.concurrency, rate, sweep.workload.cache_hit)
+
+
+def _lengths(target: SweepLevel) -> tuple[float, float]:
+    workload, requests = target.sweep.workload, target.sweep.script
+    inputs = [request.input_tokens for request in requests if request.input_tokens]
+    outputs = [request.output_tokens for request in requests if request.output_tokens]
+    return (
+        fmean(inputs or [workload.input_tokens or DEFAULT_TOKENS]),
+        fmean(outputs or [workload.output_tokens or DEFAULT_TOKENS]),
+    )
+
+
+def _spread_out(levels: list[SweepLevel]) -> list[SweepLevel]:
+    """Workloads take turns, each with the load furthest from those it has had. Repeats come last."""
+    places: dict[tuple[str, float], int] = {}
+    for sweep_id in {sweep.sweep_id for sweep, _ in levels}:
+        loads = sorted({level.load for sweep, level in levels if sweep.sweep_id == sweep_id})
+        distances = dict.fromkeys(range(len(loads)), math.inf)
+        for place in range(len(loads)):
+            del distances[chosen := max(distances, key=lambda index: distances[index])]
+            distances = {index: min(distance, abs(index - chosen)) for index, distance in distances.items()}
+            places[sweep_id, loads[chosen]] = place
+    return sorted(levels, key=lambda each: (each.level.repeat, places[each.sweep.sweep_id, each.level.load]))
