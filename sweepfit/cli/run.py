@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 from sweepfit.cli.main import INTERRUPTED
 from sweepfit.cli.output import SOME_POINTS_INVALID, Format, print_data, print_line, print_table, say
 from sweepfit.cli.points import print_points
+from sweepfit.commands.run import SHIPPED as SHIPPED  # TRANSITION: for tests/configs/test_campaign_file.py
 from sweepfit.commands.run import RunOptions, RunResult, run
 
 if TYPE_CHECKING:
