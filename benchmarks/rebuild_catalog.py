@@ -9,9 +9,10 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from sweepfit.common.errors import InputError
 from sweepfit.configs.models.huggingface import parse_config
-from sweepfit.configs.models.lookup import read_config, with_precision
-from sweepfit.configs.models.spec import FIGURES
+from sweepfit.configs.models.lookup import read_config
+from sweepfit.configs.models.spec import FIGURES, with_precision
 
 OUT = Path(__file__).resolve().parents[1] / "configs" / "data"
 
@@ -71,11 +72,14 @@ FAMILIES = {
 ALSO = {
     "V100 SXM2 32GB": ["V100"], "A100 SXM 80GB": ["A100"], "A100 SXM 40GB": ["A100"], "H100 SXM": ["H100"],
     "H200 SXM": ["H200"], "B200 SXM": ["B200"], "B300 SXM": ["B300"], "GH200 96GB": ["GH200"],
-    "RTX PRO 6000 Blackwell Server": ["RTX PRO 6000"], "DGX Spark (GB10)": ["DGX Spark", "GB10", "Spark"],
+    "MI300X": ["MI300"], "MI325X": ["MI325"], "MI355X": ["MI355"], "RTX 6000 Ada": ["Ada 6000"],
+    "GB200 (per GPU)": ["GB200 NVL72"], "GB300 (per GPU)": ["GB300 NVL72"],
+    "RTX PRO 6000 Blackwell Server": ["RTX PRO 6000", "RTX 6000 PRO"], "DGX Spark (GB10)": ["DGX Spark", "GB10", "Spark"],
     "TPU v5e": ["v5e", "TPU v5 lite"], "TPU v6e": ["v6e", "TPU v6 lite", "Trillium"],
     "TPU v7x (Ironwood)": ["TPU v7x", "TPU v7", "v7x", "Ironwood"], "M3 Max (40-core)": ["M3 Max"],
     "M4 Max (40-core)": ["M4 Max"], "M5 Max (40-core)": ["M5 Max"], "MI250X": ["MI250X/MI250"],
-    "Ryzen AI Max+ 395": ["Strix Halo", "Radeon 8060S"], "Radeon AI PRO R9700": ["R9700"],
+    "Ryzen AI Max+ 395": ["Strix Halo", "Radeon 8060S", "AI Max+ 395"],
+    "Radeon AI PRO R9700": ["R9700"],
 }  # fmt: skip
 # Recalled, not checked: name, vendor, GB as sold, GB/s, 16-bit and FP8 TFLOP/s, PCIe, watts.
 MORE_CARDS = [
@@ -104,7 +108,10 @@ def models(data):
     found = {}
     for path in sorted((data / "models").glob("*.json")):
         name = path.stem.replace("--", "/")
-        found[name] = read_config(path, name), "its config.json"
+        try:
+            found[name] = read_config(path, name), "its config.json"
+        except InputError as error:
+            print(f"left out: {error}", file=sys.stderr)
     # This copy of the config has no vision tower, and the model does.
     scout, quantised = (found[name][0] for name in sorted(found, reverse=True) if "Llama-4-Scout" in name)
     found[scout.name] = replace(scout, vision_params=quantised.vision_params), "its config.json"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sweepfit.common.errors import InputError
-from sweepfit.common.values import GB, GIB, Description, boolean, number, shown, split_edits, suggestions, whole
+from sweepfit.common.values import GB, GIB, Description, shown, split_edits, suggestions
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ FIGURES = (*(field.name for field in fields(Accelerator)), "memory_gb")
 _NEEDED = ("memory_gib", "bandwidth_gb_s", "tflops")
 _NOISE = (
     r"\b(nvidia|geforce|tesla|amd|instinct|radeon|apple|intel|google|hbm\d?e?|edition|generation|oam|per|gpu|blackwell)\b"
-    r"|\b(rtx|rx)|(?<=sxm)\d\b"
+    r"|\b(mac ?(book pro|book air|book|studio|mini))\b|\b(rtx|rx)|(?<=sxm)\d\b"
 )
-_SIZE = r"\b(\d+) ?gi?b\b"
+_SIZE = r"\b(\d+) ?(?:gi?b|g)\b|(?<=\d )(\d{2,3})$"  # as in "A100 40GB", "A100-40G" and "A100-40"
 
 
 def load_accelerator(name: Description | Accelerator, *, files: bool = True) -> Accelerator:
@@ -75,7 +75,7 @@ def _key(name: str) -> tuple[str, int | None]:
     """What tells a device from others in its name, and the memory size if the name has one."""
     words = re.sub(r"[^a-z0-9]+", " ", name.lower()).replace("gh200 480gb", "gh200")  # that size is its CPU's
     size = re.search(_SIZE, words)
-    return re.sub(_NOISE, "", re.sub(_SIZE, "", words)).replace(" ", ""), int(size[1]) if size else None
+    return re.sub(_NOISE, "", re.sub(_SIZE, "", words)).replace(" ", ""), int(size[1] or size[2]) if size else None
 
 
 def _find(name: str) -> Accelerator:
@@ -84,7 +84,8 @@ def _find(name: str) -> Accelerator:
         if key in keys and size in (None, sold_as_gb):
             return device
         if key in keys and size and device.unified and size < sold_as_gb:
-            return _edited(device, {"name": f"{device.name} {size}GB", "memory_gib": size})
+            reserve_gib = device.reserve_gib * size / device.memory_gib
+            return replace(device, name=f"{device.name} {size}GB", memory_gib=float(size), reserve_gib=reserve_gib)
     near = suggestions(key, {key: device.name for device, _, keys in reversed(_catalog()) for key in sorted(keys)})
     raise InputError(
         f"gpu {shown(name)} is unknown.{near} It takes a name from `sweepfit memory --list`, a YAML file, "
@@ -94,15 +95,18 @@ def _find(name: str) -> Accelerator:
 
 
 def _read(path: Path) -> tuple[str, dict[str, Any]]:
-    from pydantic import RootModel
+    from sweepfit.common.documents import Document
 
-    from sweepfit.common.documents import load_document
-
-    return split_edits("gpu", load_document(path, RootModel[dict[str, Any]]).root, FIGURES)
+    document = Document(path)
+    if not isinstance(document.data, dict):
+        raise document.error([], "should be a set of keys and values, as in `memory_gib: 48`")
+    return split_edits("gpu", document.data, FIGURES)
 
 
 def _edited(base: Accelerator | None, edits: dict[str, Any]) -> Accelerator:
-    figures = {key: _checked(key, value) for key, value in edits.items()}
+    from sweepfit.configs.figures import AcceleratorFigures, checked_edits
+
+    figures = checked_edits(AcceleratorFigures, edits)
     if "memory_gb" in figures:
         figures["memory_gib"] = figures.pop("memory_gb") * GB / GIB
     if base is None:
@@ -122,13 +126,3 @@ def _edited(base: Accelerator | None, edits: dict[str, Any]) -> Accelerator:
     if device.reserve_gib >= device.memory_gib:
         raise InputError(f"reserve_gib must be less than memory_gib ({device.memory_gib:g}).", "reserve_gib")
     return device
-
-
-def _checked(key: str, value: object) -> Any:
-    if key in ("name", "vendor", "family"):
-        return str(value)[:100]
-    if key == "node_gpus":
-        return whole(key, value, 1, 128)
-    if key == "unified":
-        return boolean(key, value)
-    return number(key, value, 0.01 if key in (*_NEEDED, "memory_gb") else 0, 1e6)

@@ -10,8 +10,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from sweepfit.common.documents import Document, Location, explain
+from sweepfit.common.documents import Document, Location
 from sweepfit.common.errors import InputError
+from sweepfit.common.validation import Whole, first_fault
 from sweepfit.configs import server
 from sweepfit.configs.accelerators import load_accelerator
 from sweepfit.configs.server import STRICT, Amount, ServerSpec, Text
@@ -33,8 +34,8 @@ class CampaignFile(BaseModel):
     description: Text | None = None
     deployments: list[dict[str, Any]] = Field([{}], min_length=1)
     workloads: list[dict[str, Any]] = Field([{}], min_length=1)
-    max_points: Annotated[int, Field(ge=1)] | None = None
-    budget_minutes: Amount | None = None
+    max_points: Annotated[Whole, Field(ge=1)] | None = None
+    budget_minutes: float | None = Field(None, gt=0, le=1e6)  # no Number, in which 1m is a million
     budget_usd: Amount | None = None
 
 
@@ -113,7 +114,7 @@ def _check_flags(model: type[BaseModel], values: dict[str, Any]) -> None:
     try:
         model.model_validate(values)
     except ValidationError as error:
-        raise InputError(f"{explain(error, model)[1]}. Correct that argument.") from None
+        raise InputError(f"{first_fault(error, model).problem}. Correct that argument.") from None
 
 
 def _multiply(

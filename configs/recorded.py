@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from sweepfit.common.errors import InputError
-from sweepfit.common.validation import Model, parse_number, validated
+from sweepfit.common.validation import Model, Whole, validated
 
 MAX_MB = 200
 MAX_TOKENS = 10_000_000
 MAX_NESTING = 32
 
-Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS), BeforeValidator(parse_number)]
+Tokens = Annotated[Whole, Field(ge=1, le=MAX_TOKENS)]
 
 
 class RecordedRequest(NamedTuple):

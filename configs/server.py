@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from sweepfit.common.validation import ANY_CASE, Number, Whole
 from sweepfit.configs.workload import Seconds
 
 CPU = "CPU"
@@ -24,7 +25,7 @@ _LAUNCH_KEYS = ("flags", "env", "vllm_version", "command", "stop_command", "port
 
 Text = Annotated[str, Field(max_length=10_000, pattern=r"^[^\x00]*$")]
 Name = Annotated[str, Field(max_length=500)]
-Amount = Annotated[float, Field(gt=0, le=1e6)]
+Amount = Annotated[Number, Field(gt=0, le=1e6)]
 
 
 class ServerSpec(BaseModel):
@@ -34,16 +35,16 @@ class ServerSpec(BaseModel):
 
     model: Name | None = None
     gpu: Name | None = None
-    tp: Annotated[int, Field(ge=1, le=1024)] | None = None
-    weight_dtype: Literal["auto", "bf16", "fp16", "fp8"] = "auto"
-    kv_dtype: Literal["auto", "fp8"] = "auto"
+    tp: Annotated[Whole, Field(ge=1, le=1024)] | None = None
+    weight_dtype: Annotated[Literal["auto", "bf16", "fp16", "fp8"], ANY_CASE] = "auto"
+    kv_dtype: Annotated[Literal["auto", "fp8"], ANY_CASE] = "auto"
     random_weights: bool = False
     flags: Text = ""
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Text] = {}
     vllm_version: Annotated[str, Field(pattern=r"^\d[\w.+]{0,40}$")] | None = None
     command: Text = ""
     stop_command: Text = ""
-    port: Annotated[int, Field(ge=1, le=65_535)] | None = None
+    port: Annotated[Whole, Field(ge=1, le=65_535)] | None = None
     start_s: Seconds = 1800.0
     url: Name | None = None
     usd_per_gpu_hour: Amount | None = None
@@ -60,7 +61,7 @@ class ServerSpec(BaseModel):
     @classmethod
     def _no_secret(cls, text: str | None, info: ValidationInfo) -> str | None:
         if _SECRET_WORD.search(text or "") or (info.field_name == "url" and re.search("[@?]", text or "")):
-            raise ValueError("this is stored with the results, so keep keys and tokens in the environment")
+            raise ValueError("should hold no key or token, as it is stored with the results. Use the environment")
         return text if shlex.split(text or "") else text and ""
 
     @field_validator("url")
@@ -82,7 +83,7 @@ class ServerSpec(BaseModel):
     def _whole_flags(cls, flags: str) -> str:
         words = shlex.split(flags)
         if words and not words[0].startswith("-"):
-            raise ValueError('write them as one string, such as "--max-num-seqs 256". A list gives alternatives')
+            raise ValueError('should be one string, such as "--max-num-seqs 256". A list gives alternatives')
         for word in words:
             if key := _FLAG_KEYS.get(word.partition("=")[0].replace("_", "-")):
                 raise ValueError(f"use the key {key} in place of {word}")

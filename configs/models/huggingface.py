@@ -2,11 +2,16 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from sweepfit.common.errors import InputError
-from sweepfit.common.values import shown, whole
-from sweepfit.configs.models.spec import DTYPE_ALIASES, ModelSpec, checked_spec
+from sweepfit.common.validation import Whole
+from sweepfit.common.values import shown
+from sweepfit.configs.figures import check_model
+from sweepfit.configs.models.spec import DTYPE_ALIASES, ModelSpec
 
 # What a family's code knows and its config.json may leave out. `mlp_matrices` is 2 where the MLP has no gate.
 _TIED = {"tie_word_embeddings": True}
@@ -55,17 +60,23 @@ _LAYER_KINDS = {
     "deepseek_sparse_attention": "full", "indexed_attention": "full", "mlp": "mlp", "-": "mlp", "moe": "moe",
     "E": "moe",
 }  # fmt: skip
+_TEXT_MODEL = ("text_config", "llm_config", "language_config")  # inside a multimodal config
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "n_embed", "embed_dim")
 _LAYERS = ("num_hidden_layers", "n_layer", "num_layers", "depth")
+_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
 _WIDTH = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
+_SIZE: TypeAdapter[int] = TypeAdapter(Annotated[Whole, Field(ge=1, le=10**8)])
+MAX_LAYERS = 1000
 
 
 class _Config(dict[str, Any]):
     def size(self, *names: str, default: int | None = 0) -> int:
         """The first of these settings that is set. With no default, one must be."""
-        for name in names:
-            if self.get(name):
-                return whole(name, self[name], 1, 10**8)
+        for name in filter(self.get, names):
+            try:
+                return _SIZE.validate_python(self[name])
+            except ValidationError:
+                raise InputError(f"its {name} is {shown(self[name])}, and no whole number from 1 to 10^8.") from None
         if default is None:
             raise InputError(f"it has no {names[0]}.")
         return default
@@ -75,7 +86,8 @@ def parse_config(config: object, name: str) -> ModelSpec:
     try:
         if not isinstance(config, dict):
             raise InputError("it is not a JSON object.")
-        return checked_spec(_figures(config) | {"name": name})
+        model = _model(config, name[:500])
+        check_model(model)
     except (TypeError, AttributeError, ValueError, ArithmeticError) as error:
         reason = error if isinstance(error, InputError) else "a setting has the wrong type."
         raise InputError(
@@ -83,43 +95,54 @@ def parse_config(config: object, name: str) -> ModelSpec:
             "'params=8B,layers=32,kv_heads=8,head_dim=128'.",
             "model",
         ) from error
+    return model
 
 
-def _figures(whole_config: dict[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = next(
-        (whole_config[k] for k in ("text_config", "llm_config", "language_config") if whole_config.get(k)), {}
-    )
+def _model(whole_config: dict[str, Any], name: str) -> ModelSpec:
+    """Starts from the embeddings. Attention and the MLPs then add their parameters."""
+    nested: dict[str, Any] = next((whole_config[key] for key in _TEXT_MODEL if whole_config.get(key)), {})
     given = whole_config | {key: value for key, value in nested.items() if value is not None}
     family = str(given.get("model_type") or "").strip().lower().removesuffix("_text")
     config = _Config({**FAMILIES.get(family, {}), **given})
     known = family in FAMILIES or bool(_PLAIN_FAMILIES.fullmatch(family))
     _refuse_unknown_parts(config, known)
-
-    hidden, vocab = config.size(*_HIDDEN, default=None), config.size("vocab_size", "padded_vocab_size", default=None)
-    kinds = _layer_kinds(config)
-    attention = _attention(config, kinds, hidden)
-    dense, one_expert_each_layer, experts, per_token = _mlps(config, kinds, hidden, family)
-    tied = bool(config.get("tie_word_embeddings"))
-    always = attention["attention_params"] + dense + vocab * hidden * (2 - tied)
     notes = [] if known else [f"The architecture {shown(family)} is new to sweepfit, and was read as Llama-like."]
     if config.get("index_topk"):
         notes.append("Sparse attention is timed as full attention, so long contexts will be faster than predicted.")
-    return {
-        **attention,
-        **_precision(config, len(kinds), experts),
-        "params": always + experts * one_expert_each_layer,
-        "active_params": always + per_token * one_expert_each_layer,
-        "hidden": hidden,
-        "vocab": vocab,
-        "tied_embeddings": tied,
-        "max_context": _max_context(config),
-        "rope_positions": _rope_positions(config),
-        "experts": experts if per_token < experts else 0,
-        "experts_per_token": per_token if per_token < experts else 0,
-        "vision_params": _vision_params(_Config(whole_config.get("vision_config") or {})),
-        "mtp_layers": config.size("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"),
-        "note": " ".join(notes),
-    }
+
+    hidden, vocab = config.size(*_HIDDEN, default=None), config.size("vocab_size", "padded_vocab_size", default=None)
+    kinds = _layer_kinds(config)
+    heads = config.size("num_attention_heads", "n_head", default=None)
+    one_kv_head = config.get("multi_query") and not config.get("new_decoder_architecture")
+    tied = bool(config.get("tie_word_embeddings"))
+    embeddings = vocab * hidden * (1 if tied else 2)
+    model = ModelSpec(
+        name=name,
+        params=embeddings,
+        active_params=embeddings,
+        layers=sum(kind in ("full", "window", "state") for kind in kinds),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=1 if one_kv_head else config.size(*_KV_HEADS, default=heads),
+        head_dim=config.size("head_dim", "attention_head_dim", "kv_channels", default=hidden // heads),
+        vocab=vocab,
+        tied_embeddings=tied,
+        max_context=_max_context(config),
+        rope_positions=_rope_positions(config),
+        window_layers=kinds.count("window"),
+        window=config.size("sliding_window", "attention_chunk_size", default=None) if "window" in kinds else 0,
+        state_layers=kinds.count("state"),
+        vision_params=_vision_params(_Config(whole_config.get("vision_config") or {})),
+        mtp_layers=config.size("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"),
+        note=" ".join(notes),
+    )
+    model = _with_attention(model, config)
+    model = _with_mlps(model, config, kinds, family)
+    return _with_format(model, config, len(kinds))
+
+
+def _plus(model: ModelSpec, params: int, active_params: int) -> ModelSpec:
+    return replace(model, params=model.params + params, active_params=model.active_params + active_params)
 
 
 def _refuse_unknown_parts(config: _Config, known: bool) -> None:
@@ -158,7 +181,9 @@ def _layer_kinds(config: _Config) -> list[str]:
         for kind in set(listed) - _LAYER_KINDS.keys():
             raise InputError(f"sweepfit does not know layers of type {shown(kind)}.")
         return [_LAYER_KINDS[kind] for kind in listed]
-    layers = range(whole("num_hidden_layers", config.size(*_LAYERS, default=None), 1, 1000))
+    layers = range(config.size(*_LAYERS, default=None))
+    if len(layers) > MAX_LAYERS:
+        raise InputError(f"its num_hidden_layers is over {MAX_LAYERS:,}.")
     if linear := config.get("linear_attn_config"):
         return ["full" if layer + 1 in linear.get("full_attn_layers") else "state" for layer in layers]
     if interval := config.size("full_attention_interval"):
@@ -171,35 +196,26 @@ def _layer_kinds(config: _Config) -> list[str]:
     return ["window" if layer >= config.size("max_window_layers") else "full" for layer in layers]
 
 
-def _attention(config: _Config, kinds: list[str], hidden: int) -> dict[str, int]:
-    full, window, state = (kinds.count(kind) for kind in ("full", "window", "state"))
-    heads = config.size("num_attention_heads", "n_head", default=None)
-    one_kv_head = config.get("multi_query") and not config.get("new_decoder_architecture")
-    kv_names = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
-    kv_heads = 1 if one_kv_head else config.size(*kv_names, default=heads)
-    head_dim = config.size("head_dim", "attention_head_dim", "kv_channels", default=hidden // heads)
-    figures = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
+def _with_attention(model: ModelSpec, config: _Config) -> ModelSpec:
+    hidden, heads = model.hidden, model.heads
+    # Queries, the output and any gate project to every head; keys and values to the KV heads.
     query_sized = 3 if config.get("attn_output_gate") else 2
-    in_full = in_window = hidden * head_dim * (query_sized * heads + 2 * kv_heads)
+    in_full = in_window = hidden * model.head_dim * (query_sized * heads + 2 * model.kv_heads)
     of_full = _Config(next(iter((config.get("per_layer_config") or {}).values()), {}))
     if config.get("kv_lora_rank"):
-        in_full, figures["head_dim"], figures["kv_latent"] = _latent_attention(config, hidden, heads)
-    elif wide := config.size("global_head_dim", default=of_full.size("head_dim")):
-        shared = bool(config.get("attention_k_eq_v"))
-        few = (
-            of_full.size("num_key_value_heads", default=shared * config.size("num_global_key_value_heads")) or kv_heads
-        )
-        figures |= {"kv_heads": few, "head_dim": wide, "window_kv_heads": kv_heads, "window_head_dim": head_dim}
-        in_full = hidden * wide * (2 * heads + (2 - shared) * few)
-    in_state, state_bytes = _state_layer(config, hidden) if state else (0, 0)
-    return figures | {
-        "layers": full + window + state,
-        "window_layers": window,
-        "window": config.size("sliding_window", "attention_chunk_size", default=None) if window else 0,
-        "state_layers": state,
-        "state_bytes": state * state_bytes,
-        "attention_params": full * in_full + window * in_window + state * in_state,
-    }
+        in_full, head_dim, kv_latent = _latent_attention(config, hidden, heads)
+        model = replace(model, head_dim=head_dim, kv_latent=kv_latent)
+    elif head_dim := config.size("global_head_dim", default=of_full.size("head_dim")):
+        # Gemma 4's full layers have fewer and wider KV heads, whose keys may serve as values.
+        keys_are_values = config.get("attention_k_eq_v")
+        stated = config.size("num_global_key_value_heads") if keys_are_values else 0
+        kv_heads = of_full.size("num_key_value_heads") or stated or model.kv_heads
+        in_full = hidden * head_dim * (2 * heads + (1 if keys_are_values else 2) * kv_heads)
+        model = replace(model, window_kv_heads=model.kv_heads, window_head_dim=model.head_dim)
+        model = replace(model, kv_heads=kv_heads, head_dim=head_dim)
+    in_state, state_bytes = _state_layer(config, hidden) if model.state_layers else (0, 0)
+    params = model.full_layers * in_full + model.window_layers * in_window + model.state_layers * in_state
+    return replace(_plus(model, params, params), attention_params=params, state_bytes=model.state_layers * state_bytes)
 
 
 def _latent_attention(config: _Config, hidden: int, heads: int) -> tuple[int, int, int]:
@@ -208,6 +224,7 @@ def _latent_attention(config: _Config, hidden: int, heads: int) -> tuple[int, in
     rank, plain, rope, value = (config.size(name, default=None) for name in names)
     query_rank, index = config.size("q_lora_rank"), config.size("index_head_dim")
     query = query_rank * (hidden + heads * (plain + rope)) or hidden * heads * (plain + rope)
+    # Down to the latent, up from it to each head's keys and values, and the output.
     params = query + hidden * (rank + rope) + rank * heads * (plain + value) + heads * value * hidden
     params += index * (query_rank * config.size("index_n_heads") + hidden)
     # Sparse attention's indexer caches its key in 8 bits, with a scale.
@@ -235,10 +252,9 @@ def _state_layer(config: _Config, hidden: int) -> tuple[int, int]:
     return hidden * (mixed + 2 * inner + 2 * heads), inner * key_dim * value_bytes + mixed * (kernel - 1) * 2
 
 
-def _mlps(config: _Config, kinds: list[str], hidden: int, family: str) -> tuple[int, int, int, int]:
-    """The parameters that every token uses, those of one expert in every MoE layer, the experts, and those in use."""
-    for_width = config.size("mlp_matrices", default=3) * hidden
-    usual = 4 * hidden if config.get("mlp_matrices") == 2 else None
+def _with_mlps(model: ModelSpec, config: _Config, kinds: list[str], family: str) -> ModelSpec:
+    for_width = config.size("mlp_matrices", default=3) * model.hidden  # an MLP's parameters, over its width
+    usual = 4 * model.hidden if config.get("mlp_matrices") == 2 else None
     experts = config.size("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
     moe_layers = _moe_layers(config, kinds) if experts else 0
     dense_layers = kinds.count("mlp") if family == "nemotron_h" else len(kinds) - moe_layers
@@ -247,7 +263,7 @@ def _mlps(config: _Config, kinds: list[str], hidden: int, family: str) -> tuple[
     names = ("intermediate_size_mlp", "shared_intermediate_size")
     dense = dense_layers and dense_layers * for_width * (config.size(*names) or config.size(*_WIDTH, default=usual))
     if not moe_layers:
-        return dense, 0, 0, 0
+        return _plus(model, dense, dense)
     in_use = ("num_experts_per_tok", "experts_per_token", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk")
     per_token = min(experts, config.size(*in_use, default=None))
     width = config.size("moe_intermediate_size", "expert_intermediate_size", *_WIDTH, default=None)
@@ -257,12 +273,10 @@ def _mlps(config: _Config, kinds: list[str], hidden: int, family: str) -> tuple[
         "moe_shared_expert_intermediate_size",
         default=width * config.size("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"),
     )
-    return (
-        dense + moe_layers * (for_width * shared + hidden * experts),
-        moe_layers * for_width * width,
-        experts,
-        per_token,
-    )
+    always = dense + moe_layers * (for_width * shared + model.hidden * experts)  # with shared experts and routers
+    expert = moe_layers * for_width * width  # one in every MoE layer
+    model = _plus(model, always + experts * expert, always + per_token * expert)
+    return replace(model, experts=experts, experts_per_token=per_token) if per_token < experts else model
 
 
 def _moe_layers(config: _Config, kinds: list[str]) -> int:
@@ -283,11 +297,12 @@ def _vision_params(vision: _Config) -> int:
     return vision.size(*_LAYERS) * hidden * (4 * hidden + matrices * vision.size(*_WIDTH, default=4 * hidden))
 
 
-def _precision(config: _Config, layers: int, experts: int) -> dict[str, Any]:
+def _with_format(model: ModelSpec, config: _Config, layers: int) -> ModelSpec:
     scheme = config.get("quantization_config") or config.get("compression_config")
     if not scheme:
         # vLLM serves a float32 checkpoint in 16 bits, unless told otherwise.
-        return {"weight_dtype": "fp16" if "float16" in (config.get("dtype"), config.get("torch_dtype")) else "bf16"}
+        is_fp16 = "float16" in (config.get("dtype"), config.get("torch_dtype"))
+        return replace(model, weight_dtype="fp16" if is_fp16 else "bf16")
     dtype, bits = _quantized_format(scheme)
     lists = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", "exclude", "dynamic")
     skipped = [name for key in lists for name in scheme.get(key) or () if not re.search(r"vis(ion|ual)|^mtp|^\+", name)]
@@ -300,8 +315,9 @@ def _precision(config: _Config, layers: int, experts: int) -> dict[str, Any]:
     quantized = "all"
     if skips(r"(self_attn|linear_attn)(\W*$|\W+(o_proj|out_proj))"):
         dense_too = dtype == "mxfp4" and config.get("model_type") == "gpt_oss"
-        quantized = "experts" if experts and (dense_too or skips(r"shared_experts?(\W*$|\W+\w+_proj)")) else "mlp"
-    return {"weight_dtype": dtype, "weight_bits": bits, "quantized": quantized}
+        only_experts = model.experts and (dense_too or skips(r"shared_experts?(\W*$|\W+\w+_proj)"))
+        quantized = "experts" if only_experts else "mlp"
+    return replace(model, weight_dtype=dtype, weight_bits=float(bits), quantized=quantized)
 
 
 def _quantized_format(scheme: dict[str, Any]) -> tuple[str, float]:
@@ -324,8 +340,10 @@ def _quantized_format(scheme: dict[str, Any]) -> tuple[str, float]:
 
 
 def _group_format(weights: Mapping[str, Any]) -> tuple[str, float]:
-    bits, group = whole("bits", weights.get("num_bits"), 2, 8), max(0, weights.get("group_size") or 0)
+    bits, group = _Config(weights).size("num_bits", default=None), max(0, weights.get("group_size") or 0)
+    if not 2 <= bits <= 8:
+        raise InputError(f"it is quantised to {bits} bits, and sweepfit knows 2 to 8.")
     if weights.get("type") == "float":
         return "fp8" if bits == 8 else "mxfp4" if group == 32 else "nvfp4", 0
-    for_group = 16 + (0 if weights.get("symmetric", True) else bits)
+    for_group = 16 + (0 if weights.get("symmetric", True) else bits)  # a scale, and perhaps a zero point
     return "int8" if bits > 4 else "int4", round(bits + (for_group / group if group else 0), 3)

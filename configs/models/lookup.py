@@ -5,35 +5,23 @@ import math
 import os
 import re
 from dataclasses import asdict, replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from threading import Thread
 from typing import Any
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.files import read_text
-from sweepfit.common.values import Description, is_file, shown, split_edits, suggestions
-from sweepfit.configs.models.huggingface import parse_config
-from sweepfit.configs.models.spec import (
-    BITS,
-    DTYPE_ALIASES,
-    FIGURES,
-    ModelSpec,
-    checked_figure,
-    checked_spec,
-    weight_format,
-)
+from sweepfit.common.values import Description, is_file, shown, split_edits
+from sweepfit.configs.models.catalog import find_exact, find_variant, named_format, shipped_models, suggest_models
+from sweepfit.configs.models.spec import BITS, FIGURES, ModelSpec, with_precision
 
-__all__ = ["ModelSpec", "load_model", "read_config", "shipped_models", "with_precision"]
+__all__ = ["ModelSpec", "load_model", "read_config", "shipped_models", "with_precision"]  # TRANSITION
 
 CONFIG_LIMIT_MB = 10
 HUB_TIMEOUT_S = 8.0
 _COUNTS = re.compile(r"(\d+(?:\.\d+)?[mbt])(?:[-_ ]?a(\d+(?:\.\d+)?[mbt]))?", re.IGNORECASE)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FORMAT_WORDS = "|".join(sorted((word.replace("_", "[-_]") for word in (*BITS, *DTYPE_ALIASES)), key=len, reverse=True))
-_FORMAT = rf"[-_.: ]({_FORMAT_WORDS})(?![a-z0-9])"
-# Words in a name that change nothing in the shape.
-_SAME_SHAPE = r"^meta-|[-_. ](instruct|it|chat|base|hf|thinking|quantized|gguf|qat|dynamic|kv)(?![a-z0-9])"
 
 
 def load_model(
@@ -49,24 +37,9 @@ def load_model(
     return with_precision(model, weight_dtype)
 
 
-def with_precision(model: ModelSpec, weight_dtype: str | None) -> ModelSpec:
-    if weight_dtype in (None, "", "auto"):
-        return model
-    dtype = weight_format(weight_dtype)
-    if dtype == model.weight_dtype or (str(weight_dtype).lower() == "fp4" and model.weight_dtype == "mxfp4"):
-        return model
-    # Published 4-bit checkpoints of MLA models keep attention in 16 bits.
-    quantized = "mlp" if model.kv_latent and dtype in ("nvfp4", "mxfp4") else "all"
-    return replace(model, weight_dtype=dtype, weight_bits=0.0, quantized=quantized)
-
-
-@cache
-def shipped_models() -> dict[str, ModelSpec]:
-    entries = json.loads((Path(__file__).parents[1] / "data" / "models.json").read_bytes())["models"]
-    return {e["name"]: ModelSpec(**{key: value for key, value in e.items() if key != "source"}) for e in entries}
-
-
 def read_config(path: Path, name: str) -> ModelSpec:
+    from sweepfit.configs.models.huggingface import parse_config
+
     config = _read_json(path)
     beside = path.with_name("hf_quant_config.json")  # where NVIDIA's older checkpoints state their format
     if isinstance(config, dict) and "quantization_config" not in config and beside.is_file():
@@ -89,7 +62,7 @@ def _find(name: str, offline: bool, files: bool) -> ModelSpec:
     for path in (Path(name) / "config.json", Path(name)):
         if files and name and is_file(path):
             return read_config(path, name)
-    if model := _by_name().get(name.lower()):
+    if model := find_exact(name):
         return model
     if name.lower().endswith(".json") or name.startswith(("/", ".", "~")):
         raise InputError(f"model {shown(name)} is not a config.json, nor a folder with one. Check the path.", "model")
@@ -101,51 +74,13 @@ def _find(name: str, offline: bool, files: bool) -> ModelSpec:
         if isinstance(found, ModelSpec):
             return found
         miss += f", and {found}"
-    if model := _variant(name):
+    if model := find_variant(name):
         return model
-    near = suggestions(_shape_key(name), {key: model.name for key, model in _by_shape().items()})
     raise InputError(
-        f"model {shown(name)} {miss}.{near} It takes a Hugging Face id, the path of a config.json, "
+        f"model {shown(name)} {miss}.{suggest_models(name)} It takes a Hugging Face id, the path of a config.json, "
         "or parameter counts such as 8B or 30B-A3B.",
         "model",
     )
-
-
-@cache
-def _by_name() -> dict[str, ModelSpec]:
-    models = shipped_models().values()
-    return {key: model for model in models for key in (model.name.lower(), model.name.lower().rpartition("/")[2])}
-
-
-@cache
-def _by_shape() -> dict[str, ModelSpec]:
-    # The shortest name of each shape comes last and stays: it is the unquantised one, where that is shipped.
-    models = sorted(shipped_models().values(), key=lambda m: (bool(_named_format(m.name)), len(m.name)), reverse=True)
-    return {_shape_key(model.name): model for model in models}
-
-
-def _shape_key(name: str) -> str:
-    bare = re.sub(_FORMAT, "", name.lower().rpartition("/")[2])
-    return re.sub(r"[^a-z0-9.]", "", re.sub(_SAME_SHAPE, "", bare))
-
-
-def _named_format(name: str) -> str | None:
-    words = re.findall(_FORMAT, name.lower().rpartition("/")[2])
-    # In "FP8-w8a8" the first word is the format, and in "AWQ-int8" or "GPTQ-int8" the last.
-    return next((word for word in words if word not in ("awq", "gptq")), words[0] if words else None)
-
-
-def _variant(name: str) -> ModelSpec | None:
-    """A shipped model under another spelling, tuning or precision, such as RedHatAI/Qwen3-8B-FP8-dynamic."""
-    base, dtype = _by_shape().get(_shape_key(name)), _named_format(name)
-    if base is None:
-        return None
-    if "gguf" in name.lower() and dtype in (None, "mxfp4"):
-        dtype = "mxfp4_moe" if dtype or base.weight_dtype == "mxfp4" else "q4_k_m"
-    elif not dtype and "/" not in name and not _named_format(base.name):
-        return base
-    model = with_precision(base, dtype or (None if not _named_format(base.name) else "bf16"))
-    return replace(model, name=name, note=f"Read from its name as {base.name} in {model.weight_dtype}.")
 
 
 @lru_cache(maxsize=256)
@@ -170,7 +105,7 @@ def _from_hub(name: str) -> ModelSpec | str:
     result = outcome[0] if outcome else None
     if isinstance(result, Path):
         model = read_config(result, name)
-        return with_precision(model, _named_format(name)) if BITS[model.weight_dtype] == 16 else model
+        return with_precision(model, named_format(name)) if BITS[model.weight_dtype] == 16 else model
     if isinstance(result, errors.GatedRepoError):
         return "it is gated on Hugging Face (accept its terms, and set HF_TOKEN)"
     if isinstance(result, errors.HfHubHTTPError) and not isinstance(result, errors.LocalEntryNotFoundError):
@@ -179,7 +114,9 @@ def _from_hub(name: str) -> ModelSpec | str:
 
 
 def _edited(base: ModelSpec | None, edits: dict[str, Any]) -> ModelSpec:
-    edits = {key: checked_figure(key, value) for key, value in edits.items()}
+    from sweepfit.configs.figures import ModelFigures, check_model, checked_edits
+
+    edits = checked_edits(ModelFigures, edits)
     if base is None:
         figures = _typical(edits)
     else:
@@ -199,7 +136,9 @@ def _edited(base: ModelSpec | None, edits: dict[str, Any]) -> ModelSpec:
         # Most MoE models spend about half of their active parameters in the routed experts.
         in_use = figures.get("experts_per_token") or 8
         figures |= {"experts": round(in_use * (params - active / 2) / (active / 2)), "experts_per_token": in_use}
-    return checked_spec(figures)
+    model = ModelSpec(**figures)
+    check_model(model)
+    return model
 
 
 def _typical(given: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,10 @@
 """The figures of a model that decide its memory and speed, and the formats that its weights come in."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, replace
 
 from sweepfit.common.errors import InputError
-from sweepfit.common.values import boolean, choice, number, whole
+from sweepfit.common.values import shown
 
 # Bits for each quantised weight, scales and zero points included.
 WEIGHT_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "int4": 4.156, "nvfp4": 4.5, "mxfp4": 4.25}
@@ -21,7 +19,10 @@ DTYPE_ALIASES = {
     "float32": "fp32", "f32": "fp32", "bfloat16": "bf16", "float16": "fp16", "f16": "fp16", "half": "fp16",
     "fp8_e4m3": "fp8", "fp8_dynamic": "fp8", "fp8_block": "fp8", "w8a8": "int8", "w8a16": "int8", "gptq_int8": "int8",
     "awq": "int4", "awq_int4": "int4", "awq_marlin": "int4", "gptq": "int4", "gptq_int4": "int4",
-    "gptq_marlin": "int4", "w4a16": "int4", "fp4": "nvfp4", "modelopt_fp4": "nvfp4",
+    "gptq_marlin": "int4", "w4a16": "int4", "fp4": "nvfp4", "modelopt_fp4": "nvfp4", "float8": "fp8", "e4m3": "fp8",
+    # llama.cpp's usual format for each width
+    "q2": "q2_k", "q3": "q3_k_m", "q3_k": "q3_k_m", "q4": "q4_k_m", "q4_k": "q4_k_m", "q5": "q5_k_m", "q5_k": "q5_k_m",
+    "q6": "q6_k", "q8": "q8_0",
 }  # fmt: skip
 
 
@@ -79,45 +80,22 @@ class ModelSpec:
 
 
 FIGURES = {field.name: field for field in fields(ModelSpec)}
-_LIMITS = {"layers": 1000, "heads": 4096, "kv_heads": 4096, "experts": 100_000, "mtp_layers": 16, "hidden": 10**6}
+_FORMATS = {name.replace("_", ""): DTYPE_ALIASES.get(name, name) for name in (*BITS, *DTYPE_ALIASES)}
 
 
 def weight_format(value: object) -> str:
-    text = re.sub(r"[-\s]", "_", str(value).strip().lower()).removeprefix("gguf_")
-    return DTYPE_ALIASES.get(text) or choice("weight_dtype", text if text in BITS else value, BITS)
+    key = re.sub(r"[-_\s]", "", str(value).lower()).removeprefix("gguf")
+    if key not in _FORMATS:
+        raise InputError(f"weight_dtype takes one of {', '.join(BITS)}, not {shown(value)}.", "weight_dtype")
+    return _FORMATS[key]
 
 
-def checked_figure(key: str, value: Any) -> Any:
-    figure = FIGURES[key]
-    if figure.type is int:
-        high = 10**14 if key.endswith(("params", "bytes")) else _LIMITS.get(key, 10**8)
-        return whole(key, value, int(figure.default is MISSING), high)
-    if figure.type is bool:
-        return boolean(key, value)
-    if key == "weight_bits":
-        return number(key, value, 0, 32)
-    if key == "quantized":
-        return choice(key, value, ("all", "mlp", "experts"))
-    return weight_format(value) if key == "weight_dtype" else str(value)[:500]
-
-
-def checked_spec(figures: Mapping[str, Any]) -> ModelSpec:
-    """A model whose figures are each in range, and agree with each other."""
-    model = ModelSpec(**{key: checked_figure(key, value) for key, value in figures.items()})
-    sparse = model.active_params < model.params
-    rules = (
-        (model.active_params <= model.params, "active_params", "cannot be more than params"),
-        (model.heads % model.kv_heads == 0, "kv_heads", f"must divide heads ({model.heads})"),
-        (model.full_layers >= 0, "window_layers", f"and state_layers cannot add up to over {model.layers} layers"),
-        (model.window or not model.window_layers, "window", "must be given with window_layers"),
-        (model.state_bytes or not model.state_layers, "state_bytes", "must be given with state_layers"),
-        (sparse == bool(model.experts), "experts", "must be 0 exactly when active_params equals params"),
-        (not sparse or 0 < model.experts_per_token < model.experts, "experts_per_token", "must be 1 to experts - 1"),
-    )
-    for holds, field, rule in rules:
-        if not holds:
-            raise InputError(f"{field} {rule}.", field)
-    if model.dense_params <= 0:
-        field = "active_params" if sparse else "params"
-        raise InputError(f"{field} is too few for the embeddings (vocab x hidden) and the experts in use.", field)
-    return model
+def with_precision(model: ModelSpec, weight_dtype: str | None) -> ModelSpec:
+    if weight_dtype in (None, "", "auto"):
+        return model
+    dtype = weight_format(weight_dtype)
+    if dtype == model.weight_dtype or (str(weight_dtype).lower() == "fp4" and model.weight_dtype == "mxfp4"):
+        return model
+    # Published 4-bit checkpoints of MLA models keep attention in 16 bits.
+    quantized = "mlp" if model.kv_latent and dtype in ("nvfp4", "mxfp4") else "all"
+    return replace(model, weight_dtype=dtype, weight_bits=0.0, quantized=quantized)

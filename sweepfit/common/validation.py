@@ -1,6 +1,7 @@
 """Types for the values that people type, so that a flag, a keyword, a form and a file all read them alike."""
 
 import difflib
+import math
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -15,7 +16,7 @@ from sweepfit.common.values import shown
 Model = TypeVar("Model", bound=BaseModel)
 
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
-_GROUPED = "has a comma inside a number. Write 1024 for 1,024, as commas separate the items of a list"
+_GROUPED = "has a comma or a space inside a number. Write 1024 for 1,024, and separate a list's items all alike"
 
 
 def parse_number(value: object) -> object:
@@ -28,8 +29,20 @@ def parse_number(value: object) -> object:
     if "," in text:
         raise ValueError(f"should have no comma, as in 1024, 2.5 or 2.5M, not {shown(value)}")
     with suppress(ValueError):
-        return round(float(text[:-1]) * _SUFFIXES[text[-1]], 6) if text[-1:] in _SUFFIXES else text
+        if text[-1:] in _SUFFIXES:
+            return round(float(text[:-1]) * _SUFFIXES[text[-1]], 6)
+        return text if text.isascii() and text.isdigit() else float(text)  # a float would round a long seed
     return value
+
+
+def parse_whole(value: object) -> object:
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.000", value.strip()):
+        raise ValueError(f"should have no point, as {value.strip()} could be ones or thousands")
+    number = parse_number(value)
+    # 8.2 * 1e9 falls just short of a whole number.
+    if isinstance(number, float) and math.isfinite(number) and abs(number - round(number)) <= 1e-3:
+        return round(number)
+    return number
 
 
 def parse_share(value: object) -> object:
@@ -41,9 +54,10 @@ def parse_share(value: object) -> object:
 
 def refuse_grouped_digits(text: str) -> None:
     """`1,128` is two items. `1,024` and `8,192, 16,384` were meant as thousands, and would be misread as a list."""
-    after_bare_commas = re.findall(r"\d,(\d+)", text)
+    after_bare_commas = re.findall(r"(?<=\d),(\d+)", text)
     all_groups = bool(after_bare_commas) and all(len(digits) == 3 for digits in after_bare_commas)
-    if re.search(r"\d,0\d", text) or (all_groups and re.search(r"\d,? +\d", text)):
+    leading_zero = re.search(r"\d,0\d|(?<![\w.])\d{1,3}[,\s]+0\d\d\b", text)
+    if leading_zero or (all_groups and re.search(r"\d,? +\d", text)):
         raise ValueError(_GROUPED)
 
 
@@ -58,7 +72,7 @@ def parse_list(value: object) -> object:
 
 
 Number = Annotated[float, BeforeValidator(parse_number)]
-Whole = Annotated[int, BeforeValidator(parse_number)]
+Whole = Annotated[int, BeforeValidator(parse_whole)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(parse_share)]
 # Marks for `Annotated`: a list of values; a choice in any case; a value that its own loader checks.
 LISTED = BeforeValidator(parse_list)
@@ -75,7 +89,7 @@ def first_fault(error: ValidationError, model: type[BaseModel]) -> Fault:
     """It repeats no text of the user's but keys and numbers, as any other may be a secret."""
     # A misspelt key is also a missing one, and the spelling is the cause.
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-    name = next((step[:60] for step in reversed(fault["loc"]) if isinstance(step, str)), "")
+    name = next((step[:60] for step in reversed(fault["loc"]) if isinstance(step, str) and step != "[key]"), "")
     if fault["type"] == "extra_forbidden":
         keys = sorted(model.model_fields)
         close = difflib.get_close_matches(name, keys, n=1)
@@ -94,6 +108,7 @@ _PLAINER = {
     **dict.fromkeys(("model_type", "dict_type"), "should be a set of keys and values, as in `key: value`"),
     **dict.fromkeys(("int_parsing", "int_type", "int_from_float", "int_parsing_size"), "should be a whole number"),
     **dict.fromkeys(("float_parsing", "float_type", "finite_number"), "should be a number"),
+    **dict.fromkeys(("bool_parsing", "bool_type"), "should be true or false"),
     "path_type": "should be a path",
     "tuple_type": "should be a list",
 }
@@ -105,4 +120,8 @@ def validated(model: type[Model], values: Mapping[str, Any]) -> Model:
         return model.model_validate(values)
     except ValidationError as error:
         location, problem = first_fault(error, model)
-        raise InputError(problem if problem.endswith("?") else f"{problem}.", *map(str, location[:1])) from None
+        raise InputError(sentence(problem), *map(str, location[:1])) from None
+
+
+def sentence(problem: str) -> str:
+    return problem if problem.endswith((".", "?")) else f"{problem}."

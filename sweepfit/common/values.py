@@ -1,7 +1,7 @@
-"""Values that a user types: numbers within a range, counts such as 1T, and `name,field=value` edits."""
+"""Names that a user types, with their `name,field=value` edits, and how a message repeats or corrects them."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ def shown(value: object) -> str:
     return text if len(text) <= 90 else f"{text[:87]}..."
 
 
+# TRANSITION
 def number(field: str, value: object, low: float, high: float, hint: str = "") -> float:
     """A number from `low` to `high`. Text may end in K, M, B or T."""
     result = _float(value)
@@ -32,6 +33,7 @@ def number(field: str, value: object, low: float, high: float, hint: str = "") -
     return result
 
 
+# TRANSITION
 def whole(field: str, value: object, low: int, high: int) -> int:
     result = _float(value)
     if not low <= result <= high or abs(result - round(result)) > 1e-3:
@@ -39,6 +41,7 @@ def whole(field: str, value: object, low: int, high: int) -> int:
     return round(result)
 
 
+# TRANSITION
 def share(field: str, value: object, low: float = 0.0) -> float:
     result = _float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else _float(value)
     if not low <= result <= 1:
@@ -46,15 +49,12 @@ def share(field: str, value: object, low: float = 0.0) -> float:
     return result
 
 
+# TRANSITION
 def choice(field: str, value: object, accepted: Collection[str]) -> str:
     text = str(value).strip().lower()
     if text not in accepted:
         raise InputError(f"{field} takes one of {', '.join(accepted)}, not {shown(value)}.", field)
     return text
-
-
-def boolean(field: str, value: object) -> bool:
-    return choice(field, value, ("true", "false", "yes", "no")) in ("true", "yes")
 
 
 def split_edits(field: str, description: Description, accepted: Collection[str]) -> tuple[str, dict[str, Any]]:
@@ -84,13 +84,14 @@ def is_file(path: Path) -> bool:
         return False
 
 
-def suggestions(key: str, names: Mapping[str, str]) -> str:
+def suggestions(key: str, names: Mapping[str, str], likeliest: Sequence[str] = ()) -> str:
     """A sentence with the names whose keys are nearest to `key`, or nothing."""
     near = [known for known in names if len(key) > 2 and key in known] + get_close_matches(key, names, 6, 0.55)
-    found = list(dict.fromkeys(names[known] for known in near))[:3]
+    found = list(dict.fromkeys(names[known] for known in likeliest or near))[:3]
     return f" Did you mean {' or '.join(found)}?" if found else ""
 
 
+# TRANSITION
 def _float(value: object) -> float:
     """NaN for what is not a number, so that every range refuses it."""
     if isinstance(value, bool):
