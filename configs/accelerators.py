@@ -42,7 +42,7 @@ _NOISE = (
     r"\b(nvidia|geforce|tesla|amd|instinct|radeon|apple|intel|google|hbm\d?e?|edition|generation|oam|per|gpu|blackwell)\b"
     r"|\b(mac ?(book pro|book air|book|studio|mini))\b|\b(rtx|rx)|(?<=sxm)\d\b"
 )
-_SIZE = r"\b(\d+) ?(?:gi?b|g)\b|(?<=\d )(\d{2,3})$"  # as in "A100 40GB", "A100-40G" and "A100-40"
+_SIZE = r"\b(\d+) ?(?:gi?b|g)\b|(?<=100 )(40|80)$"  # as in "A100 40GB", "A100-40G" and "A100-40"
 
 
 def load_accelerator(name: Description | Accelerator, *, files: bool = True) -> Accelerator:

@@ -22,7 +22,7 @@ class InputError(SweepfitError, ValueError):
 class WriteError(SweepfitError):
     """`path` could not be written, as on a full disk."""
 
-    def __init__(self, message: str, path: Path) -> None:
+    def __init__(self, message: str, path: Path = Path()) -> None:  # unpickling gives the message alone
         super().__init__(message)
         self.path = path
 

@@ -1,9 +1,12 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.tables import MAX_ROWS, read_rows
+from tests.support import SAMPLES
 
 COLUMNS = ("model", "users", "speed")
 CLEAN = "model,users,speed\na,1,1.5\nb,1024,2345.25\n"
@@ -50,7 +53,7 @@ def test_a_saved_file_reads_like_a_clean_one(tmp_path, content):
         ("model,users,speed\na,1.5,2\n", "whole number"),
         ("model,users,speed\na,1,2 s\n", "no unit"),
         ('model,users,speed\n"a,1,2\nb,1,2', "line 2: a quote is never closed"),
-        pytest.param("model,users\n" + "a,1\n" * (MAX_ROWS + 1), "over the limit", id="huge"),
+        pytest.param("model,users\n" + "a,1\n" * (MAX_ROWS + 1), "over the limit", id="huge", marks=pytest.mark.slow),
     ],
 )
 def test_a_refusal_names_its_cause(tmp_path, content, message):
@@ -61,6 +64,18 @@ def test_a_refusal_names_its_cause(tmp_path, content, message):
 def test_other_numbers_settle_an_ambiguous_one(tmp_path):
     assert read(tmp_path, "model;users;speed\na;1;1,234\nb;2;0,5\n")[0][2] == 1.234
     assert read(tmp_path, "model;users;speed\na;1;1.234\nb;2;0,5\n")[0][2] == 1234
+
+
+def test_the_guard_before_a_formula_is_dropped_and_other_apostrophes_stay(tmp_path):
+    (path := tmp_path / "table.csv").write_text("model,'=x,note,users\n'-5% vs old,'@a,'tis Bob's '=1,'+4\n")
+    (row,) = read_rows(path, COLUMNS)
+    assert row.cells == {"model": "-5% vs old", "x": "@a", "note": "'tis Bob's '=1", "users": "+4"}
+
+
+def test_a_printed_csv_reads_back_the_same(cli, tmp_path):
+    (tmp_path / "once.csv").write_text(cli("check", SAMPLES / "faults" / "rt.csv", "--format", "csv").stdout)
+    (point,) = json.loads(cli("check", "once.csv", "--format", "json").stdout)
+    assert (point["engine_flags"], point["note"], point["x"]) == ("--max-num-seqs 64", "-5% vs old", "@a")
 
 
 @given(st.text(alphabet='ab1.,;"\n\t -e\0', max_size=40))

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from sweepfit.bench.campaign.runner import steps_of
 from sweepfit.cli.run import SHIPPED
 from sweepfit.common.errors import InputError
-from sweepfit.configs.campaign import Campaign, Deployment, load_campaign, shipped_names
+from sweepfit.configs.campaign import Campaign, load_campaign, shipped_names
+from sweepfit.configs.server import ServerSpec
 from sweepfit.configs.workload import Workload
 from tests.support import SAMPLES
 
@@ -57,20 +58,20 @@ def test_the_shipped_campaigns_load_and_are_in_the_help():
     [
         ("deployment: []", r"line 1: unknown key 'deployment'. Did you mean deployments\?"),
         ("deployments:\n- model: m\n  gpus: H100", r"line 3: unknown key 'gpus'. Did you mean gpu\?"),
-        ("deployments:\n- model: m\n  tp: [1, 0]", "line 3: tp: should be greater than or equal to 1"),
+        ("deployments:\n- model: m\n  tp: [1, 0]", "line 3: tp should be at least 1"),
         ("deployments:\n- model: m\n  gpu: []", "line 3: gpu is an empty list"),
-        ("deployments:\n- model: m\n  flags: [--max-num-seqs, 256]", "line 3: flags: write them as one string"),
-        ("deployments:\n- model: m\n  flags: --tensor_parallel_size=2", "line 3: flags: use the key tp"),
-        ("deployments:\n- model: m\n  flags: --x 'open", "line 3: flags: No closing quotation"),
-        ("deployments:\n- model: --help", "line 2: model: should be one line that does not start with a dash"),
+        ("deployments:\n- model: m\n  flags: [--max-num-seqs, 256]", "line 3: flags should be one string"),
+        ("deployments:\n- model: m\n  flags: --tensor_parallel_size=2", "line 3: use the key tp"),
+        ("deployments:\n- model: m\n  flags: --x 'open", "line 3: No closing quotation"),
+        ("deployments:\n- model: --help", "line 2: model should be one line that does not start with a dash"),
         ("deployments:\n- gpu: H100", "line 2: a deployment needs a model or a url"),
         ("deployments:\n- url: http://127.0.0.1:1\n  flags: --x", "line 2: .* flags cannot apply"),
         ("deployments:\n- {model: big, gpu: cpu}", "line 2: the CPU engine"),
-        ("deployments: [{model: m}]\nworkloads:\n- concurrency: [1, -4]", "line 3: concurrency: should be greater"),
-        ("deployments: [{model: m}]\nworkloads:\n- duration_s: .nan", "line 3: duration_s: should be"),
+        ("deployments: [{model: m}]\nworkloads:\n- concurrency: [1, -4]", "line 3: concurrency should be at least 1"),
+        ("deployments: [{model: m}]\nworkloads:\n- duration_s: .nan", "line 3: duration_s should be"),
         ("deployments: [{model: m}]\nworkloads:\n- {concurrency: 1, rate: 2}", "line 3: concurrency is a closed loop"),
         ("deployments: [{model: m}]\nworkloads:\n- prompts: gone.jsonl", "line 3: there is no file .*gone.jsonl"),
-        ("deployments: [{model: m}]\nbudget_usd: -1", "line 2: budget_usd: should be greater than 0"),
+        ("deployments: [{model: m}]\nbudget_usd: -1", "line 2: budget_usd should be above 0"),
         ("format_version: 2\nnew_key: 1", "line 1: .*Upgrade it"),
         (f"deployments:\n- {{model: {list(range(999))}, tp: {list(range(999))}}}", "line 2: this makes over 2,000"),
     ],
@@ -107,10 +108,10 @@ def test_arguments_take_the_place_of_keys(load):
         ("c", "rtx 4090", 2),
     ]
     assert chosen.workloads[0].concurrency == (1, 8)
-    assert load(text, url="http://127.0.0.1:1").deployments == (Deployment(url="http://127.0.0.1:1"),)
+    assert load(text, url="http://127.0.0.1:1").deployments == (ServerSpec(url="http://127.0.0.1:1"),)
     with pytest.raises(InputError, match="Give --gpu one of: H100, H200, B200, MI300X"):
         load_campaign("gpt-oss-20b", gpu="L4")
-    with pytest.raises(InputError, match="budget_usd: should be a finite number"):
+    with pytest.raises(InputError, match="budget_usd should be"):
         load(text, budget_usd=float("nan"))
     with pytest.raises(InputError, match="give --model or --url"):
         load_campaign("calibration")
@@ -118,7 +119,7 @@ def test_arguments_take_the_place_of_keys(load):
 
 def test_only_what_bears_on_speed_changes_a_point_id():
     def point_id(**keys):
-        campaign = Campaign("c", (Deployment(**{"model": "m", "flags": "--a 1"} | keys),), (Workload(),))
+        campaign = Campaign("c", (ServerSpec(**{"model": "m", "flags": "--a 1"} | keys),), (Workload(),))
         return steps_of(campaign, campaign.deployments[0])[0].point_id
 
     assert point_id() == point_id(flags="--a  '1'", usd_per_gpu_hour=2, start_s=5, port=8001)
@@ -132,7 +133,7 @@ VALUES = st.sampled_from(
 
 
 @given(
-    st.dictionaries(st.sampled_from(list(Deployment.model_fields)), VALUES, max_size=2),
+    st.dictionaries(st.sampled_from(list(ServerSpec.model_fields)), VALUES, max_size=2),
     st.dictionaries(st.sampled_from(list(Workload.model_fields)), VALUES, max_size=2),
 )
 def test_any_value_is_taken_or_refused_with_its_line(load, deployment, workload):
@@ -151,5 +152,43 @@ def test_a_quoted_version_and_a_blank_description_are_read(tmp_path):
 @pytest.mark.parametrize("url", ["ftp://box", "http://two words", "http://"])
 def test_a_bad_url_is_refused_by_its_line(tmp_path, url):
     (path := tmp_path / "c.yaml").write_text(f"deployments:\n  - url: box:8000/v1\n  - url: {url}")
-    with pytest.raises(InputError, match="line 3: url: should be such as"):
+    with pytest.raises(InputError, match="line 3: url should be such as"):
         load_campaign(path)
+
+
+def test_a_list_with_thousands_separators_is_refused(cli):
+    error = cli("run", SAMPLES / "faults" / "comma.yaml", "--dry-run", status=2).stderr
+    assert "line 6" in error and "Write 1024 for 1,024" in error
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        "concurrency: 1,024",
+        "concurrency: 1 024",
+        "input_tokens: 8,192",
+        "input_tokens: [8,192, 16,384]",
+        "input_tokens: [512, 1,536]",
+        "input_tokens: [1, 024, 4, 096]",
+        "input_tokens: ['1,024']",
+        "{input_tokens: 8,192, output_tokens: 5}",
+        '{"input_tokens": [1,024, 4,096]}',
+    ],
+)
+def test_no_grouped_number_is_read_as_two(load, workload):
+    with pytest.raises(InputError, match=r"line 3: .*comma.* 1024"):
+        load(f"deployments: [{{model: m}}]\nworkloads:\n- {workload}")
+
+
+@pytest.mark.parametrize("users", ["[1,128]", "1,128", "[1, 128]", "'1, 128'", "[1,\n   128]"])
+def test_a_list_needs_no_spaces(load, users):
+    (workload,) = load(f"deployments: [{{model: m}}]\nworkloads:\n- concurrency: {users}").workloads
+    assert workload.concurrency == (1, 128)
+
+
+def test_numbers_read_as_in_flags(load):
+    campaign = load("deployments: [{model: m}]\nworkloads: [{input_tokens: 8K, cache_hit: 70%}]\nbudget_usd: 1k")
+    assert (campaign.workloads[0].input_tokens, campaign.workloads[0].cache_hit) == (8000, 0.7)
+    assert campaign.budget_usd == 1000
+    with pytest.raises(InputError, match="line 2: budget_minutes"):
+        load("deployments: [{model: m}]\nbudget_minutes: 1m")
