@@ -62,7 +62,13 @@ class ServerSpec(BaseModel):
     def _no_secret(cls, text: str | None, info: ValidationInfo) -> str | None:
         if _SECRET_WORD.search(text or "") or (info.field_name == "url" and re.search("[@?]", text or "")):
             raise ValueError("should hold no key or token, as it is stored with the results. Use the environment")
-        return text if shlex.split(text or "") else text and ""
+        return text
+
+    @field_validator("flags", "command", "stop_command")
+    @classmethod
+    def _shell_words(cls, text: str) -> str:
+        text = text.replace("\N{NO-BREAK SPACE}", " ")  # pasted from a web page, it would join two words
+        return text if shlex.split(text) else ""
 
     @field_validator("url")
     @classmethod

@@ -156,6 +156,11 @@ def test_a_bad_url_is_refused_by_its_line(tmp_path, url):
         load_campaign(path)
 
 
+def test_flags_pasted_from_a_web_page(load):
+    (server,) = load("deployments:\n- model: m\n  flags: --max-model-len\xa08192").deployments
+    assert server.number("--max-model-len") == 8192
+
+
 def test_a_list_with_thousands_separators_is_refused(cli):
     error = cli("run", SAMPLES / "faults" / "comma.yaml", "--dry-run", status=2).stderr
     assert "line 6" in error and "Write 1024 for 1,024" in error
