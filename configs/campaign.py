@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 from sweepfit.common.documents import Document, Location
 from sweepfit.common.errors import InputError
 from sweepfit.common.validation import Whole, first_fault
+from sweepfit.common.values import is_file
 from sweepfit.configs import server
 from sweepfit.configs.accelerators import load_accelerator
 from sweepfit.configs.server import STRICT, Amount, ServerSpec, Text
@@ -56,7 +57,7 @@ def shipped_names() -> list[str]:
 
 def find_campaign(name: str | Path) -> Path:
     for path in (Path(name), *(SHIPPED / f"{known}.yaml" for known in shipped_names() if known == str(name))):
-        if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        if is_file(path):
             return path
     raise InputError(
         f"there is no campaign file {str(name)[:200]}. Check the path, or use {', '.join(shipped_names())}."
@@ -82,9 +83,9 @@ def load_campaign(name: str | Path, **overrides: Any) -> Campaign:
         document.validate(ServerSpec, {"gpu": gpu} | entry, where)
         for where, entry in _multiply(document, "deployments", [{}] if "url" in given else file.deployments, given)
     ]
-    others = tuple(d for d in deployments if gpu and not same_gpu(str(d.gpu), gpu))
+    others = tuple(spec for spec in deployments if gpu and not same_gpu(str(spec.gpu), gpu))
     if len(others) == len(deployments):
-        named = ", ".join(dict.fromkeys(str(deployment.gpu) for deployment in deployments))
+        named = ", ".join(dict.fromkeys(str(spec.gpu) for spec in deployments))
         raise InputError(f"{document.path.name} has no deployment on {gpu}. Give --gpu one of: {named}.", "gpu")
     workloads = [
         _with_files(document, where, document.validate(Workload, _with_loads(entry), where))
@@ -92,7 +93,7 @@ def load_campaign(name: str | Path, **overrides: Any) -> Campaign:
     ]
     if len(deployments) * len(workloads) > MAX_SWEEPS:
         raise document.error([], f"deployments by workloads is over the limit of {MAX_SWEEPS:,}. Split the campaign")
-    distinct = tuple({d.identity: d for d in deployments if d not in others}.values())
+    distinct = tuple({spec.identity: spec for spec in deployments if spec not in others}.values())
     return Campaign(document.path.stem, distinct, tuple(workloads), file.max_points, **budgets, on_other_gpus=others)
 
 
@@ -134,11 +135,14 @@ def _multiply(
         if count > MAX_SWEEPS:
             raise document.error([section, index], f"this makes over {MAX_SWEEPS:,} {section}. Split the campaign")
         for combination in itertools.product(*choices.values()):
-            yield [section, index], {k: v for k, v in zip(choices, combination, strict=True) if v is not None}
+            chosen = zip(choices, combination, strict=True)
+            yield [section, index], {key: value for key, value in chosen if value is not None}
 
 
-def _with_loads(entry: dict[str, Any]) -> dict[str, Any]:
+def _with_loads(entry: dict[str, Any]) -> dict[str, Any]:  # TRANSITION
     """One load needs no brackets, and `1,8,64` reads as it does on the command line."""
+    if "Option" in repr(Workload.model_fields):
+        return entry
     loads = {key: str(entry[key]).split(",") for key in _LOAD_KEYS if not isinstance(entry.get(key, []), list)}
     return entry | loads
 
@@ -149,6 +153,6 @@ def _with_files(document: Document, where: Location, workload: Workload) -> Work
     for key in ("prompts", "trace"):
         if path := getattr(workload, key):
             paths[key] = document.path.parent.absolute() / os.path.expanduser(path)  # noqa: PTH111 (never raises)
-            if not os.path.isfile(paths[key]):  # noqa: PTH113
+            if not is_file(paths[key]):
                 raise document.error([*where, key], f"there is no file {paths[key]}. Paths count from the campaign")
     return workload.model_copy(update=paths)

@@ -78,6 +78,7 @@ def split_edits(field: str, description: Description, accepted: Collection[str])
 
 
 def is_file(path: Path) -> bool:
+    """`Path.is_file` raises on a name that is too long."""
     try:
         return path.is_file()
     except (OSError, ValueError):

@@ -117,6 +117,7 @@ JSON = st.recursive(
 KEYS = [*SMALL, *MOE, *MLA, "layer_types", "quantization_config", "text_config", "vision_config", "rope_scaling"]
 
 
+@pytest.mark.slow
 @given(st.dictionaries(st.sampled_from(KEYS), JSON, min_size=1, max_size=2))
 def test_any_config_gives_a_model_or_one_line(changes):
     try:
