@@ -14,9 +14,10 @@ import pandas as pd
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.model_selection import GroupKFold
 
-from sweepfit.fit.pooled import errors_of, fit_offsets
+from sweepfit.fit.pooled import fit_offsets
 from sweepfit.fit.ship import WIDTHS, from_scratch, reference_points
-from sweepfit.predict.calibration.coefficients import shape_name
+from sweepfit.fit.validate import errors_of
+from sweepfit.predict.calibration.pooling import shape_name
 from sweepfit.predict.model.roofline import ideal_ms
 from sweepfit.predict.model.scheduler import tail_ratios
 
@@ -28,13 +29,14 @@ GIVEN = 6
 
 
 def holdouts(observation):
-    d = observation.deployment
+    deployment = observation.deployment
+    model, gpu = deployment.model, deployment.gpu
     return {
-        "deployment": f"{shape_name(d.model)} {d.gpu.name} {d.tp} {d.model.weight_dtype}",
-        "model": shape_name(d.model),
-        "GPU": d.gpu.name,
+        "deployment": f"{shape_name(model)} {gpu.name} {deployment.tp} {model.weight_dtype}",
+        "model": shape_name(model),
+        "GPU": gpu.name,
         # The two InferenceX sources are the same machines.
-        "source": (d.source or "ours").removesuffix("-via-aic"),
+        "source": (deployment.source or "ours").removesuffix("-via-aic"),
     }
 
 
@@ -62,7 +64,7 @@ def boosted(features, logs, plain, train, test):
 def after_six(observations, keys, test, prior, rng):
     """For each deployment with ten vLLM points or more: six at random are fitted, and the rest are scored."""
     for key in dict.fromkeys(keys[test]):
-        rows = rng.permutation([r for r in test if keys[r] == key and observations[r].point["engine"] == "vllm"])
+        rows = rng.permutation([r for r in test if keys[r] == key and observations[r].point.engine == "vllm"])
         if len(rows) >= 10:
             fitted, rest = fit_offsets([observations[r] for r in rows[:GIVEN]], prior), rows[GIVEN:]
             held = [observations[r] for r in rest]
@@ -72,9 +74,11 @@ def after_six(observations, keys, test, prior, rng):
 
 def tail_errors(observations, errors, prior):
     for o, error in zip(observations, errors, strict=True):
-        if o.point["engine"] == "vllm" and o.point.get("ttft_p99_ms") and o.point.get("tpot_mean_ms"):
+        if o.point.engine == "vllm" and o.point.ttft_p99_ms and o.point.tpot_mean_ms:
             ratios, means = tail_ratios(o.deployment, o.load, prior), np.exp(o.logs[1:] + error[1:])
-            yield {t: np.log(means[int("ttft" in t)] * ratios[t] / (o.point.get(f"{t}_ms") or np.nan)) for t in TAILS}
+            yield {
+                t: np.log(means[int("ttft" in t)] * ratios[t] / (getattr(o.point, f"{t}_ms") or np.nan)) for t in TAILS
+            }
 
 
 def frame(case, method, rows, errors, expected=np.nan):
@@ -87,7 +91,7 @@ def held_out(observations):
     logs, plain = np.array([o.logs for o in observations]), np.array([roofline(o) for o in observations])
     features = pd.DataFrame([o.case for o in observations]).join(pd.DataFrame(plain).add_prefix("roofline"))
     for name in ("engine", "source", "gpu"):
-        features[name] = pd.Categorical([o.point.get(name) for o in observations])
+        features[name] = pd.Categorical([getattr(o.point, name) for o in observations])
     groups, rng = pd.DataFrame(map(holdouts, observations)), np.random.default_rng(0)
     parts, tails = [frame("nothing", "roofline", range(len(logs)), plain - logs)], []
     for case, keys in groups.items():
@@ -103,15 +107,15 @@ def held_out(observations):
                 # A user's own set-up is new to the shipped calibration, as if the source column were not there.
                 anonymous = [o._replace(deployment=replace(o.deployment, source="unknown")) for o in held]
                 parts += [frame("deployment, source hidden", "sweepfit", test, *errors_of(anonymous, prior))]
-    about = pd.DataFrame([{"engine": o.point["engine"], "source": o.point.get("source", "ours")} for o in observations])
+    about = pd.DataFrame([{"engine": o.point.engine, "source": o.point.source or "ours"} for o in observations])
     scores = pd.concat(parts, ignore_index=True).join(about, on="row")
     return scores[scores.engine == "vllm"], pd.DataFrame(tails)
 
 
 def aiconfigurator(path, observations):
     answers = pd.read_csv(path).dropna(subset="ttft_ms").set_index("row")[["output_tok_s", "tpot_ms", "ttft_ms"]]
-    rows = [r for r, o in enumerate(observations) if o.point.get("row") in answers.index]
-    errors = [np.log(answers.loc[observations[r].point["row"]].to_numpy()) - observations[r].logs for r in rows]
+    rows = [r for r, o in enumerate(observations) if o.point.extra.get("row") in answers.index]
+    errors = [np.log(answers.loc[observations[r].point.extra["row"]].to_numpy()) - observations[r].logs for r in rows]
     return frame("nothing", "AIConfigurator", rows, errors)
 
 
@@ -123,7 +127,7 @@ def table(title, scores, by):
         for i, (name, expected) in enumerate(zip(METRICS, EXPECTED, strict=True)):
             known = rows.dropna(subset=name)
             error = abs(np.expm1(known[name]))
-            inside = abs(known[name]) <= known[expected] * [WIDTHS[kind][i] for kind in known.kind]
+            inside = abs(known[name]) <= known[expected] * [getattr(WIDTHS, kind)[i] for kind in known.kind]
             covered = f", {inside.mean():.0%} in" if known[expected].notna().any() else ""
             cells += [
                 f"{error.median():.1%} (P90 {error.quantile(0.9):.0%}{covered}, n {len(known)})" if len(known) else ""
@@ -150,6 +154,6 @@ def report(scores, tails, peer=None):
 
 if __name__ == "__main__":
     found = reference_points(Path(sys.argv[1]))
-    reasons = pd.Series([point["reason"].split(":")[0] for point in found.left_out]).value_counts().to_dict()
+    reasons = pd.Series([point.reason.split(":")[0] for point in found.left_out]).value_counts().to_dict()
     print(f"{len(found.described)} points; left out: {reasons}; with no description: {len(found.undescribed)}")
     report(*held_out(found.described), aiconfigurator(sys.argv[2], found.described) if sys.argv[2:] else None)

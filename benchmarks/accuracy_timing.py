@@ -7,10 +7,12 @@ import timeit
 from pathlib import Path
 from statistics import median
 
+from sweepfit.configs.labels import Labels
 from sweepfit.fit.ship import OWN_POINTS
 from sweepfit.predict.answer import answers, means
 from sweepfit.predict.calibration.file import load_calibration
-from sweepfit.predict.deployment import Load, deployment_of
+from sweepfit.predict.deployment import deployment_of
+from sweepfit.predict.load import Load
 
 
 def command(*arguments):
@@ -19,13 +21,16 @@ def command(*arguments):
 
 
 if __name__ == "__main__":
-    shipped, d = load_calibration(), deployment_of({"model": "Llama-3.1-8B", "gpu": "H100"})
+    shipped, llama = load_calibration(), deployment_of(Labels(model="Llama-3.1-8B", gpu="H100"))
     with tempfile.TemporaryDirectory() as folder:
         work = {
-            "means, 32 users": (lambda: means(d, Load(1000, 1000, 32), shipped), 1001),
-            "means, 3 requests a second": (lambda: means(d, Load(1000, 1000, rate=3), shipped), 1001),
-            "30 loads with intervals": (lambda: answers(d, [Load(1000, 1000, n) for n in range(1, 31)], shipped), 21),
-            "one load with percentiles": (lambda: answers(d, [Load(1000, 1000, 32)], shipped, tails=True), 21),
+            "means, 32 users": (lambda: means(llama, Load(1000, 1000, 32), shipped), 1001),
+            "means, 3 requests a second": (lambda: means(llama, Load(1000, 1000, rate=3), shipped), 1001),
+            "30 loads with intervals": (
+                lambda: answers(llama, [Load(1000, 1000, n) for n in range(1, 31)], shipped),
+                21,
+            ),
+            "one load with percentiles": (lambda: answers(llama, [Load(1000, 1000, 32)], shipped, tails=True), 21),
             "sweepfit predict": (
                 lambda: command("predict", "--model=Llama-3.1-8B", "--gpu=H100", "--concurrency=32"),
                 7,

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from sweepfit.common.errors import InputError
-from sweepfit.predict.calibration.coefficients import Array
-from sweepfit.predict.deployment import Deployment, Load, deployment_of, load_of
-from sweepfit.predict.model.arrays import METRICS
+from sweepfit.fit.report import LeftOut
+from sweepfit.predict.deployment import Deployment, deployment_of
+from sweepfit.predict.load import Load, load_of
+from sweepfit.predict.model.arrays import FITTED_METRICS
 from sweepfit.predict.model.case import case_of
+from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.step import Case
-from sweepfit.results.schema import Point
+from sweepfit.results.point import Point
 from sweepfit.results.sweeps import describe_load
 
 
@@ -21,50 +23,49 @@ class Observation(NamedTuple):
     deployment: Deployment
     load: Load
     case: Case
-    logs: Array  # of the first three METRICS, NaN where not measured
+    logs: Array  # of FITTED_METRICS, NaN where not measured
 
 
 class Sorted(NamedTuple):
     described: list[Observation]
     undescribed: list[tuple[Point, str]]  # each with why the step-time model cannot take it
-    left_out: list[dict[str, Any]]
+    left_out: list[LeftOut]
 
 
 def sort_points(points: Iterable[Point], source: str | None = None, offline: bool = True) -> Sorted:
     """`source` is given to the points that name none."""
     result = Sorted([], [], [])
     for point in points:
-        logs = np.log([point.get(name) or np.nan for name in METRICS[:3]])
+        logs = np.log([getattr(point, name) or np.nan for name in FITTED_METRICS])
         if reason := _objection(point, logs):
             result.left_out.append(left_out(point, reason))
             continue
-        if point.get("engine") == "llama.cpp":
+        if point.engine == "llama.cpp":
             result.undescribed.append((point, "llama.cpp does not batch as the step-time model assumes."))
             continue
         try:
-            d, load = deployment_of(point, offline), load_of(point)
+            deployment, load = deployment_of(point, offline), load_of(point)
         except InputError as error:
             result.undescribed.append((point, str(error)))
             continue
-        d = replace(d, source=d.source or source)
+        deployment = replace(deployment, source=deployment.source or source)
         try:
-            result.described.append(Observation(point, d, load, case_of(d, load), logs))
+            result.described.append(Observation(point, deployment, load, case_of(deployment, load), logs))
         except InputError as error:
             result.left_out.append(left_out(point, f"its labels cannot be right: {error}"))
     return result
 
 
 def _objection(point: Point, logs: Array) -> str | None:
-    if point.get("valid") is False:
-        errors = [flag for flag in point.get("flags") or () if flag["severity"] == "error"]
-        return "invalid: " + ("; ".join(flag["evidence"] for flag in errors) or "marked so")
-    if str(point.get("suspect") or "").lower() not in ("", "0", "false", "no"):
-        return f"suspect: {point['suspect']}"
+    if point.valid is False:
+        evidence = [flag.evidence for flag in point.flags or () if flag.severity == "error"]
+        return "invalid: " + ("; ".join(evidence) or "marked so")
+    if (suspect := str(point.extra.get("suspect") or "")).lower() not in ("", "0", "false", "no"):
+        return f"suspect: {suspect}"
     if not np.isfinite(logs).any():
-        return f"it has none of {', '.join(METRICS[:3])}"
+        return f"it has none of {', '.join(FITTED_METRICS)}"
     return None
 
 
-def left_out(point: Point, reason: str) -> dict[str, Any]:
-    names = {name: point.get(name) for name in ("point_id", "model", "gpu")}
-    return names | {"load": describe_load(point), "reason": reason}
+def left_out(point: Point, reason: str) -> LeftOut:
+    return LeftOut(point.point_id, point.model, point.gpu, describe_load(point), reason)

@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from sweepfit.fit.observations import Observation
 from sweepfit.fit.solve import Problem, Solver, point_weights
-from sweepfit.predict.calibration.coefficients import LEVELS, NAMES, Array, groups, hardware_name
-from sweepfit.predict.calibration.file import SETTINGS, Calibration, Measured
-from sweepfit.predict.calibration.intervals import NOISE, covariance, deviations, slopes_at
-from sweepfit.predict.deployment import Deployment
+from sweepfit.predict.calibration.coefficients import NAMES
+from sweepfit.predict.calibration.file import Calibration, Measured, MeasuredPoint
+from sweepfit.predict.calibration.intervals import NOISE
+from sweepfit.predict.calibration.pooling import LEVELS, groups, hardware_name
+from sweepfit.predict.deployment import IDENTITY, SETTINGS
 from sweepfit.predict.model.arrays import stack
-from sweepfit.predict.rows import LABELS
+from sweepfit.predict.model.number import Array
+from sweepfit.predict.rows import select
 
 _SMALLEST_OFFSET = 0.002
 # Throughput alone cannot tell prefill from decoding from the harness's own time. What is odd in such points is put
@@ -21,30 +22,34 @@ _SMALLEST_OFFSET = 0.002
 _SET_UP, _BLIND_ROOM = ("source", "machine"), 3
 # A deployment's points share the model's faults, so many of them say less than as many independent ones would.
 _INDEPENDENT_POINTS, _CROWDING = 5, 0.4
+_TTFT_SCATTER = 0.15  # of one request, in logs
 
 
 def fit_offsets(observations: Sequence[Observation], start: Calibration) -> Calibration:
     """`start`, moved toward the observations, which become its measured deployments."""
-    index: dict[tuple[str, str], int] = {}
+    index: dict[tuple[str, str], int] = {}  # of each level's groups, in the problem
     spreads, before, members, priors = [], [], {}, {}
-    timed = {o.deployment.source for o in observations if np.isfinite(o.logs[1:]).any()}
-    for d in dict.fromkeys(o.deployment for o in observations):
-        path = []
-        for level, key, spread, known in zip(LEVELS, groups(d), start.spreads(d), start.group_offsets(d), strict=True):
+    timed = {one.deployment.source for one in observations if np.isfinite(one.logs[1:]).any()}
+    for deployment in dict.fromkeys(one.deployment for one in observations):
+        path, known_offsets = [], start.group_offsets(deployment)
+        for level, key, spread, known in zip(
+            LEVELS, groups(deployment), start.spreads(deployment), known_offsets, strict=True
+        ):
             if key and (level, key) not in index:
-                index[level, key] = len(index)
-                spreads.append(spread * (_BLIND_ROOM if level in _SET_UP and d.source not in timed else 1))
                 before.append(known or {})
-            path += [index[level, key]] if key else []
-        members[d], priors[d] = path, start.total_offsets(d)
-    finest = np.array([members[o.deployment][-1] for o in observations])
+                index[level, key] = len(index)
+                spreads.append(spread * (_BLIND_ROOM if level in _SET_UP and deployment.source not in timed else 1))
+            if key:
+                path.append(index[level, key])
+        members[deployment], priors[deployment] = path, start.total_offsets(deployment)
+    finest = np.array([members[one.deployment][-1] for one in observations])
     crowding = np.maximum(1, np.bincount(finest)[finest] / _INDEPENDENT_POINTS) ** _CROWDING
     problem = Problem(
-        stack([o.case for o in observations]),
-        np.array([o.logs for o in observations]),
-        np.array([_noise(o) for o in observations]) * crowding[:, None],
-        np.array([priors[o.deployment] for o in observations]),
-        [members[o.deployment] for o in observations],
+        stack([one.case for one in observations]),
+        np.array([one.logs for one in observations]),
+        np.array([_noise(one) for one in observations]) * crowding[:, None],
+        np.array([priors[one.deployment] for one in observations]),
+        [members[one.deployment] for one in observations],
         np.array(spreads),
     )
     solver = Solver(problem)
@@ -57,42 +62,33 @@ def fit_offsets(observations: Sequence[Observation], start: Calibration) -> Cali
     return replace(start, offsets=offsets, measured=_measured(observations, weights))
 
 
-def _noise(o: Observation) -> Array:
+def _noise(observation: Observation) -> Array:
     """A mean over a handful of requests, or one inferred from Little's law, is less sure."""
     noise = NOISE.copy()
-    if samples := o.point.get("ttft_samples"):
-        noise[2] = np.hypot(noise[2], 0.15 / np.sqrt(samples))
-    if o.point.get("latency_basis") == "little":
+    if samples := observation.point.ttft_samples:
+        noise[2] = np.hypot(noise[2], _TTFT_SCATTER / np.sqrt(samples))
+    if observation.point.latency_basis == "little":
         noise *= 2
     return noise
 
 
 def _measured(observations: Sequence[Observation], weights: Array) -> list[Measured]:
     found: dict[str, Measured] = {}
-    for o, weight in zip(observations, weights.round(3).tolist(), strict=True):
-        d, load, group = o.deployment, o.load, groups(o.deployment)[-1] or ""
+    for (point, deployment, load, *_), weight in zip(observations, weights.round(3).tolist(), strict=True):
+        group = groups(deployment)[-1] or ""
         if group not in found:
-            labels = {name: o.point.get(name) for name in LABELS} | {"source": d.source, "kv_dtype": d.kv_dtype}
-            found[group] = Measured(_stated(labels), hardware_name(d), group, [])
-        point = {"load_mode": load.mode, "concurrency": load.concurrency, "request_rate": load.rate}
-        point |= {"input_tokens": load.input_tokens, "output_tokens": load.output_tokens, "cache_hit": load.cache_hit}
-        point |= {"num_requests": load.requests, **{name: getattr(d, name) for name in SETTINGS}}
-        found[group].points.append(_stated(point | {"weights": weight}))
+            labels = replace(select(point, IDENTITY), source=deployment.source, kv_dtype=deployment.kv_dtype)
+            found[group] = Measured(labels, hardware_name(deployment), group, [])
+        measured = MeasuredPoint(
+            load_mode=load.mode,
+            concurrency=load.concurrency,
+            request_rate=load.rate,
+            input_tokens=load.input_tokens,
+            output_tokens=load.output_tokens,
+            cache_hit=load.cache_hit,
+            num_requests=load.requests,
+            weights=weight,
+            **{name: getattr(deployment, name) for name in SETTINGS},
+        )
+        found[group].points.append(measured)
     return list(found.values())
-
-
-def _stated(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in row.items() if value is not None}
-
-
-def errors_of(observations: Sequence[Observation], calibration: Calibration) -> tuple[Array, Array]:
-    """Predicted minus measured logs [point, metric], and the standard deviations that the model expected."""
-    rows: dict[Deployment, list[int]] = {}
-    for row, o in enumerate(observations):
-        rows.setdefault(calibration.settle(o.deployment)[0], []).append(row)
-    errors, expected = np.empty((2, len(observations), 3))
-    for d, own in rows.items():
-        logs, slopes = slopes_at(d, [observations[row].load for row in own], calibration)
-        errors[own] = logs[:, :3] - [observations[row].logs for row in own]
-        expected[own] = deviations(slopes[:, :3], covariance(d, calibration))
-    return errors, expected

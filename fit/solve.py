@@ -7,8 +7,8 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.linalg import LinearOperator, cg
 
-from sweepfit.predict.calibration.coefficients import Array
-from sweepfit.predict.model.arrays import log_metrics, with_slopes
+from sweepfit.predict.model.arrays import log_metrics, with_jacobian
+from sweepfit.predict.model.number import Array
 
 # Errors follow Student's t, and so do the finest groups' offsets: an odd point or deployment loses its pull.
 POINT_FREEDOM = 3
@@ -52,11 +52,11 @@ class Solver:
         for step in range(steps):
             # At first everything is far off, and nothing can yet be called an outlier.
             noise = self.problem.noise * max(1.0, 4 * 0.7**step)
-            logs, slopes = with_slopes(self.problem.cases, self.at_points(offsets))
+            logs, jacobian = with_jacobian(self.problem.cases, self.at_points(offsets))
             errors = self.problem.logs - logs[:, :3]
             before, weights = self._costs(noise, offsets)[1], point_weights(errors, noise) / noise**2
             for _ in range(6):
-                trial = self._newton(np.nan_to_num(errors), weights, slopes, offsets, damping)
+                trial = self._newton(np.nan_to_num(errors), weights, jacobian, offsets, damping)
                 trial = self._retreated(noise, offsets, trial)
                 after = self._costs(noise, trial)[1]
                 if after < before:
@@ -75,6 +75,7 @@ class Solver:
         return self.problem.logs - log_metrics(self.problem.cases, self.at_points(offsets)[:, None])[:, 0, :3]
 
     def _sizes(self, offsets: Array) -> Array:
+        """Each group's squared distance from its prior, in spreads."""
         sizes: Array = ((offsets / np.maximum(self.problem.spreads, 1e-9)) ** 2).sum(axis=1)
         return sizes
 
@@ -96,41 +97,47 @@ class Solver:
         trial[self.leaves] = options[best, self.leaves]
         return trial
 
-    def _newton(self, errors: Array, weights: Array, slopes: Array, offsets: Array, damping: float) -> Array:
+    def _newton(self, errors: Array, weights: Array, jacobian: Array, offsets: Array, damping: float) -> Array:
+        """The Gauss-Newton step: minimises |sqrt(weights) (errors - J move)|^2 + |offsets / spreads|^2."""
         # Damping is a tighter prior, centred nearer to where we are.
         centre = offsets * damping / (1 + damping)
         spreads = self.problem.spreads / np.sqrt(1 + damping)
         spreads[self.leaves] *= np.sqrt(1 + self._sizes(offsets)[self.leaves] / LEAF_FREEDOM)[:, None]
-        slopes, count = slopes[:, :3], spreads.shape[1]
+        jacobian, count = jacobian[:, :3], spreads.shape[1]
         # The errors that the linearised model would have at the centre.
-        targets = errors + np.einsum("pmc,pc->pm", slopes, self.at_points(offsets) - self.at_points(centre))
-        design, targets = slopes * np.sqrt(weights)[..., None], targets * np.sqrt(weights)
+        targets = errors + np.einsum("pmc,pc->pm", jacobian, self.at_points(offsets) - self.at_points(centre))
+        design, targets = jacobian * np.sqrt(weights)[..., None], targets * np.sqrt(weights)
         blocks = [design[rows].reshape(-1, count) for rows in self.rows]
         curvature = np.array([block.T @ block for block in blocks])
-        pull = np.array([block.T @ targets[rows].ravel() for block, rows in zip(blocks, self.rows, strict=True)])
+        gradient = np.array([block.T @ targets[rows].ravel() for block, rows in zip(blocks, self.rows, strict=True)])
         scale = spreads[self.leaves][:, :, None] * spreads[self.leaves][:, None, :]
         covariance = scale * np.linalg.inv(np.eye(count) + scale * curvature)
+        # What each finest group leaves for the shared ones to explain: a Schur complement.
         left = np.eye(count) - curvature @ covariance
 
-        best = self._shared(left @ curvature, (left @ pull[..., None])[..., 0], spreads, offsets - centre)
+        best = self._shared(left @ curvature, (left @ gradient[..., None])[..., 0], spreads, offsets - centre)
         shared = (self.ancestors @ best)[..., None]
-        best[self.leaves] = (covariance @ (pull[..., None] - curvature @ shared))[..., 0]
+        best[self.leaves] = (covariance @ (gradient[..., None] - curvature @ shared))[..., 0]
         return centre + best
 
-    def _shared(self, curvature: Array, pull: Array, spreads: Array, guess: Array) -> Array:
+    def _shared(self, curvature: Array, gradient: Array, spreads: Array, guess: Array) -> Array:
         """Solves for the shared groups' offsets, in units of their spreads, from each finest group's evidence."""
         shape, size = spreads.shape, spreads.size
 
-        def times(flat: Array) -> Array:
-            felt = curvature @ (self.ancestors @ (spreads * flat.reshape(shape)))[..., None]
-            product: Array = flat + (spreads * (self.descendants @ felt[..., 0])).ravel()
+        def matvec(flat: Array) -> Array:
+            response = curvature @ (self.ancestors @ (spreads * flat.reshape(shape)))[..., None]
+            product: Array = flat + (spreads * (self.descendants @ response[..., 0])).ravel()
             return product
 
         blocks = (self.descendants @ curvature.reshape(len(curvature), -1)).reshape(*shape, -1)
         inverses = np.linalg.inv(np.eye(shape[1]) + 0.1 * blocks * spreads[:, :, None] * spreads[:, None, :])
-        system = LinearOperator((size, size), times, dtype=float)
-        rough = LinearOperator((size, size), lambda flat: (inverses @ flat.reshape(*shape, 1)).ravel(), dtype=float)
+        system = LinearOperator((size, size), matvec, dtype=float)
+        preconditioner = LinearOperator(
+            (size, size), lambda flat: (inverses @ flat.reshape(*shape, 1)).ravel(), dtype=float
+        )
         start = (guess / np.maximum(spreads, 1e-9)).ravel()
-        missing = (spreads * (self.descendants @ pull)).ravel() - times(start)
-        best: Array = spreads * (start + cg(system, missing, rtol=1e-3, maxiter=200, M=rough)[0]).reshape(shape)
+        residual = (spreads * (self.descendants @ gradient)).ravel() - matvec(start)
+        best: Array = spreads * (start + cg(system, residual, rtol=1e-3, maxiter=200, M=preconditioner)[0]).reshape(
+            shape
+        )
         return best

@@ -1,6 +1,7 @@
-"""Answers for rows with the columns of a point. A calibration fills in what a row leaves out, where it is clear."""
+"""Answers for the labels of points. A calibration fills in what they leave out, where it is clear."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,83 +10,89 @@ import numpy as np
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import number
 from sweepfit.configs.accelerators import load_accelerator
+from sweepfit.configs.labels import Labels
 from sweepfit.configs.models.lookup import load_model
 from sweepfit.configs.models.spec import weight_format
-from sweepfit.predict.answer import BASES, Answer, answers
-from sweepfit.predict.calibration.coefficients import shape_name
+from sweepfit.predict.answer import answers
 from sweepfit.predict.calibration.file import Calibration, Curve
-from sweepfit.predict.deployment import Deployment, Load, Row, deployment_of, load_of
+from sweepfit.predict.calibration.pooling import shape_name
+from sweepfit.predict.deployment import HARDWARE, IDENTITY, Deployment, deployment_of
+from sweepfit.predict.load import WORKLOAD as WORKLOAD  # TRANSITION: the re-export
+from sweepfit.predict.load import Load, as_labels, load_of
 from sweepfit.predict.model.case import case_of
+from sweepfit.predict.prediction import BASES, Estimate, Prediction, Unanswered
 
-# The columns that tell deployments apart, and those that tell one's workloads apart.
-HARDWARE = ("model", "gpu", "weight_dtype", "gpu_count", "tp", "pp", "ep", "dp")
-LABELS = (*HARDWARE, "kv_dtype", "spec_decode", "engine", "engine_version", "engine_flags", "source")
-WORKLOAD = ("input_tokens", "output_tokens", "cache_hit")
 _UNSTATED = {"gpu_count": 1, "tp": 1, "pp": 1, "ep": 1, "dp": 1, "cache_hit": 0, "kv_dtype": "auto"}
+_SWEPT = (*WORKLOAD, "load_mode", "max_num_seqs")  # what tells the curves of one deployment apart
+_SAME_WORKLOAD = 0.05  # lengths and hit rates agree within this share
+_LISTED = 4  # choices, in a message
 
 
 def predict_rows(
-    rows: Iterable[Row], calibration: Calibration, offline: bool = True, tails: bool = False
-) -> list[Answer]:
-    """An answer for each row, or `error` and the `field` to blame."""
-    results: list[Answer] = []
-    asked: dict[Deployment, list[tuple[Answer, Load]]] = {}
-    for row in rows:
-        results.append({})
+    rows: Iterable[Labels],
+    calibration: Calibration,
+    tails: bool = False,
+    describe: Callable[[Labels], Deployment] = deployment_of,
+) -> list[Prediction | Unanswered]:
+    """An answer for each row. The loads of one deployment are answered together, which is faster."""
+    found: dict[int, Prediction | Unanswered] = {}
+    loads: dict[Deployment, dict[int, Load]] = defaultdict(dict)
+    for index, row in enumerate(rows):
+        row = as_labels(row)  # TRANSITION
         try:
             if curve := find_curve(row, calibration):
-                results[-1] |= _from_curve(curve, row)
+                found[index] = _from_curve(curve, row)
                 continue
-            row = row if row.get("model") and row.get("gpu") else completed(row, calibration)
-            d, load = deployment_of(row, offline), load_of(row)
-            case_of(calibration.settle(d)[0], load)
-            asked.setdefault(d, []).append((results[-1], load))
+            if not (row.model and row.gpu):
+                row = implied(row, calibration) | select(row, Labels.__dataclass_fields__)
+            deployment, load = describe(row), load_of(row)
+            case_of(calibration.settle(deployment)[0], load)  # one that does not fit must not fail the others
+            loads[deployment][index] = load
         except InputError as error:
-            results[-1] |= {"error": str(error), "field": error.field}
-    for d, waiting in asked.items():
-        for (result, _), answer in zip(waiting, answers(d, [w[1] for w in waiting], calibration, tails), strict=True):
-            result |= answer
-    return results
+            found[index] = Unanswered(str(error), error.field)
+    for deployment, own in loads.items():
+        found.update(zip(own, answers(deployment, list(own.values()), calibration, tails), strict=True))
+    return [found[index] for index in sorted(found)]
 
 
-def completed(row: Row, calibration: Calibration) -> dict[str, Any]:
-    """The row, with the labels and lengths of the one deployment or curve in the calibration that it can mean."""
-    stated = {name: value for name, value in row.items() if value is not None}
+def select(labels: Labels, names: Iterable[str]) -> Labels:
+    return Labels(**{name: getattr(labels, name) for name in names})
+
+
+def implied(row: Labels, calibration: Calibration) -> Labels:
+    """The labels and lengths of the one deployment or curve in the calibration that the row can mean, if any."""
     if curve := find_curve(row, calibration):
-        return curve.labels | stated
-    fitting = [m for m in calibration.measured if _agrees(stated, m.labels)]
-    if len({m.hardware for m in fitting}) != 1:
-        if fitting and not ("model" in stated and "gpu" in stated):
-            raise _ambiguous([{name: m.labels.get(name) for name in HARDWARE} for m in fitting])
-        return stated
-    hardware = {name: fitting[0].labels[name] for name in HARDWARE if name in fitting[0].labels}
-    workloads = {tuple(point.get(name) for name in WORKLOAD) for m in fitting for point in m.points}
-    lengths = dict(zip(WORKLOAD, workloads.pop(), strict=True)) if len(workloads) == 1 else {}
-    return hardware | (lengths if _agrees(stated, lengths, WORKLOAD) else {}) | stated
+        return curve.labels
+    fitting = [measured for measured in calibration.measured if _agrees(row, measured.labels)]
+    if len({measured.hardware for measured in fitting}) != 1:
+        if fitting and not (row.model and row.gpu):
+            raise _ambiguous([select(measured.labels, HARDWARE) for measured in fitting])
+        return Labels()
+    hardware = select(fitting[0].labels, HARDWARE)
+    first, *others = (select(point, WORKLOAD) for measured in fitting for point in measured.points)
+    return hardware | first if all(other == first for other in others) and _agrees(row, first, WORKLOAD) else hardware
 
 
-def find_curve(row: Row, calibration: Calibration) -> Curve | None:
+def find_curve(row: Labels, calibration: Calibration) -> Curve | None:
     """A curve answers only for the very deployment and workload that it was fitted to."""
-    stated = {name: value for name, value in row.items() if value is not None}
-    same = [curve for curve in calibration.curves if _agrees(stated, curve.labels)]
+
+    def own_sweep(curves: list[Curve]) -> list[Curve]:
+        """A row that is a curve's own point, blanks and all, means that curve."""
+        return [curve for curve in curves if row.sweep_id and curve.labels.sweep_id == row.sweep_id] or curves
+
+    same = [curve for curve in calibration.curves if _agrees(row, curve.labels)]
     if not same:
         return None
-    if not ("model" in stated and "gpu" in stated) and (
-        others := [m.labels for m in calibration.measured if _agrees(stated, m.labels)]
-    ):
-        # A row that is a curve's own point, blanks and all, means that curve.
-        same = [curve for curve in same if curve.labels.get("sweep_id", "") == stated.get("sweep_id")] or same
-        if "sweep_id" not in stated:
+    if not (row.model and row.gpu) and (others := [m.labels for m in calibration.measured if _agrees(row, m.labels)]):
+        if row.sweep_id is None:
             raise _ambiguous([curve.labels for curve in same] + others)
-    axis = "concurrency" if "concurrency" in stated else "request_rate"
-    fitting = [
-        c for c in same if c.axis == axis and _agrees(stated, c.labels, (*WORKLOAD, "load_mode", "max_num_seqs"))
-    ]
-    fitting = [curve for curve in fitting if curve.labels.get("sweep_id", "") == stated.get("sweep_id")] or fitting
+        same = own_sweep(same)
+    axis = "request_rate" if row.concurrency is None else "concurrency"
+    fitting = own_sweep([curve for curve in same if curve.axis == axis and _agrees(row, curve.labels, _SWEPT)])
     if len(fitting) > 1:
         raise _ambiguous([curve.labels for curve in fitting])
     if not fitting:
-        swept = "; ".join(dict.fromkeys(f"{c.axis} at {_describe(c.labels, WORKLOAD)}" for c in same[:4]))
+        swept = "; ".join(dict.fromkeys(f"{c.axis} at {_describe(c.labels, WORKLOAD)}" for c in same[:_LISTED]))
         raise InputError(
             f"the calibration has a regression curve for this, which answers only for what was swept: {swept}. "
             "Ask for that, or measure this load.",
@@ -94,55 +101,51 @@ def find_curve(row: Row, calibration: Calibration) -> Curve | None:
     return fitting[0]
 
 
-def _agrees(stated: Row, labels: Row, names: Sequence[str] = LABELS) -> bool:
-    return all(_same(name, stated[name], labels.get(name, _UNSTATED.get(name))) for name in names if name in stated)
+def _agrees(row: Labels, stored: Labels, names: Sequence[str] = IDENTITY) -> bool:
+    asked, known = row.known(), _UNSTATED | stored.known()
+    for name, nominal in (("input_tokens", "nominal_input"), ("output_tokens", "nominal_output")):
+        if name in known and nominal in asked:
+            asked.setdefault(name, asked[nominal])
+    return all(_same(name, asked[name], known.get(name)) for name in names if name in asked)
 
 
 def _same(name: str, asked: Any, stored: Any) -> bool:
     if isinstance(asked, int | float) and isinstance(stored, int | float):
-        return abs(asked - stored) <= 0.05 * stored * (name in WORKLOAD)
+        return abs(asked - stored) <= (_SAME_WORKLOAD * stored if name in WORKLOAD else 0)
     if str(getattr(asked, "name", asked)).casefold() == str(stored).casefold():
         return True
     with suppress(InputError):
         if name == "gpu":
             return load_accelerator(asked).name == load_accelerator(stored).name
         if name == "model":
-            one, other = (load_model(model, offline=True) for model in (asked, stored))
-            return (shape_name(one), one.params, one.weight_dtype) == (
-                shape_name(other),
-                other.params,
-                other.weight_dtype,
-            )
+            models = (load_model(model, offline=True) for model in (asked, stored))
+            return len({(shape_name(model), model.params, model.weight_dtype) for model in models}) == 1
         if name == "weight_dtype":
             return weight_format(asked) == weight_format(stored)
     return False
 
 
-def _describe(labels: Mapping[str, Any], names: Iterable[str]) -> str:
-    return ", ".join(f"{name} {labels[name]}" for name in names if labels.get(name) is not None) or "unstated"
+def _describe(labels: Labels, names: Iterable[str]) -> str:
+    return ", ".join(f"{name} {value}" for name in names if (value := getattr(labels, name)) is not None) or "unstated"
 
 
-def _ambiguous(options: Sequence[Mapping[str, Any]]) -> InputError:
-    names = [
-        n
-        for n in (*LABELS, *WORKLOAD, "load_mode", "max_num_seqs", "sweep_id")
-        if len({str(o.get(n)) for o in options}) > 1
-    ]
-    names = names[:3]
-    listed = list(dict.fromkeys(_describe(option, names) for option in options))
-    more = "; and more" * (len(listed) > 4)
-    return InputError(f"the calibration holds several: {'; '.join(listed[:4])}{more}. Say which.", (*names, None)[0])
+def _ambiguous(choices: Sequence[Labels]) -> InputError:
+    names = [name for name in (*IDENTITY, *_SWEPT, "sweep_id") if len({getattr(one, name) for one in choices}) > 1]
+    listed = list(dict.fromkeys(_describe(choice, names[:3]) for choice in choices))
+    if len(listed) > _LISTED:
+        listed[_LISTED:] = ["and more"]
+    return InputError(f"the calibration holds several: {'; '.join(listed)}. Say which.", names[0] if names else None)
 
 
-def _from_curve(curve: Curve, row: Row) -> Answer:
+def _from_curve(curve: Curve, row: Labels) -> Prediction:
     hint = ", near what was measured (a regression curve says nothing further out)"
-    load = number(curve.axis, row.get(curve.axis), curve.grid[0], curve.grid[-1], hint)
-    answer: Answer = {}
-    for name, ends in curve.metrics.items():
-        low, middle, high = (float(np.exp(np.interp(np.log(load), np.log(curve.grid), np.log(e)))) for e in ends)
-        answer |= {f"pred_{name}": middle, f"pred_{name}_lo": low, f"pred_{name}_hi": high}
+    load = number(curve.axis, getattr(row, curve.axis), curve.grid[0], curve.grid[-1], hint)
+    figures: dict[str, Estimate | None] = {}
+    for name, band in curve.metrics.items():
+        low, middle, high = (float(np.exp(np.interp(np.log(load), np.log(curve.grid), np.log(end)))) for end in band)
+        figures[name] = Estimate(middle, low, high)
     inside = min(curve.levels) < load < max(curve.levels)
     basis = "measured" if load in curve.levels else "interpolated" if inside else "extrapolated"
-    device = curve.labels.get("gpu") or "an unnamed device"
+    device = curve.labels.gpu or "an unnamed device"
     note = f"a regression curve through your points on {device}, which says nothing of any other hardware"
-    return answer | {"basis": basis, "basis_note": f"{note}; {BASES[basis]}"}
+    return Prediction(figures, basis, f"{note}; {BASES[basis]}")

@@ -1,50 +1,60 @@
-"""A calibration: fitted offsets for the step-time model, and the measurements behind them. Stored as JSON."""
+"""A calibration: fitted offsets for the step-time model, and the measurements behind them. Stored as JSON.
+
+The records are the file's schema. Their ranges refuse whatever would fail later, in the middle of an answer.
+"""
 
 import json
-import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from annotated_types import Interval, Len, MinLen
 
 from sweepfit import configs
 from sweepfit.common.errors import InputError
 from sweepfit.common.files import read_text
 from sweepfit.configs.engine import Engine
-from sweepfit.predict.calibration.coefficients import (
-    LATEST_ERA,
-    LEVELS,
-    NAMES,
-    SPREADS,
-    Array,
-    era,
-    groups,
-    hardware_name,
-    values,
-)
-from sweepfit.predict.deployment import Deployment, load_of
+from sweepfit.configs.labels import Labels
+from sweepfit.predict.calibration.coefficients import NAMES, Coefficients, values_at
+from sweepfit.predict.calibration.pooling import LATEST_ERA, LEVELS, SPREADS, era, groups, hardware_name
+from sweepfit.predict.deployment import IDENTITY, SETTINGS, Deployment
+from sweepfit.predict.load import WORKLOAD, load_of
+from sweepfit.predict.model.number import Array
 
 FORMAT_VERSION = 1
 LIMIT_MB = 100
 SHIPPED = Path(configs.__file__).parent / "data" / "calibration.json"
-# What is left of a group's spread once other measurements have been fitted to it.
-KNOWN_SHARE = 0.5
-SOFTWARE = ("engine", "engine_version", "source")
-SETTINGS = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+KNOWN_SHARE = 0.5  # what is left of a group's spread once other measurements have been fitted to it
+CURVE_LABELS = (*IDENTITY, "load_mode", "max_num_seqs", "sweep_id", *WORKLOAD)
+
+Offsets = dict[str, Annotated[float, Interval(gt=-100, lt=100)]]  # by coefficient
+ByMetric = Annotated[list[Annotated[float, Interval(ge=0, lt=100)]], Len(3, 3)]  # for each of FITTED_METRICS
+Series = Annotated[list[Annotated[float, Interval(gt=0, lt=1e30)]], MinLen(1)]
+
+
+@dataclass(kw_only=True)
+class MeasuredPoint(Labels):
+    """The load and the SETTINGS of one of the user's points."""
+
+    weights: ByMetric  # that the fit gave it
+
+    def __post_init__(self) -> None:
+        load_of(self)
+
+    def __ror__(self, other: Any) -> Any:  # TRANSITION: for `measured.labels | point`
+        return self | other
 
 
 @dataclass(frozen=True)
 class Measured:
     """One of the user's deployments."""
 
-    labels: dict[str, Any]  # its columns in the results
-    hardware: str
-    group: str
-    points: list[dict[str, Any]]  # each one's load and SETTINGS, and the `weights` that the fit gave its metrics
+    labels: Labels
+    hardware: str  # its `hardware_name`
+    group: str  # its finest group
+    points: Annotated[list[MeasuredPoint], MinLen(1)]
     broke_at: int | None = None  # users, beyond those points, at which a measurement was left out
 
 
@@ -52,52 +62,64 @@ class Measured:
 class Curve:
     """A regression over one sweep's load, for a model or a device with no description."""
 
-    labels: dict[str, Any]
-    axis: str  # concurrency or request_rate
-    levels: list[float]  # those measured
-    grid: list[float]
-    metrics: dict[str, list[list[float]]]  # low, middle and high, each along the grid
+    labels: Labels
+    axis: Literal["concurrency", "request_rate"]
+    levels: Series  # those measured
+    grid: Series
+    metrics: dict[str, Annotated[list[Series], Len(3, 3)]]  # low, middle and high, each along the grid
     reason: str = ""  # why the step-time model could not be used
+
+    def __post_init__(self) -> None:
+        if any(len(series) != len(self.grid) for band in self.metrics.values() for series in band):
+            raise ValueError("a metric does not match the grid")
+
+
+@dataclass(frozen=True)
+class Widths:
+    """The standard deviations in half of an 80% interval."""
+
+    measured: ByMetric  # for a deployment that the user measured
+    unmeasured: ByMetric
 
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    about: dict[str, Any] = field(default_factory=dict)
-    # For measured and unmeasured deployments, and each metric: standard deviations in half of an 80% interval.
-    widths: dict[str, list[float]] = field(default_factory=lambda: {"measured": [1.28] * 3, "unmeasured": [1.28] * 3})
-    measured: list[Measured] = field(default_factory=list)
-    curves: list[Curve] = field(default_factory=list)
-    offsets: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)  # by level, group and coefficient
+    about: dict[str, Any]  # for people: no answer depends on it
+    widths: Widths
+    measured: list[Measured]
+    curves: list[Curve]
+    offsets: dict[str, dict[str, Offsets]]  # by level and group
 
-    def group_offsets(self, d: Deployment) -> list[dict[str, float] | None]:
+    def group_offsets(self, deployment: Deployment) -> list[Offsets | None]:
         """At each level; None for a group that no fit has seen."""
-        found = [self.offsets.get(level, {}).get(key or "") for level, key in zip(LEVELS, groups(d), strict=True)]
-        if found[-1] is None and era(d) == LATEST_ERA:
-            plain = replace(d, source=None, engine=Engine(d.engine.label))
+        keys = zip(LEVELS, groups(deployment), strict=True)
+        found = [self.offsets.get(level, {}).get(key or "") for level, key in keys]
+        if found[-1] is None and era(deployment) == LATEST_ERA:
+            plain = replace(deployment, source=None, engine=Engine(deployment.engine.label))
             found[-1] = self.offsets.get("deployment", {}).get(groups(plain)[-1] or "")
         return found
 
-    def total_offsets(self, d: Deployment) -> Array:
-        known = [group for group in self.group_offsets(d) if group]
+    def total_offsets(self, deployment: Deployment) -> Array:
+        known = [group for group in self.group_offsets(deployment) if group]
         return np.array([sum(group.get(name, 0.0) for group in known) for name in NAMES], float)
 
-    def spreads(self, d: Deployment) -> Array:
-        """How far each offset may be from the truth [level, coefficient], before any points of `d` itself."""
-        shares = [1 if group is None else KNOWN_SHARE for group in self.group_offsets(d)]
+    def spreads(self, deployment: Deployment) -> Array:
+        """How far each offset may be from the truth [level, coefficient], before any points of this deployment."""
+        shares = [1 if group is None else KNOWN_SHARE for group in self.group_offsets(deployment)]
         shares[0], shares[-1] = KNOWN_SHARE**2 if self.offsets else 1, 1
         return np.array([spread * share for spread, share in zip(SPREADS, shares, strict=True)])
 
-    def find(self, d: Deployment) -> Measured | None:
+    def find(self, deployment: Deployment) -> Measured | None:
         """The user's measurements of this deployment: those that contradict nothing that it states."""
-        same = self._by_hardware.get(hardware_name(d), [])
-        if exact := [m for m in same if m.group == groups(d)[-1]]:
+        same = self._by_hardware.get(hardware_name(deployment), [])
+        if exact := [one for one in same if one.group == groups(deployment)[-1]]:
             return exact[0]
-        fitting = [m for m in same if groups(_with_software(d, m.labels))[-1] == m.group]
-        return max(fitting, key=lambda m: (not m.labels.get("engine_flags"), len(m.points)), default=None)
+        fitting = [one for one in same if groups(_with_software(deployment, one.labels))[-1] == one.group]
+        return max(fitting, key=lambda one: (not one.labels.engine_flags, len(one.points)), default=None)
 
-    def settle(self, d: Deployment) -> tuple[Deployment, SimpleNamespace]:
+    def settle(self, deployment: Deployment) -> tuple[Deployment, Coefficients]:
         """The deployment, with what it leaves open as the user ran it, and its coefficients."""
-        return _settle(self, d)
+        return _settle(self, deployment)
 
     @cached_property
     def _by_hardware(self) -> dict[str, list[Measured]]:
@@ -107,43 +129,39 @@ class Calibration:
         return table
 
     def to_json(self) -> str:
-        return _layout({"format_version": FORMAT_VERSION, **asdict(self)}) + "\n"
+        parts = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return json.dumps({"format_version": FORMAT_VERSION} | parts, indent=1, default=_stored) + "\n"
 
 
-def _with_software(d: Deployment, labels: Mapping[str, Any]) -> Deployment:
+def _stored(record: object) -> dict[str, Any]:
+    return record.known() if isinstance(record, Labels) else vars(record)
+
+
+def _with_software(deployment: Deployment, labels: Labels) -> Deployment:
+    stated = deployment.engine
     engine = Engine(
-        d.engine.label or labels.get("engine"),
-        d.engine.version or labels.get("engine_version"),
-        d.engine.flags or labels.get("engine_flags"),
+        stated.label or labels.engine, stated.version or labels.engine_version, stated.flags or labels.engine_flags
     )
-    filled = {"engine": engine, "source": d.source or labels.get("source")}
-    return d.changed(filled | {"kv_dtype": labels.get("kv_dtype") if d.kv_dtype in (None, "auto") else d.kv_dtype})
+    kv_dtype = labels.kv_dtype if deployment.kv_dtype in (None, "auto") else deployment.kv_dtype
+    return replace(deployment, engine=engine, source=deployment.source or labels.source, kv_dtype=kv_dtype)
 
 
 @lru_cache(maxsize=4096)
-def _settle(calibration: Calibration, d: Deployment) -> tuple[Deployment, SimpleNamespace]:
-    if measured := calibration.find(d):
-        d = _with_software(d, measured.labels)
-        usual = {name: {point.get(name) for point in measured.points} for name in SETTINGS}
-        d = d.changed({name: getattr(d, name) or seen.pop() for name, seen in usual.items() if len(seen) == 1})
-    elif not d.source:
-        d = replace(d, kv_dtype=d.kv_dtype or "auto")
-        stacks = {tuple(m.labels.get(name) for name in SOFTWARE) for m in calibration.measured}
+def _settle(calibration: Calibration, deployment: Deployment) -> tuple[Deployment, Coefficients]:
+    if measured := calibration.find(deployment):
+        seen = {name: {getattr(point, name) for point in measured.points} for name in SETTINGS}
+        usual = {name: getattr(deployment, name) or values.pop() for name, values in seen.items() if len(values) == 1}
+        deployment = replace(_with_software(deployment, measured.labels), **usual)
+    elif not deployment.source:
+        deployment, stated = replace(deployment, kv_dtype=deployment.kv_dtype or "auto"), deployment.engine
+        # Whoever measured everything with one engine will run this with it too.
+        stacks = {(one.labels.engine, one.labels.engine_version, one.labels.source) for one in calibration.measured}
         if len(stacks) == 1:
             label, version, source = stacks.pop()
-            if not d.engine.label or d.engine.name == Engine(label).name:
-                d = replace(d, engine=Engine(label, d.engine.version or version, d.engine.flags), source=source)
-    return d, values(calibration.total_offsets(d))
-
-
-def _layout(data: Any, indent: str = "") -> str:
-    """JSON with each innermost record on one line."""
-    items = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
-    if not any(isinstance(item, dict) or (isinstance(item, list) and len(str(item)) > 80) for item in items):
-        return json.dumps(data)
-    keys = [f"{json.dumps(key)}: " for key in data] if isinstance(data, dict) else [""] * len(data)
-    lines = ",\n".join(f"{indent} {key}{_layout(item, indent + ' ')}" for key, item in zip(keys, items, strict=True))
-    return f"{{\n{lines}\n{indent}}}" if isinstance(data, dict) else f"[\n{lines}\n{indent}]"
+            if not stated.label or stated.name == Engine(label).name:
+                engine = Engine(label, stated.version or version, stated.flags)
+                deployment = replace(deployment, engine=engine, source=source)
+    return deployment, Coefficients(*values_at(calibration.total_offsets(deployment)).tolist())
 
 
 def load_calibration(path: str | Path | Calibration | None = None) -> Calibration:
@@ -154,13 +172,17 @@ def load_calibration(path: str | Path | Calibration | None = None) -> Calibratio
         return path
     if not isinstance(path, str | Path):
         raise InputError("calibration takes the path of a file that `sweepfit fit` wrote.", "calibration")
+    from pydantic import TypeAdapter  # the predictor runs without it
+
     text = read_text(Path(path), LIMIT_MB)
     try:
-        data = json.loads(text, parse_float=_finite, parse_constant=_finite)
-        version = data.pop("format_version")
-        if version <= FORMAT_VERSION:
-            return _checked(data)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
+        data = json.loads(text)
+        if (version := data["format_version"]) <= FORMAT_VERSION:
+            calibration = TypeAdapter(Calibration).validate_python(data)
+            if any(group.keys() - NAMES for level in calibration.offsets.values() for group in level.values()):
+                raise ValueError("an unknown coefficient")
+            return calibration
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
         problem = f"{path} is not a calibration, or is damaged. Write one with `sweepfit fit RESULTS --out FILE`."
         raise InputError(problem, "calibration") from error
     raise InputError(f"{path} has format version {version}, and this sweepfit reads {FORMAT_VERSION}. Upgrade it.")
@@ -168,36 +190,6 @@ def load_calibration(path: str | Path | Calibration | None = None) -> Calibratio
 
 @cache
 def _shipped() -> Calibration:
-    return load_calibration(SHIPPED)
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(value := float(text)):
-        raise ValueError(text)
-    return value
-
-
-def _checked(data: dict[str, Any]) -> Calibration:
-    """Raises on anything that would fail later, in the middle of an answer."""
-    measured, curves = [Measured(**m) for m in data["measured"]], [Curve(**c) for c in data["curves"]]
-    fitted = [group for level in data["offsets"].values() for group in level.values()]
-    sound = all(name in NAMES and abs(value) < 100 for group in fitted for name, value in group.items())
-    sound &= all(_positive(data["widths"][kind], (3,), 100) for kind in ("measured", "unmeasured"))
-    for m in measured:
-        sound &= bool(m.points) and all(isinstance(text, str) for text in (m.hardware, m.group, m.labels["model"]))
-        sound &= all(isinstance(m.labels.get(name), str | None) for name in (*SOFTWARE, "engine_flags", "kv_dtype"))
-        sound &= isinstance(m.broke_at, int | None)
-        sound &= all(load_of(p) and _positive(np.add(p["weights"], 1e-9), (3,), 100) for p in m.points)
-        sound &= all(isinstance(p.get(name), int | None) for p in m.points for name in SETTINGS)
-    for c in curves:
-        sound &= c.axis in ("concurrency", "request_rate") and isinstance(c.labels, dict)
-        sound &= all(_positive(axis, (len(axis) or 1,), 1e15) for axis in (c.levels, c.grid))
-        sound &= all(_positive(table, (3, len(c.grid)), 1e30) for table in c.metrics.values())
-    if not sound:
-        raise ValueError
-    return Calibration(dict(data["about"]), data["widths"], measured, curves, data["offsets"])
-
-
-def _positive(numbers: Any, shape: tuple[int, ...], high: float) -> bool:
-    array = np.array(numbers)
-    return array.shape == shape and bool(np.all((array > 0) & (array < high)))
+    """The tests check this file, so that no prediction waits for that."""
+    data = json.loads(SHIPPED.read_bytes())
+    return Calibration(data["about"], Widths(**data["widths"]), [], [], data["offsets"])

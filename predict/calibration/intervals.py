@@ -1,77 +1,88 @@
-"""Intervals: the doubt about each coefficient, carried through the model, and scaled to cover held-out errors."""
+"""Intervals by the delta method: the offsets' covariance, carried through the model's Jacobian."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from sweepfit.common.errors import InputError
-from sweepfit.predict.calibration.coefficients import Array
-from sweepfit.predict.calibration.file import SETTINGS, Calibration
-from sweepfit.predict.deployment import Deployment, Load, load_of
-from sweepfit.predict.model.arrays import stack, with_slopes
+from sweepfit.predict.calibration.file import Calibration
+from sweepfit.predict.deployment import SETTINGS, Deployment
+from sweepfit.predict.load import Load, load_of
+from sweepfit.predict.model.arrays import stack, with_jacobian
 from sweepfit.predict.model.case import case_of
+from sweepfit.predict.model.number import Array
 
-# The scatter of sound points around the model, in logs, for the first three of METRICS.
+# The scatter of sound points around the model, in logs, for each of FITTED_METRICS.
 NOISE = np.array([0.04, 0.04, 0.1])
 
 
-def slopes_at(d: Deployment, loads: Sequence[Load], calibration: Calibration) -> tuple[Array, Array]:
-    """Of a settled deployment."""
-    cases = stack([case_of(d, load) for load in loads])
-    return with_slopes(cases, np.tile(calibration.total_offsets(d), (len(cases), 1)))
+class Pick(NamedTuple):
+    candidate: int  # its index
+    narrows_by: float  # its deployment's intervals, as a share, after the picks before it
+
+
+def linearize(deployment: Deployment, loads: Sequence[Load], calibration: Calibration) -> tuple[Array, Array]:
+    """The logs of a settled deployment's metrics, and their Jacobian."""
+    cases = stack([case_of(deployment, load) for load in loads])
+    return with_jacobian(cases, np.tile(calibration.total_offsets(deployment), (len(cases), 1)))
 
 
 @lru_cache(maxsize=256)
-def covariance(d: Deployment, calibration: Calibration) -> Array:
-    """Of a settled deployment's offsets, given the user's points on it."""
-    prior: Array = np.diag((calibration.spreads(d) ** 2).sum(axis=0))
-    measured = calibration.find(d)
+def covariance_of(deployment: Deployment, calibration: Calibration) -> Array:
+    """Of a settled deployment's offsets, given the user's points on it. The levels' variances add up."""
+    prior: Array = np.diag((calibration.spreads(deployment) ** 2).sum(axis=0))
+    measured = calibration.find(deployment)
     if not measured:
         return prior
     try:
-        cases = [case_of(d.changed({n: p.get(n) for n in SETTINGS}), load_of(p)) for p in measured.points]
+        cases = [
+            case_of(replace(deployment, **{name: getattr(point, name) for name in SETTINGS}), load_of(point))
+            for point in measured.points
+        ]
     except InputError:  # the same card with less memory cannot run them
         return prior
-    slopes = with_slopes(stack(cases), np.tile(calibration.total_offsets(d), (len(cases), 1)))[1]
-    weights = np.array([point["weights"] for point in measured.points])
-    return _informed(prior, slopes[:, :3] * np.sqrt(weights)[..., None])
+    jacobian = with_jacobian(stack(cases), np.tile(calibration.total_offsets(deployment), (len(cases), 1)))[1]
+    weights = np.array([point.weights for point in measured.points])
+    return _posterior(prior, jacobian[:, :3] * np.sqrt(weights)[..., None])
 
 
-def _informed(prior: Array, slopes: Array) -> Array:
-    design = (slopes / NOISE[:, None]).reshape(-1, len(prior))
+def _posterior(prior: Array, jacobian: Array) -> Array:
+    """Precisions add: (prior^-1 + J'J / noise^2)^-1."""
+    design = (jacobian / NOISE[:, None]).reshape(-1, len(prior))
     return np.linalg.inv(np.linalg.inv(prior) + design.T @ design)
 
 
-def deviations(slopes: Array, doubt: Array) -> Array:
-    """Standard deviations of the logs [load, metric]."""
-    noise = np.append(NOISE, NOISE[0])[: slopes.shape[1]]
-    result: Array = np.sqrt(((slopes @ doubt) * slopes).sum(axis=2) + noise**2)
+def deviations(jacobian: Array, covariance: Array) -> Array:
+    """Standard deviations of the logs [load, metric]: sqrt(J C J' + noise^2). E2E scatters as throughput does."""
+    noise = np.append(NOISE, NOISE[0])[: jacobian.shape[1]]
+    result: Array = np.sqrt(((jacobian @ covariance) * jacobian).sum(axis=2) + noise**2)
     return result
 
 
 def most_informative(candidates: Sequence[tuple[Deployment, Load]], calibration: Calibration, count: int) -> list[int]:
     """The candidates whose measurement would narrow the intervals over all of them most, best first."""
-    return [index for index, _ in narrowing(candidates, calibration, count)]
+    return [pick.candidate for pick in narrowing(candidates, calibration, count)]
 
 
-def narrowing(
-    candidates: Sequence[tuple[Deployment, Load]], calibration: Calibration, count: int
-) -> list[tuple[int, float]]:
-    """Greedy picks, each with the share by which it narrows its deployment's intervals, after those before it."""
-    indices: dict[Deployment, list[int]] = {}
-    for index, (d, _) in enumerate(candidates):
-        indices.setdefault(calibration.settle(d)[0], []).append(index)
-    ranked: list[tuple[float, int, int, float]] = []
-    for d, own in indices.items():
-        slopes = slopes_at(d, [candidates[i][1] for i in own], calibration)[1][:, :3]
-        doubt, left, ceiling = covariance(d, calibration), list(range(len(own))), np.inf
+def narrowing(candidates: Sequence[tuple[Deployment, Load]], calibration: Calibration, count: int) -> list[Pick]:
+    """Picks greedily within each deployment, and then merges them by their gain over all its candidates."""
+    indices = defaultdict(list)
+    for index, (deployment, _) in enumerate(candidates):
+        indices[calibration.settle(deployment)[0]].append(index)
+    worth: dict[Pick, float] = {}
+    for deployment, own in indices.items():
+        jacobian = linearize(deployment, [candidates[index][1] for index in own], calibration)[1][:, :3]
+        covariance, left, ceiling = covariance_of(deployment, calibration), list(range(len(own))), np.inf
         for _ in range(min(count, len(own))):
-            width = np.log(deviations(slopes, doubt)).mean()
-            after = [_informed(doubt, slopes[i]) for i in left]
-            gains = [width - np.log(deviations(slopes, one)).mean() for one in after]
+            width = np.log(deviations(jacobian, covariance)).mean()
+            posteriors = [_posterior(covariance, jacobian[index]) for index in left]
+            gains = [width - np.log(deviations(jacobian, posterior)).mean() for posterior in posteriors]
             best = int(np.argmax(gains))
             ceiling = min(ceiling, gains[best] * len(own))  # keeps a deployment's picks in their order
-            doubt = after[best]
-            ranked.append((-ceiling, len(ranked), own[left.pop(best)], float(1 - np.exp(-gains[best]))))
-    return [(index, gain) for _, _, index, gain in sorted(ranked)[:count]]
+            covariance = posteriors[best]
+            worth[Pick(own[left.pop(best)], float(1 - np.exp(-gains[best])))] = ceiling
+    return sorted(worth, key=lambda pick: -worth[pick])[:count]

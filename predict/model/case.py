@@ -1,17 +1,37 @@
 """Turns a deployment and a load into the numbers of the step-time model, from the data sheets alone."""
 
 import math
+from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import GIB
 from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.engine import Engine
 from sweepfit.configs.models.spec import ModelSpec
-from sweepfit.predict.deployment import Deployment, Load
-from sweepfit.predict.memory import vllm as memory
+from sweepfit.predict.deployment import Deployment
+from sweepfit.predict.load import Load
+from sweepfit.predict.memory.budget import kv_pool_bytes, stage_budgets
+from sweepfit.predict.memory.vllm import KvLayout, kv_layout, scheduler_defaults, weight_bytes
 from sweepfit.predict.model.serving import ENDLESS
 from sweepfit.predict.model.step import Case
+
+_ACTIVATION_BYTES = 2
+_HOPS_BETWEEN_STAGES = 10  # a hand-over in a pipeline takes as long as this many exchanges between ranks
+_V0_MAX_NUM_SEQS = 256  # vLLM's default before 0.8
+_UNSTATED_VERSION = Engine(version="0.11")  # of others' results
+# Whoever serves a model that barely fits has raised gpu_memory_utilization, to get this share of what is free.
+_MIN_POOL_SHARE = 0.25
+
+
+class _Cache(NamedTuple):
+    """The KV cache of one rank."""
+
+    read: KvLayout  # what attention reads
+    stored: KvLayout  # what it takes up, in pages
+    pool_bytes: float  # as vLLM would make it
+    max_bytes: float  # the most that any setting could give
 
 
 def native_tflops(model: ModelSpec, gpu: Accelerator) -> float:
@@ -23,118 +43,117 @@ def native_tflops(model: ModelSpec, gpu: Accelerator) -> float:
 
 
 @lru_cache(maxsize=1024)
-def _hardware(d: Deployment) -> dict[str, float]:
-    """The fields of a Case that do not depend on the load."""
-    model, gpu, weights = d.model, d.gpu, memory.weight_bytes(d.model)
-    per_byte, per_flop = 1e-6 / gpu.bandwidth_gb_s, 1e-9 / gpu.tflops
-    per_quantized_flop = 1e-9 / native_tflops(model, gpu)
+def _unloaded(deployment: Deployment) -> Case:
+    """The fields that do not depend on the load. The rest are NaN."""
+    model, gpu, tp, ep = deployment.model, deployment.gpu, deployment.tp, deployment.ep
+    weights, speculation, ranks = weight_bytes(model), deployment.speculation, max(tp, ep)
+    ms_per_byte, ms_per_flop = 1e-6 / gpu.bandwidth_gb_s, 1e-9 / gpu.tflops
+    ms_per_quantized_flop = 1e-9 / native_tflops(model, gpu)
+    # Of the dense parameters, those that stay in 16 bits.
     plain = {"all": 0, "mlp": min(model.attention_params, model.dense_params)}.get(model.quantized, model.dense_params)
-    share = model.experts_per_token / model.experts if model.experts else 0.0
-    ranks = max(d.tp, d.ep)
-    # An all-reduce after attention and after the MLP, each sending a token's values twice round a ring.
-    sent = 2 * model.layers * 2 * model.hidden * 2 * (ranks - 1) / ranks
+    expert_share = model.experts_per_token / model.experts if model.experts else 0.0
+    token_bytes = model.hidden * _ACTIVATION_BYTES
+    activation_ms = model.layers * token_bytes * ms_per_byte
+    # An all-reduce after attention and after the MLP, each sending (ranks - 1) / ranks of a token twice round a ring.
+    all_reduces = 2 * model.layers if ranks > 1 else 0
+    sent_bytes = all_reduces * 2 * token_bytes * (ranks - 1) / ranks
     # Ranks beyond one machine talk through a network card, which is no faster than the PCIe slot that it sits in.
-    linked = bool(gpu.link_gb_s) and not d.spans_machines
+    linked = bool(gpu.link_gb_s) and not deployment.spans_machines
     link_gb_s = gpu.link_gb_s if linked else min(gpu.link_gb_s or gpu.pcie_gb_s, gpu.pcie_gb_s)
-    defaults = memory.scheduler_defaults(gpu)
-    if (d.engine.release or (1, 0)) < (0, 8) and d.engine.name == "vllm":
-        defaults = 256, defaults[1]
-    spec = d.speculation
-    return {
-        "dense_read_ms": weights.dense / d.tp * per_byte,
-        "head_read_ms": weights.head / d.tp * per_byte,
-        "expert_read_ms": weights.experts / ranks * per_byte,
-        "dense_math_ms": 2 * (plain * per_flop + (model.dense_params - plain) * per_quantized_flop) / d.tp,
-        "head_math_ms": 2 * model.embedding_params * per_flop / d.tp,
-        "expert_math_ms": 2 * model.expert_params * share * per_quantized_flop / d.tp,
-        "activation_ms": model.layers * model.hidden * 2 * per_byte,
-        "dispatch_ms": model.layers * model.hidden * 2 * per_byte * model.experts_per_token * ranks / d.tp / d.ep,
-        "link_ms": sent * 1e-6 / link_gb_s,
-        "layers": model.layers,
-        "routed_layers": model.layers * (bool(model.experts) + bool(model.kv_latent) / 2) + model.state_layers / 2,
-        "quantized_layers": model.layers * (per_quantized_flop < per_flop and model.quantized != "experts"),
-        "expert_share": share,
-        "expert_feed": ranks / d.tp,
-        "expert_split": 1 - 1 / d.ep,
-        "hops": 2 * model.layers * (ranks > 1) * (1 + math.log2(ranks)) / 2 + 10 * (d.pp - 1),
-        "message_mb": model.hidden * 2e-6,
-        "over_pcie": float(not linked),
-        "stages": d.pp,
-        "verified_tokens": 1 + spec.tokens if spec else 1,
-        "accepted_tokens": spec.accepted_tokens if spec else 1,
-        "draft_share": spec.tokens * spec.draft_cost if spec else 0,
-        "max_sequences": (d.max_num_seqs or defaults[0]) * d.pp,
-        "chunk_tokens": d.max_num_batched_tokens or defaults[1],
-        "chunk_is_guess": float(not d.max_num_batched_tokens),
-        "kv_pool_is_guess": float(not d.kv_cache_tokens),
-        "kv_dtype_is_guess": float(d.kv_dtype is None and model.weight_dtype in ("fp8", "nvfp4", "mxfp4")),
-    }
+    default_seqs, default_tokens = scheduler_defaults(gpu)
+    if deployment.engine.name == "vllm" and (deployment.engine.release or (1, 0)) < (0, 8):
+        default_seqs = _V0_MAX_NUM_SEQS
+    return Case._make([math.nan] * len(Case._fields))._replace(
+        dense_read_ms=weights.dense / tp * ms_per_byte,
+        head_read_ms=weights.head / tp * ms_per_byte,
+        expert_read_ms=weights.experts / ranks * ms_per_byte,
+        # A multiplication and an addition for each parameter that a token meets.
+        dense_math_ms=2 * (plain * ms_per_flop + (model.dense_params - plain) * ms_per_quantized_flop) / tp,
+        head_math_ms=2 * model.embedding_params * ms_per_flop / tp,
+        expert_math_ms=2 * model.expert_params * expert_share * ms_per_quantized_flop / tp,
+        activation_ms=activation_ms,
+        # A copy for each expert of each replica's token, of which a rank sees those for its own experts.
+        dispatch_ms=activation_ms * model.experts_per_token * ranks / tp / ep,
+        link_ms=sent_bytes * 1e-6 / link_gb_s,
+        layers=model.layers,
+        # MLA and linear attention have extra small kernels too, about half as many as a router.
+        routed_layers=model.layers * (bool(model.experts) + bool(model.kv_latent) / 2) + model.state_layers / 2,
+        quantized_layers=model.layers if ms_per_quantized_flop < ms_per_flop and model.quantized != "experts" else 0,
+        expert_share=expert_share,
+        expert_feed=ranks / tp,
+        expert_split=1 - 1 / ep,
+        # An all-reduce is one hop between two ranks, and half a hop more for each doubling.
+        hops=all_reduces * (1 + math.log2(ranks)) / 2 + _HOPS_BETWEEN_STAGES * (deployment.pp - 1),
+        message_mb=token_bytes * 1e-6,
+        over_pcie=float(not linked),
+        stages=deployment.pp,
+        verified_tokens=1 + speculation.tokens if speculation else 1,
+        accepted_tokens=speculation.accepted_tokens if speculation else 1,
+        draft_share=speculation.tokens * speculation.draft_cost if speculation else 0,
+        max_sequences=(deployment.max_num_seqs or default_seqs) * deployment.pp,
+        chunk_tokens=deployment.max_num_batched_tokens or default_tokens,
+        chunk_is_guess=float(not deployment.max_num_batched_tokens),
+        kv_pool_is_guess=float(not deployment.kv_cache_tokens),
+        kv_dtype_is_guess=float(deployment.kv_dtype is None and model.weight_dtype in ("fp8", "nvfp4", "mxfp4")),
+    )
 
 
 @lru_cache(maxsize=1024)
-def _cache(d: Deployment) -> tuple[memory.KvLayout, memory.KvLayout, float, float]:
-    """What a rank reads, what it stores, the pool that vLLM would make, and the most that any setting could give."""
-    read, stored = (memory.kv_layout(d.model, d.kv_dtype, d.tp, paged=paged) for paged in (False, True))
-    budgets = memory.stage_budgets(
-        d.model,
-        d.gpu,
-        tp=d.tp,
-        pp=d.pp,
-        ep=d.ep,
-        max_num_seqs=d.max_num_seqs,
-        max_num_batched_tokens=d.max_num_batched_tokens,
-        engine=Engine(version="0.11") if d.foreign and not d.engine.version else d.engine,
-    )
-    held = max(budget.weights for budget in budgets)
-    free = (d.gpu.memory_bytes - d.gpu.reserve_gib * GIB - held) * d.pp
-    if d.kv_cache_tokens:
-        pool = d.kv_cache_tokens * (stored.full_per_token + stored.window_per_token)
-        if pool:
-            return read, stored, pool, max(free, pool)
+def _cache(deployment: Deployment) -> _Cache:
+    model, gpu = deployment.model, deployment.gpu
+    read, stored = (kv_layout(model, deployment.kv_dtype, deployment.tp, paged=paged) for paged in (False, True))
+    unstated = deployment.foreign and not deployment.engine.version
+    budgets = stage_budgets(replace(deployment, engine=_UNSTATED_VERSION) if unstated else deployment)
+    weights = max(budget.weights for budget in budgets)
+    free = (gpu.memory_bytes - gpu.reserve_gib * GIB - weights) * deployment.pp
+    if stated := (deployment.kv_cache_tokens or 0) * (stored.full_per_token + stored.window_per_token):
+        return _Cache(read, stored, stated, max(free, stated))
     if free <= 0:
         raise InputError(
-            f"{d.model.name} does not fit: its weights take {held / GIB:,.1f} GiB of each {d.gpu.name}, which has "
-            f"{d.gpu.memory_gib:,.1f}. Raise tp or pp, or use a smaller weight_dtype.",
+            f"{model.name} does not fit: its weights take {weights / GIB:,.1f} GiB of each {gpu.name}, which has "
+            f"{gpu.memory_gib:,.1f}. Raise tp or pp, or use a smaller weight_dtype.",
             "tp",
         )
-    # Whoever serves a model that barely fits has raised gpu_memory_utilization.
-    return read, stored, max(memory.kv_pool_bytes(budgets), free / 4), free
+    return _Cache(read, stored, max(kv_pool_bytes(budgets), free * _MIN_POOL_SHARE), free)
 
 
-def case_of(d: Deployment, load: Load) -> Case:
+def case_of(deployment: Deployment, load: Load) -> Case:
     """Raises InputError where the weights, or one request's cache, do not fit."""
-    model, hardware = d.model, _hardware(d)
-    read, stored, pool, free = _cache(d)
+    model, unloaded = deployment.model, _unloaded(deployment)
+    read, stored, pool_bytes, max_bytes = _cache(deployment)
     prompt, output = load.input_tokens, load.output_tokens
-    if stored.at(prompt + output) > free * (1 + hardware["kv_dtype_is_guess"]):
+    # A cache that went unrecorded may have been in FP8, and so held twice as much.
+    if stored.at(prompt + output) > max_bytes * (1 + unloaded.kv_dtype_is_guess):
         raise InputError(
-            f"a request of {prompt + output:,.0f} tokens does not fit: the KV cache holds {stored.longest(free):,.0f} "
-            "at most. Shorten it, raise tp, or use kv_dtype fp8.",
+            f"a request of {prompt + output:,.0f} tokens does not fit: the KV cache holds "
+            f"{stored.longest(max_bytes):,.0f} at most. Shorten it, raise tp, or use kv_dtype fp8.",
             "input_tokens",
         )
-    cached = min(prompt * load.cache_hit, prompt - 1)
-    # Long answers are running for longer, so they are over-represented at any moment.
+    cached = min(prompt * load.cache_hit, prompt - 1)  # the last token is always computed, for its logits
+    # A running answer is half done, and long ones run for longer: E[L^2] / 2E[L] = mean / 2 * (1 + spread^2).
     context = prompt + output / 2 * (1 + load.spread**2)
-    shared = cached * stored.full_per_token
-    per_byte, per_flop = 1e-6 / d.gpu.bandwidth_gb_s, 1e-9 / d.gpu.tflops
-    full = 4 * model.full_layers * model.heads / d.tp * per_flop
-    window = 4 * model.window_layers * model.heads / d.tp * (model.window_head_dim or model.head_dim) * per_flop
-    # MLA decodes in the latent space, and expands it for prefill.
-    decode = full * (model.kv_latent or model.head_dim) * context + window * min(context, model.window)
-    prefill = full * model.head_dim * (prompt**2 - cached**2) / 2
-    prefill += window * (_window_pairs(prompt, model.window) - _window_pairs(cached, model.window))
-    replicas = min(d.dp, load.concurrency or d.dp, load.requests or d.dp)
+    shared_bytes = cached * stored.full_per_token
+    own_bytes = max(stored.at(context) - shared_bytes, 1)
+    ms_per_byte, ms_per_flop = 1e-6 / deployment.gpu.bandwidth_gb_s, 1e-9 / deployment.gpu.tflops
+    # A query-key pair takes 4 FLOPs in each head and dimension: 2 for its score, and 2 to add its value.
+    pair_ms = 4 * model.heads / deployment.tp * ms_per_flop
+    full_ms = pair_ms * model.full_layers
+    window_ms = pair_ms * model.window_layers * (model.window_head_dim or model.head_dim)
+    # MLA decodes in the latent space, and expands it for prefill. The first n tokens make n^2 / 2 causal pairs.
+    decode_ms = full_ms * (model.kv_latent or model.head_dim) * context + window_ms * min(context, model.window)
+    prefill_ms = full_ms * model.head_dim * (prompt**2 - cached**2) / 2
+    prefill_ms += window_ms * (_window_pairs(prompt, model.window) - _window_pairs(cached, model.window))
+    replicas = min(deployment.dp, load.concurrency or deployment.dp, load.requests or deployment.dp)
     requests = load.requests / replicas if load.requests else ENDLESS
-    return Case(
-        **hardware,
+    return unloaded._replace(
         replicas=replicas,
         # A linear layer's state is written back as well as read.
-        kv_read_ms=(read.at(context) + read.state) * per_byte,
-        shared_kv_read_ms=cached * read.full_per_token * per_byte,
-        decode_attention_ms=decode,
-        prefill_attention_ms=prefill,
-        kv_sequences=max(pool - shared, 0) / max(stored.at(context) - shared, 1),
-        kv_growth=max(stored.at(context) - shared, 1) / max(stored.at(prompt) - shared, 1),
+        kv_read_ms=(read.at(context) + read.state) * ms_per_byte,
+        shared_kv_read_ms=cached * read.full_per_token * ms_per_byte,
+        decode_attention_ms=decode_ms,
+        prefill_attention_ms=prefill_ms,
+        kv_sequences=max(pool_bytes - shared_bytes, 0) / own_bytes,
+        kv_growth=own_bytes / max(stored.at(prompt) - shared_bytes, 1),
         input_tokens=prompt,
         prefill_tokens=prompt - cached,
         output_tokens=output,

@@ -1,20 +1,16 @@
-"""How long one step of the engine takes.
+"""How long one step of the engine takes. Times are in milliseconds, and sizes are for one tensor-parallel rank."""
 
-The arithmetic here and in `serving` runs on floats for one quick answer, and on numpy arrays for a fit.
-Times are in milliseconds, and sizes are for one tensor-parallel rank.
-"""
+from typing import Generic, NamedTuple
 
-from typing import Any, NamedTuple
+from sweepfit.predict.calibration.coefficients import Coefficients as Coefficients  # TRANSITION: the re-export
+from sweepfit.predict.model.number import Number, maximum, smoothmax
 
-import numpy as np
-
-# A float, or an array of them.
-Number = Any
-# An object with an attribute for each name in `coefficients.COEFFICIENTS`.
-Coefficients = Any
+_ATTENTION_SHARPNESS = 2  # of the smoothmax of reading the KV cache and computing on it
+_HOST_SHARPNESS = 4  # of the GPU's work and the host's, which overlap well
+_HALF_SPEED_MB = 1  # a message of this size pays half of `hop_growth_us`
 
 
-class Case(NamedTuple):
+class Case(NamedTuple, Generic[Number]):
     """A deployment under a load, as numbers. Each `_ms` is work at the speed on the data sheet."""
 
     # Once in a step.
@@ -47,14 +43,14 @@ class Case(NamedTuple):
     stages: Number
     replicas: Number
     # Speculative decoding.
-    verified_tokens: Number
+    verified_tokens: Number  # of each sequence, in a step
     accepted_tokens: Number
-    draft_share: Number
-    # The scheduler.
+    draft_share: Number  # the draft's passes, as a share of a step
+    # The scheduler. An `_is_` field is 1 or 0, so that it can switch a term on in an array.
     max_sequences: Number
-    chunk_tokens: Number
+    chunk_tokens: Number  # the token budget of a step
     chunk_is_guess: Number
-    kv_sequences: Number
+    kv_sequences: Number  # those that the pool holds
     kv_growth: Number  # a sequence's usual cache over that of its prompt
     kv_pool_is_guess: Number
     kv_dtype_is_guess: Number
@@ -70,8 +66,8 @@ class Case(NamedTuple):
     together: Number  # 1 if the users start at the same moment
 
 
-class Step(NamedTuple):
-    """Where a step's time goes."""
+class Step(NamedTuple, Generic[Number]):
+    """Where a step's time goes, in ms. The total also waits for the host."""
 
     weights: Number
     kv: Number
@@ -80,62 +76,56 @@ class Step(NamedTuple):
     total: Number
 
 
-def least(a: Number, b: Number) -> Number:
-    return np.minimum(a, b) if type(a) is np.ndarray or type(b) is np.ndarray else min(a, b)
+def length_share(case: Case[Number], coef: Coefficients[Number]) -> Number:
+    """True lengths over stated ones: some tools draw them from a range that ends at the nominal one."""
+    return 1 - case.lengths_are_nominal * coef.nominal_shortfall
 
 
-def most(a: Number, b: Number) -> Number:
-    return np.maximum(a, b) if type(a) is np.ndarray or type(b) is np.ndarray else max(a, b)
+def kv_size(case: Case[Number], coef: Coefficients[Number]) -> Number:
+    """True KV bytes over computed ones: a quantised checkpoint may bring an FP8 cache, which results seldom record."""
+    return (1 - case.kv_dtype_is_guess * coef.unstated_kv_saving) * length_share(case, coef)
 
 
-def smoothmax(a: Number, b: Number, sharpness: Number) -> Number:
-    """Two costs that partly overlap: their sum at sharpness 1, and the larger as it grows."""
-    return (a**sharpness + b**sharpness) ** (1 / sharpness)
-
-
-def length_share(case: Case, k: Coefficients) -> Number:
-    """Some tools draw lengths from a range that ends at the nominal one."""
-    return 1 - case.lengths_are_nominal * k.nominal_shortfall
-
-
-def kv_size(case: Case, k: Coefficients) -> Number:
-    """A quantised checkpoint may bring an FP8 cache with it, which results seldom record."""
-    return (1 - case.kv_dtype_is_guess * k.unstated_kv_saving) * length_share(case, k)
-
-
-def step(case: Case, k: Coefficients, sequences: Number, prompt_tokens: Number) -> Step:
+def step(
+    case: Case[Number], coef: Coefficients[Number], sequences: Number | float, prompt_tokens: Number | float
+) -> Step[Number]:
     """A step that decodes `sequences` and reads `prompt_tokens`, less the prompts' own attention."""
     decoded = sequences * case.verified_tokens
     tokens = decoded + prompt_tokens
-    read, math = 1 / k.dense_bandwidth, 1 / k.dense_flops
-    weights = smoothmax(case.dense_read_ms * read, case.dense_math_ms * tokens * math, k.sharpness)
-    weights = weights + most(case.head_read_ms * read, case.head_math_ms * decoded * math)
 
-    # Tokens favour the same experts, so they touch fewer than independent draws would.
-    touched = 1 - (1 - case.expert_share) ** (most(tokens * case.expert_feed, 1.0) ** k.routing)
+    # A roofline: weights are read once, and multiplied once for each token. Only decoded tokens need logits.
+    read, math = 1 / coef.dense_bandwidth, 1 / coef.dense_flops
+    weights = smoothmax(case.dense_read_ms * read, case.dense_math_ms * tokens * math, coef.sharpness)
+    weights = weights + maximum(case.head_read_ms * read, case.head_math_ms * decoded * math)
+
+    # n independent tokens all miss an expert with chance (1 - share)^n. Real ones favour the same experts: n^routing.
+    touched = 1 - (1 - case.expert_share) ** (maximum(tokens * case.expert_feed, 1.0) ** coef.routing)
     experts = smoothmax(
-        case.expert_read_ms * touched / k.expert_bandwidth,
-        case.expert_math_ms * tokens / k.expert_flops,
-        k.expert_sharpness,
+        case.expert_read_ms * touched / coef.expert_bandwidth,
+        case.expert_math_ms * tokens / coef.expert_flops,
+        coef.expert_sharpness,
     )
-    experts = experts + tokens * case.dispatch_ms * k.dispatch_passes
-    weights = weights + experts * (1 + k.expert_imbalance * case.expert_split)
+    experts = experts + tokens * case.dispatch_ms * coef.dispatch_passes
+    weights = weights + experts * (1 + coef.expert_imbalance * case.expert_split)
 
-    kv_read = sequences * case.kv_read_ms - most(sequences - 1, 0.0) * case.shared_kv_read_ms * k.shared_prefix_saving
-    kv = smoothmax(kv_read * kv_size(case, k) / k.kv_bandwidth, decoded * case.decode_attention_ms / k.decode_flops, 2)
+    # Each sequence reads its own cache. All but the first may find a shared prefix in the GPU's L2.
+    saved = maximum(case.shared_kv_read_ms * (sequences - 1), 0.0) * coef.shared_prefix_saving
+    kv_read = (sequences * case.kv_read_ms - saved) * kv_size(case, coef) / coef.kv_bandwidth
+    kv = smoothmax(kv_read, decoded * case.decode_attention_ms / coef.decode_flops, _ATTENTION_SHARPNESS)
 
-    pcie = case.over_pcie
-    hop_us = k.hop_us + pcie * (k.pcie_hop_us - k.hop_us)
-    link = k.link_bandwidth + pcie * (k.pcie_bandwidth - k.link_bandwidth)
-    # Messages reach the link's full speed only at a few megabytes.
-    hop_us = hop_us + k.hop_growth_us * tokens * case.message_mb / (tokens * case.message_mb + 1)
+    # Latency for each hop, plus bytes over bandwidth. Messages reach the link's full speed only at a few megabytes.
+    hop_us = coef.hop_us + case.over_pcie * (coef.pcie_hop_us - coef.hop_us)
+    link = coef.link_bandwidth + case.over_pcie * (coef.pcie_bandwidth - coef.link_bandwidth)
+    message_mb = tokens * case.message_mb
+    hop_us = hop_us + coef.hop_growth_us * message_mb / (message_mb + _HALF_SPEED_MB)
     interconnect = case.hops * hop_us / 1000 + tokens * case.link_ms / link
 
-    kernels_us = case.layers * k.layer_us + case.routed_layers * k.routed_layer_us
-    kernels_us = kernels_us + case.quantized_layers * k.quantized_layer_us + sequences * k.sequence_us
-    overhead = k.step_ms + kernels_us / 1000 + tokens * case.activation_ms * k.activation_passes
+    # Small kernels (norms, routers, sampling) cost their latency, and their passes over the activations.
+    kernels_us = case.layers * coef.layer_us + case.routed_layers * coef.routed_layer_us
+    kernels_us = kernels_us + case.quantized_layers * coef.quantized_layer_us + sequences * coef.sequence_us
+    overhead = coef.step_ms + kernels_us / 1000 + tokens * case.activation_ms * coef.activation_passes
 
     # The host prepares the next step meanwhile. With a prompt in it, it launches kernels one by one.
-    launches_us = (prompt_tokens > 0) * (case.layers + case.routed_layers) * k.launch_us
-    total = smoothmax(weights + kv + interconnect + overhead, k.host_ms + launches_us / 1000, 4)
+    launches_us = (case.layers + case.routed_layers) * (prompt_tokens > 0) * coef.launch_us
+    total = smoothmax(weights + kv + interconnect + overhead, coef.host_ms + launches_us / 1000, _HOST_SHARPNESS)
     return Step(weights, kv, overhead, interconnect, total)

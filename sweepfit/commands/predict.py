@@ -1,137 +1,197 @@
 """`sweepfit predict`: throughput and latency of a deployment under a load, with intervals."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, wraps
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple, Self
 
-from sweepfit.common import tables
+from pydantic import Field
+
+from sweepfit.commands.shared import AtLeastOne, CalibrationFile, Gpu, Model, WeightDtype
+from sweepfit.commands.speculation import SpeculationOptions
 from sweepfit.common.errors import InputError
-from sweepfit.common.values import Description, number, share, whole
+from sweepfit.common.options import Option
+from sweepfit.common.records import plain
+from sweepfit.common.validation import AS_GIVEN, LISTED, Number, Share, Whole
 from sweepfit.configs.accelerators import Accelerator
-from sweepfit.configs.models.lookup import ModelSpec
-from sweepfit.predict.calibration.file import SETTINGS, Calibration, load_calibration
-from sweepfit.predict.deployment import MAX_GPUS, MAX_TOKENS, MAX_USERS
-from sweepfit.predict.rows import LABELS, WORKLOAD, completed, find_curve, predict_rows
+from sweepfit.configs.labels import Labels
+from sweepfit.configs.models.spec import ModelSpec
+from sweepfit.predict.calibration.file import CURVE_LABELS, Calibration, load_calibration
+from sweepfit.predict.deployment import MAX_GPUS, Deployment, deployment_of, speculation_of
+from sweepfit.predict.load import MAX_RATE, MAX_TOKENS, MAX_USERS, MIN_RATE
+from sweepfit.predict.memory.budget import with_draft_counted
+from sweepfit.predict.prediction import Prediction, Unanswered
+from sweepfit.predict.rows import find_curve, implied, predict_rows
 
-DEFAULT_TOKENS = 1000
+log = logging.getLogger(__name__)
+
+DEFAULTS = {"input_tokens": 1000, "output_tokens": 1000, "kv_dtype": "auto"}
 MAX_LOADS = 1000
-_COUNTS = ("gpu_count", "tp", "pp", "ep", "dp", "concurrency", "num_requests", *SETTINGS)
-_NUMBERS = (*WORKLOAD, "request_rate", "rate", "nominal_input", "nominal_output", "cache_hit_measured")
-_ANSWERS = ("error", "field", "stable", "limit", "basis", "basis_note", "assumed", "capacity_req_s")
+# The options that are labels too, in the order of the answer's columns.
+_LABELS = (
+    *("model", "gpu", "weight_dtype", "kv_dtype", "tp", "pp", "ep", "dp", "spec_decode", "max_num_seqs"),
+    *("max_num_batched_tokens", "engine", "engine_version", "load_mode", "num_requests"),
+    *("input_tokens", "output_tokens", "cache_hit"),
+)
+_DRAFT = ("draft_model", "draft_tokens", "acceptance")
+
+Users = Annotated[Whole, Field(ge=1, le=MAX_USERS)]
+Rate = Annotated[Number, Field(ge=MIN_RATE, le=MAX_RATE)]
+Tokens = Annotated[Number, Field(ge=1, le=MAX_TOKENS)]
+Ranks = Annotated[Whole, Field(ge=1, le=MAX_GPUS)]
 
 
-def predict(
-    *,
-    model: Description | ModelSpec | None = None,
-    gpu: Description | Accelerator | None = None,
-    concurrency: int | str | Sequence[int] | None = None,
-    rate: float | str | Sequence[float] | None = None,
-    input_tokens: float | None = None,
-    output_tokens: float | None = None,
-    cache_hit: float | None = None,
-    load_mode: str | None = None,
-    num_requests: int | None = None,
-    tp: int | None = None,
-    pp: int | None = None,
-    ep: int | None = None,
-    dp: int | None = None,
-    weight_dtype: str | None = None,
-    kv_dtype: str | None = None,
-    max_num_seqs: int | None = None,
-    max_num_batched_tokens: int | None = None,
-    spec_decode: str | None = None,
-    engine: str | None = None,
-    engine_version: str | None = None,
-    calibration: str | Path | Calibration | None = None,
-    points: str | Path | None = None,
-    tails: bool | None = None,
-) -> list[dict[str, Any]]:
+class PredictOptions(SpeculationOptions):
+    """What is None may come from the calibration, or from a row of `points`."""
+
+    model: Model = None
+    gpu: Gpu = None
+    concurrency: Annotated[tuple[Users, ...], LISTED, Option("Users in a closed loop.")] = ()
+    rate: Annotated[tuple[Rate, ...], LISTED, Option("Requests a second, arriving at random.")] = ()
+    input_tokens: Annotated[Tokens | None, Option("Mean prompt length. [1000]")] = None
+    output_tokens: Annotated[Tokens | None, Option("Mean output length. [1000]")] = None
+    cache_hit: Annotated[Share | None, Option("The share of each prompt that is cached, such as 70%.")] = None
+    load_mode: Annotated[str | None, Option("steady, or closed for users who start together.")] = None
+    num_requests: Annotated[AtLeastOne | None, Option("How many are sent, in a closed run or at a rate.")] = None
+    tp: Annotated[Ranks | None, Option("Tensor parallelism.")] = None
+    pp: Annotated[Ranks | None, Option("Pipeline stages.")] = None
+    ep: Annotated[Ranks | None, Option("Ranks that the experts are spread over.")] = None
+    dp: Annotated[Ranks | None, Option("Replicas that share the load.")] = None
+    weight_dtype: WeightDtype = None
+    kv_dtype: Annotated[str | None, Option("auto or fp8.")] = None
+    max_num_seqs: Annotated[AtLeastOne | None, Option("The scheduler's cap on running requests.")] = None
+    max_num_batched_tokens: Annotated[AtLeastOne | None, Option("The most tokens in a step.")] = None
+    engine: Annotated[str | None, Option("vllm, sglang, trtllm or another. [vllm]")] = None
+    engine_version: Annotated[str | None, Option("[a current one]")] = None
+    calibration: CalibrationFile = None
+    # In Python, also a DataFrame.
+    points: Annotated[Path | None, AS_GIVEN, Option("Answer each row of a table, or of a results folder.")] = None
+    tails: Annotated[bool | None, Option("Percentiles. [not for --points]", "--tails/--no-tails")] = None
+
+    @classmethod
+    def of(cls, **given: Any) -> Self:
+        speculation_of(given.get("spec_decode"))  # its errors blame their own field, which pydantic would lose
+        return super().of(**given)
+
+    def stated(self, names: Sequence[str]) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names if name in self.model_fields_set}
+
+
+class Answer(NamedTuple):
+    labels: Labels  # what was asked
+    cells: Mapping[str, object]  # the same, in the columns that it is echoed in
+    prediction: Prediction | Unanswered
+
+    def as_row(self) -> dict[str, object]:
+        cells = {name: v.name if isinstance(v, ModelSpec | Accelerator) else v for name, v in self.cells.items()}
+        return cells | self.prediction.as_row()
+
+
+def also_by_keyword(command: Any) -> Any:  # TRANSITION: for callers that still pass keywords, and take dicts
+    kind = command.__annotations__["options"]
+
+    @wraps(command)
+    def either(first: Any = None, **keywords: Any) -> Any:
+        return command(first) if isinstance(first, kind) else plain(command(kind.of(paths=first, **keywords)))
+
+    return either
+
+
+@also_by_keyword  # TRANSITION
+def predict(options: PredictOptions) -> list[Answer]:
     """A row for each load asked, or for each row of `points`, whose blanks the other arguments fill.
 
     A row of `points` that cannot be answered gets `error`. Percentiles come by default only without `points`.
     """
-    asked: dict[str, Any] = {"model": model, "gpu": gpu, "weight_dtype": weight_dtype, "kv_dtype": kv_dtype}
-    asked |= {"tp": tp, "pp": pp, "ep": ep, "dp": dp, "spec_decode": spec_decode}
-    asked |= {"max_num_seqs": max_num_seqs, "max_num_batched_tokens": max_num_batched_tokens}
-    asked |= {"engine": engine, "engine_version": engine_version, "load_mode": load_mode, "num_requests": num_requests}
-    asked |= {"input_tokens": input_tokens, "output_tokens": output_tokens, "cache_hit": cache_hit}
-    stated = {name: _checked(name, value) for name, value in asked.items() if value is not None}
-    loads, fitted = _loads(concurrency, rate), load_calibration(calibration)
-    if points is not None:
-        if loads:
-            raise InputError("points has its own loads: leave out concurrency and rate.", "points")
-        return _for_points(Path(points), stated, fitted, bool(tails))
-    if not loads:
-        raise InputError("give a load: --concurrency (users), --rate (requests a second) or --points.", "concurrency")
-    common = completed(stated | loads[0], fitted)
-    if not find_curve(common, fitted):
-        common |= {name: common.get(name, DEFAULT_TOKENS) for name in ("input_tokens", "output_tokens")}
-        common.setdefault("kv_dtype", "auto")
-        common.setdefault("lengths", "fixed")
-    rows = [common | load for load in loads]
-    found = predict_rows(rows, fitted, offline=False, tails=tails is not False)
-    for answer in found:
-        if "error" in answer:
-            raise InputError(answer["error"], answer["field"])
-    return [_echo(row) | answer for row, answer in zip(rows, found, strict=True)]
-
-
-def _checked(name: str, value: Any) -> Any:
-    if name in ("tp", "pp", "ep", "dp"):
-        return whole(name, value, 1, MAX_GPUS)
-    if name in ("input_tokens", "output_tokens"):
-        return number(name, value, 1, MAX_TOKENS)
-    return share(name, value) if name == "cache_hit" else value
-
-
-def _loads(concurrency: Any, rate: Any) -> list[dict[str, Any]]:
-    if concurrency is not None and rate is not None:
+    loads = options.concurrency or options.rate
+    if options.concurrency and options.rate:
         raise InputError("give concurrency (users) or rate (requests a second), not both.", "rate")
-    given = rate if concurrency is None else concurrency
-    if given is None:
-        return []
-    values = given.split(",") if isinstance(given, str) else given if isinstance(given, Sequence) else [given]
-    if len(values) > MAX_LOADS:
+    if options.spec_decode and options.draft_model:
+        raise InputError("give spec_decode (the draft's figures) or draft_model (the draft), not both.", "draft_model")
+    if len(loads) > MAX_LOADS:
         raise InputError(f"give at most {MAX_LOADS:,} loads, or use points.", "concurrency")
-    if rate is None:
-        return [{"concurrency": whole("concurrency", value, 1, MAX_USERS)} for value in values]
-    return [{"request_rate": number("rate", value, 1e-6, 1e6)} for value in values]
+    if loads and options.points is not None:
+        raise InputError("points has its own loads: leave out concurrency and rate.", "points")
+    if not loads and options.points is None:
+        raise InputError("give a load: --concurrency (users), --rate (requests a second) or --points.", "concurrency")
+    answers = (_for_loads if loads else _for_points)(options, load_calibration(options.calibration))
+    for name, reason in _without_effect(options, answers):
+        log.warning(f"{name} has no effect: {reason}.")
+    return answers
 
 
-def _echo(row: dict[str, Any]) -> dict[str, Any]:
-    named = {name: value.name if isinstance(value, ModelSpec | Accelerator) else value for name, value in row.items()}
-    return {name: value for name, value in named.items() if name not in ("lengths", "sweep_id", "source")}
+def _for_loads(options: PredictOptions, calibration: Calibration) -> list[Answer]:
+    axis, loads = ("concurrency", options.concurrency) if options.concurrency else ("request_rate", options.rate)
+    stated: dict[str, Any] = options.stated(_LABELS) | {axis: loads[0]}
+    known = implied(Labels(**stated), calibration).known()
+    common: dict[str, Any] = {name: known[name] for name in CURVE_LABELS if name in known} | stated
+    if not find_curve(Labels(**common), calibration):
+        common |= {name: value for name, value in DEFAULTS.items() if name not in common}
+    rows = [Labels(**dict(common, **{axis: load}), extra={"lengths": "fixed"}) for load in loads]
+    echoed = {name: value for name, value in common.items() if name not in ("sweep_id", "source")}
+    answers, predictions = [], _predictions(rows, options, calibration, tails=options.tails is not False)
+    for row, load, prediction in zip(rows, loads, predictions, strict=True):
+        if isinstance(prediction, Unanswered):
+            raise InputError(prediction.error, prediction.field)
+        answers.append(Answer(row, echoed | {axis: load} | options.stated(_DRAFT), prediction))
+    return answers
 
 
-def _for_points(path: Path, stated: dict[str, Any], calibration: Calibration, tails: bool) -> list[dict[str, Any]]:
-    if path.suffix == ".parquet" or path.is_dir():
-        from sweepfit.results.load import load_points
+def _for_points(options: PredictOptions, calibration: Calibration) -> list[Answer]:
+    from sweepfit.results.questions import read_questions
 
-        rows = [{n: v for n, v in p.as_row().items() if v is not None} for p in load_points(path)]
-    else:
-        rows = [_read(row) for row in tables.read_rows(path, (*LABELS, "concurrency", *_NUMBERS))]
-    rows = [row | {name: value for name, value in stated.items() if row.get(name) is None} for row in rows]
-    found = iter(predict_rows((row for row in rows if "error" not in row), calibration, offline=False, tails=tails))
-    for row in rows:
-        row |= _echo({name: row[name] for name in stated}) | ({} if "error" in row else next(found))
-        row.pop("field", None)
-    return rows
+    questions, stated = read_questions(options.points), options.stated(_LABELS)
+    rows = [Labels(**stated) | question.labels for question in questions]
+    readable = [row for row, question in zip(rows, questions, strict=True) if not question.error]
+    predictions = iter(_predictions(readable, options, calibration, tails=bool(options.tails)))
+    answers = []
+    for row, question in zip(rows, questions, strict=True):
+        cells = question.cells | {name: value for name, value in stated.items() if question.cells.get(name) is None}
+        answers.append(Answer(row, cells, Unanswered(question.error) if question.error else next(predictions)))
+    return answers
 
 
-def _read(row: tables.Row) -> dict[str, Any]:
-    """The row's cells, without any earlier answer. A bad number in a column that matters is this row's `error`."""
-    cells: dict[str, Any] = {n: row.text(n) for n in row.cells if n not in _ANSWERS and not n.startswith("pred_")}
-    for name, text in list(cells.items()):
-        if name == "request_rate" and str(text).lower() in ("inf", "infinity"):
-            cells[name] = None  # how vLLM's benchmark writes a closed loop
-        elif name in _COUNTS or name in _NUMBERS:
-            try:
-                high = 1 if name.startswith("cache_hit") else tables.LARGEST
-                cells[name] = row.integer(name) if name in _COUNTS else row.number(name, 0, high)
-            except InputError as error:
-                cells.setdefault("error", str(error))
-        elif name.endswith(("_ms", "_s", "_w")):
-            with suppress(InputError):
-                cells[name] = row.number(name)
-    return cells
+def _predictions(
+    rows: list[Labels], options: PredictOptions, calibration: Calibration, tails: bool
+) -> list[Prediction | Unanswered]:
+    speculation_for = cache(options.speculation_for)
+
+    def describe(row: Labels) -> Deployment:
+        deployment = deployment_of(row, offline=False)
+        if row.spec_decode != options.spec_decode or not options.stated(_DRAFT):  # a row's own speculation stands
+            return deployment
+        speculation, draft = speculation_for(deployment.model)
+        return with_draft_counted(replace(deployment, speculation=speculation, draft=draft))
+
+    return predict_rows(rows, calibration, tails, describe)
+
+
+def _without_effect(options: PredictOptions, answers: list[Answer]) -> Iterator[tuple[str, str]]:
+    """The options that bear on no answer, each with why."""
+    rows = [answer.labels for answer in answers if isinstance(answer.prediction, Prediction)]
+    if not rows:
+        return
+    if all(answer.prediction.from_curve for answer in answers if isinstance(answer.prediction, Prediction)):
+        for name, value in options.stated(("num_requests", "max_num_batched_tokens", "tails", *_DRAFT)).items():
+            if value:
+                yield name, "a regression curve answers only for what was swept"
+        return
+    for name, value in options.stated(_LABELS).items():
+        if all(getattr(row, name) != value for row in rows):
+            yield name, "every row of points has its own"
+    if options.draft_model and all(row.spec_decode for row in rows):
+        yield "draft_model", "every row of points has its own spec_decode"
+    if options.cache_hit is not None and all(row.cache_hit_measured is not None for row in rows):
+        yield "cache_hit", "every row of points has a measured one"
+    if options.rate and (options.load_mode or "open").lower() != "open":
+        yield "load_mode", "a rate is an open load"
+    if options.num_requests and all(row.concurrency and (row.load_mode or "steady") == "steady" for row in rows):
+        yield "num_requests", "a steady load never ends. Give load_mode closed too"
+    if 1 < (options.ep or 1) <= (options.tp or 1) and not any(_has_experts(row) for row in rows):
+        yield "ep", "the model has no experts"
+
+
+def _has_experts(row: Labels) -> bool:
+    return not (row.model and row.gpu) or bool(deployment_of(row, offline=False).model.experts)

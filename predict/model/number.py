@@ -1,0 +1,30 @@
+"""The physics runs on floats for one quick answer, and on numpy arrays for a fit. So it never branches on a value."""
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[np.float64]]
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # The default, which `typing` lacks before Python 3.13, makes a bare `Case` one of floats.
+    Number = typing_extensions.TypeVar("Number", float, Array, default=float)
+else:
+    Number = TypeVar("Number", float, Array)
+
+
+# On floats, the built-ins are several times faster than numpy.
+def minimum(a: Number | float, b: Number | float) -> Number:
+    return np.minimum(a, b) if type(a) is np.ndarray or type(b) is np.ndarray else min(a, b)  # type: ignore
+
+
+def maximum(a: Number | float, b: Number | float) -> Number:
+    return np.maximum(a, b) if type(a) is np.ndarray or type(b) is np.ndarray else max(a, b)  # type: ignore
+
+
+def smoothmax(a: Number, b: Number | float, sharpness: Number | float) -> Number:
+    """Two costs that partly overlap, as a p-norm: their sum at sharpness 1, and the larger as it grows."""
+    norm: Number = (a**sharpness + b**sharpness) ** (1 / sharpness)
+    return norm

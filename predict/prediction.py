@@ -1,0 +1,76 @@
+"""What the predictor says of one deployment under one load."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+BASES = {
+    "measured": "you measured this deployment at this load",
+    "interpolated": "you measured this deployment at loads on either side",
+    "extrapolated": "you measured this deployment, but not around this load, in this load mode and with these settings",
+    "transferred": "you did not measure this deployment: your measurements of others adjust the shipped efficiencies",
+    "specifications": "specifications alone, with efficiencies fitted to public measurements and none of yours",
+}
+
+
+class _AsRow:  # TRANSITION: for callers that still take an answer for a dict
+    def __getitem__(self: Any, name: str) -> Any:
+        return self.as_row()[name]
+
+    def __contains__(self: Any, name: str) -> bool:
+        return name in self.as_row()
+
+    def get(self: Any, name: str, default: Any = None) -> Any:
+        return self.as_row().get(name, default)
+
+    def items(self: Any) -> Any:
+        return self.as_row().items()
+
+
+class Estimate(NamedTuple):
+    """A figure, and the ends of its 80% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Prediction(_AsRow):
+    # By the column of a point that each predicts, such as `ttft_mean_ms`. None has no finite value.
+    figures: dict[str, Estimate | None]
+    basis: str  # a key of BASES
+    basis_note: str
+    # A regression curve gives none of the rest.
+    power_w: float | None = None  # of all the GPUs
+    stable: bool | None = None  # whether the server keeps up
+    limit: str | None = None  # what makes requests queue, or else takes the most of their time
+    assumed: str | None = None
+    capacity_req_s: float | None = None  # for an open load
+
+    @property
+    def from_curve(self) -> bool:
+        return self.limit is None
+
+    def figure_columns(self) -> dict[str, float | None]:
+        return {
+            f"pred_{name}{end}": value
+            for name, estimate in self.figures.items()
+            for end, value in zip(("", "_lo", "_hi"), estimate or (None, None, None), strict=True)
+        }
+
+    def as_row(self) -> dict[str, object]:
+        basis = {"basis": self.basis, "basis_note": self.basis_note}
+        if self.from_curve:
+            return {**self.figure_columns(), **basis}
+        state = {"pred_power_w": self.power_w, "stable": self.stable, "limit": self.limit}
+        capacity = {} if self.capacity_req_s is None else {"capacity_req_s": self.capacity_req_s}
+        return {**self.figure_columns(), **state, **basis, "assumed": self.assumed, **capacity}
+
+
+@dataclass(frozen=True)
+class Unanswered(_AsRow):
+    error: str
+    field: str | None = None  # the label to blame
+
+    def as_row(self) -> dict[str, object]:
+        return {"error": self.error}
