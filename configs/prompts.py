@@ -16,8 +16,8 @@ class _PromptLine(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _text_or_chat(cls, line: dict[str, Any]) -> dict[str, Any]:
-        prompt = line.get("prompt") or line.get("messages")
+    def _text_or_chat(cls, line: Any) -> dict[str, Any]:
+        prompt = isinstance(line, dict) and (line.get("prompt") or line.get("messages"))
         is_chat = isinstance(prompt, list) and all(isinstance(turn, dict) and "role" in turn for turn in prompt)
         if not prompt or not (isinstance(prompt, str) or is_chat):
             raise ValueError('no prompt. Give {"prompt": "text"} or {"messages": [{"role": ...}]}')

@@ -1,18 +1,17 @@
 """A request that a user's file spells out, and the JSON lines that prompt files and traces come in."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
+from pydantic_core import from_json
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.validation import Model, Whole, validated
 
 MAX_MB = 200
 MAX_TOKENS = 10_000_000
-MAX_NESTING = 32
 
 Tokens = Annotated[Whole, Field(ge=1, le=MAX_TOKENS)]
 
@@ -33,24 +32,8 @@ def parse_json_lines(path: Path, text: str, model: type[Model]) -> Iterator[Mode
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.strip().lstrip("\ufeff"):
             try:
-                yield validated(model, _json_object(line))
+                yield validated(model, from_json(line))
             except InputError as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
-
-
-def _json_object(line: str) -> dict[str, Any]:
-    try:
-        record = json.loads(line)
-        json.dumps(record, ensure_ascii=False).encode()  # half a character cannot be sent
-    except (ValueError, RecursionError):
-        record = None
-    if not isinstance(record, dict) or _is_deeper(record, MAX_NESTING):
-        raise InputError(f"not a JSON object of at most {MAX_NESTING} levels. Give one to a line.")
-    return record
-
-
-def _is_deeper(value: object, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)
+            except ValueError:  # also for half a character, or nesting too deep to be sent
+                raise InputError(f"{path}, line {number}: not a JSON object. Give one to a line.") from None

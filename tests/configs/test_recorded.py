@@ -50,6 +50,8 @@ def test_prompts(tmp_path):
     ("reader", "text", "words"),
     [
         (read_prompts, "", "is empty"),
+        (read_prompts, '["a"]', "line 1: no prompt"),
+        (read_trace, '{"timestamp": 0, "input_length": 1, "output_length": 1}\n[1]', "line 2: should be a set of keys"),
         (read_prompts, '{"prompt": "a"}\n{"text": "b"}', "line 2: no prompt"),
         (read_prompts, '{"prompt": "a", "output_tokens": -1}', "line 1: output_tokens should be"),
         (read_prompts, '{"prompt": "\\ud800"}', "line 1: not a JSON object"),
