@@ -9,8 +9,9 @@ have no such column, so every invalid point in them is a false alarm. Exits 1 if
 import sys
 from collections import Counter
 
-from sweepfit.api import check
 from sweepfit.cli.output import print_table
+from sweepfit.commands.check import check
+from sweepfit.commands.shared import ResultFiles
 from sweepfit.results.sweeps import group
 
 TARGET = 0.02
@@ -19,18 +20,18 @@ TARGET = 0.02
 def main(paths):
     rows, causes = [], Counter()
     for path in paths:
-        for points in group(check(path), lambda point: point["source"]):
-            sound = [point for point in points if not point.get("suspect")]
-            suspect = [point for point in points if point.get("suspect")]
-            causes.update(flag["code"] for point in sound for flag in point["flags"] if flag["severity"] == "error")
+        for points in group(check(ResultFiles.of(paths=path)), lambda point: point.source):
+            sound = [point for point in points if not point.extra.get("suspect")]
+            suspect = [point for point in points if point.extra.get("suspect")]
+            causes.update(flag.code for point in sound for flag in point.flags if flag.severity == "error")
             rows.append(
                 [
-                    points[0]["source"] or path,
+                    points[0].source or path,
                     len(sound),
-                    sum(not point["valid"] for point in sound),
+                    sum(not point.valid for point in sound),
                     len(suspect),
-                    sum(not point["valid"] for point in suspect),
-                    sum(any(flag["code"] != "few_samples" for flag in point["flags"]) for point in suspect),
+                    sum(not point.valid for point in suspect),
+                    sum(any(flag.code != "few_samples" for flag in point.flags) for point in suspect),
                 ]
             )
     total = ["all", *(sum(column) for column in list(zip(*rows, strict=True))[1:])]

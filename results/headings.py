@@ -13,7 +13,8 @@ VERDICT = ("valid", "flags", "shape", "knee", "highest_trusted")
 ANSWERS = ("error", "field", "stable", "limit", "basis", "basis_note", "assumed", "capacity_req_s")
 # These travel among a file's own columns, and are understood all the same.
 NOMINAL_LENGTHS = ("nominal_input", "nominal_output")
-KNOWN_EXTRAS = (*NOMINAL_LENGTHS, "lengths", "suspect", "weights_gib", "params_b", "gpu_layers", "irregular_load")
+IRREGULAR = "irregular_load"  # why a run was not one even load; the audit makes an error of it
+KNOWN_EXTRAS = (*NOMINAL_LENGTHS, "lengths", "suspect", "weights_gib", "params_b", "gpu_layers", IRREGULAR)
 
 _PER_SECOND = "(per_)?(s|sec|second)"
 _SYNONYMS = {

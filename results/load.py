@@ -1,67 +1,89 @@
-"""Points from wherever they are: results folders, Parquet, CSV, and other tools' files."""
+"""Points from wherever they are: results folders, Parquet, CSV, DataFrames, and other tools' files."""
 
-import hashlib
 import math
 import os
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from sweepfit.common.errors import InputError
+from sweepfit.configs.labels import Labels
 from sweepfit.results import store
-from sweepfit.results.audit.point_rules import MIN_OUTPUT_SHARE
-from sweepfit.results.importers import inference_perf, read_file
+from sweepfit.results.grouping import name_sweeps
+from sweepfit.results.identity import digest, distinct, imported_id
+from sweepfit.results.importers import inference_perf, read_file, table
 from sweepfit.results.importers.fields import UnknownFormat
 from sweepfit.results.importers.proof import recount
-from sweepfit.results.point import Point as Record
-from sweepfit.results.schema import Point
-from sweepfit.results.sweeps import DEPLOYMENT, group, load_of, name_sweeps
-from sweepfit.results.values import SPEEDS, TYPES, checked
-
-Paths = str | Path | Iterable[str | Path]
+from sweepfit.results.importers.run import Run
+from sweepfit.results.labelling import add_labels, add_setup, warn_of_unused
+from sweepfit.results.point import Point
+from sweepfit.results.table import FRAME, frame_rows, is_frame
+from sweepfit.results.values import checked
 
 MAX_FILES = 20_000
 _SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".log", ".out", ".md")
 _STAGE = "stage_0_lifecycle_metrics.json"
-_IDENTITY = (*DEPLOYMENT, "concurrency", "request_rate", "repeat", "failed")
+_WHAT_TO_GIVE = "Give a results folder, a CSV, a benchmark tool's output or a DataFrame."
 
 
-def load_points(paths: Paths, *, time_unit: str | None = None, rate: float | None = None, **labels: Any) -> list[Point]:
-    """Every point has a `point_id` and a `sweep_id`, and none is audited.
+def load_points(
+    paths: object,
+    *,
+    time_unit: str | None = None,
+    rate: float | None = None,
+    visit: Callable[[Path, Point], None] | None = None,
+    **columns: Any,
+) -> list[Point]:
+    """From a path, a DataFrame or a list of them. Every point has a `point_id` and a `sweep_id`, and none is audited.
 
-    `labels` are columns, such as gpu="H100", for the points that lack them. `time_unit` is for a CSV that has none.
+    `columns`, such as gpu="H100", are for the points that lack them. `time_unit` is for a table that has none.
+    `visit` is called with each point and the file that it is in.
     """
-    if time_unit not in (None, "s", "ms"):
-        raise InputError(f"the time unit is {time_unit!r}. Give s or ms.", "time_unit")
-    labels = _checked_labels({"request_rate": rate} | labels)
-    points: list[Point] = []
-    for path in map(Path, [paths] if isinstance(paths, str | Path) else paths):
-        found = [point for file in _files(path) for point in _read(file, time_unit, labels, given=file == path)]
-        if not found:
-            raise InputError(f"{path} holds no results. Give a results folder, a CSV or a benchmark tool's output.")
-        points += found
-    if not points:
-        raise InputError("no path was given. Give a results folder, a CSV or a benchmark tool's output.", "paths")
-    return [Record.from_row(point) for point in name_sweeps(distinct(points))]  # TRANSITION
-
-
-def _checked_labels(labels: dict[str, Any]) -> Point:
-    for name, value in labels.items():
-        if isinstance(value, int | float) and not value > 0 and name not in ("cache_hit", "repeat", "seed"):
-            raise InputError(f"{name} is {value:g}. Give a number above 0.", name)
-    if labels.get("concurrency") and labels.get("request_rate"):
+    if rate and columns.get("concurrency"):
         raise InputError("concurrency is a closed loop, and rate an open one. Give one of them.", "rate")
-    if labels.get("request_rate") == math.inf:
-        labels = labels | {"request_rate": None, "load_mode": "burst"}
-    return checked(labels, "the arguments")
+    labels = checked(columns | ({"load_mode": "burst"} if rate == math.inf else {"request_rate": rate}), "the arguments")
+    points: list[Point] = []
+    for source in sources_of(paths):
+        before = len(points)
+        for file, runs in _read(source, time_unit):
+            for point in _points(runs, labels, file):
+                points.append(point)
+                if visit:
+                    visit(file, point)
+        if len(points) == before:
+            raise InputError(f"{source} holds no results. {_WHAT_TO_GIVE}")
+    if not points:
+        raise InputError(f"no path was given. {_WHAT_TO_GIVE}", "paths")
+    return name_sweeps(distinct(points))
+
+
+def sources_of(paths: object) -> list[Any]:
+    """Each a Path or a DataFrame."""
+    if isinstance(paths, str | os.PathLike):
+        return [Path(paths)]
+    if is_frame(paths):
+        return [paths]
+    if not isinstance(paths, Iterable):
+        raise InputError(f"cannot read results from a value of type {type(paths).__name__}. {_WHAT_TO_GIVE}", "paths")
+    return [source for item in paths for source in sources_of(item)]
+
+
+def _read(source: Any, time_unit: str | None) -> Iterator[tuple[Path, list[Run]]]:
+    if is_frame(source):
+        yield FRAME, table.from_rows(frame_rows(source), time_unit)
+    elif not os.path.isdir(source):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        yield source, read_file(source, time_unit)
+    else:
+        for file in _files(source):
+            try:
+                yield file, read_file(file, time_unit)
+            except UnknownFormat:
+                if file.name == store.POINTS_FILE:
+                    raise
 
 
 def _files(path: Path) -> Iterator[Path]:
-    if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        yield path
-        return
     seen = 0
     for folder, subfolders, names in os.walk(path):
         ours = store.POINTS_FILE in names
@@ -74,104 +96,23 @@ def _files(path: Path) -> Iterator[Path]:
         yield from (file for name in sorted(wanted) if (file := Path(folder, name)).is_file())
 
 
-def _read(path: Path, time_unit: str | None, labels: Point, given: bool) -> list[Point]:
-    try:
-        found = store.read_rows(path) if path.suffix == ".parquet" else read_file(path, time_unit)
-    except UnknownFormat:
-        if given:
-            raise
-        return []
-    if path.suffix == ".parquet" and found and not found[0].keys() & SPEEDS:
-        raise InputError(f"{path} has no throughput or latency. Give a results folder or its {store.POINTS_FILE}.")
+def _points(runs: list[Run], labels: Labels, file: Path) -> list[Point]:
     points, seen = [], Counter[str]()
-    one_model = len({str(point.get("model")) for point in found}) == 1
-    for index, raw in enumerate(found):
-        requests = raw.pop("requests") if isinstance(raw.get("requests"), list) else None
-        point = checked(raw, f"{path}, point {index + 1}" if len(found) > 1 else path)
+    one_model = len({str(run.point.model) for run in runs}) == 1
+    for number, run in enumerate(runs, 1):
+        point = checked(run.point.known(), f"{file}, point {number}" if len(runs) > 1 else file)
         seen[content := digest(point)] += 1
-        from_tool = "source" in point and not point.keys() & {"origin", "point_id", "sweep_id"}
-        if requests:
-            point = _recounted(point, requests, labels, path)
-        point = _labelled(point, labels, from_tool and one_model)
-        if not point.get("point_id", "").replace("-", "").isalnum():
-            # The first part is the same whatever the labels, so that a second import can correct them.
-            point["point_id"] = f"{content}x{seen[content]}-{digest(point)[:6]}"
-            point.setdefault("origin", str(path))
+        from_tool = point.source is not None and not (point.origin or point.point_id or point.sweep_id)
+        if run.requests:
+            try:
+                point = checked(recount(point, run.requests, labels.output_tokens).known(), file)
+            except (TypeError, ArithmeticError) as error:
+                raise InputError(f"{file}: a request's record is broken. Give it as its tool wrote it.") from error
+        add_labels(point, labels, from_tool and one_model)
+        if not (point.point_id or "").replace("-", "").isalnum():
+            point.point_id, point.origin = imported_id(content, seen[content], point), point.origin or str(file)
+        add_setup(point, run, labels)  # after the id, which must stay as version 0.1 made it
         points.append(point)
+    if points:
+        warn_of_unused(labels, points, file)
     return points
-
-
-def _recounted(point: Point, requests: list[Any], labels: Point, path: Path) -> Point:
-    try:
-        return checked(recount(point, requests, labels.get("output_tokens")), path)
-    except (TypeError, KeyError, AttributeError, ArithmeticError) as error:
-        raise InputError(f"{path}: a request's record is broken. Give the file as its tool wrote it.") from error
-
-
-def _labelled(point: Point, labels: Point, from_tool: bool) -> Point:
-    load = ("concurrency", "request_rate", "load_mode") if load_of(point) else ()
-    labelled = {name: value for name, value in labels.items() if name not in load} | point
-    # A tool knows the model only by its served name, and the output length only as it came out.
-    if from_tool and "model" in labels:
-        labelled["model"] = labels["model"]
-    if from_tool and point.get("output_tokens", math.inf) < MIN_OUTPUT_SHARE * labels.get("output_tokens", 0):
-        labelled["output_tokens"] = labels["output_tokens"]
-    mode = labelled.get("load_mode", "").lower()
-    if mode in ("offline_batch", "burst"):
-        users = labelled.get("concurrency") or labelled.get("num_requests")
-        return labelled | {
-            "load_mode": "closed",
-            "concurrency": users,
-            "num_requests": point.get("num_requests", users),
-        }
-    if mode not in ("", "steady", "closed", "open"):
-        raise InputError(f"a point's load_mode is {mode[:40]!r}. Give steady, closed or open.", "load_mode")
-    if not mode and labelled.get("request_rate") and not labelled.get("concurrency"):
-        mode = "open"
-    elif not mode and from_tool and labelled.get("concurrency"):
-        mode = "closed"
-    return labelled | ({"load_mode": mode} if mode else {})
-
-
-def measurement_of(point: Point) -> str:
-    """The point's id, without the part that an import made of its labels."""
-    return re.sub(r"^([0-9a-f]{12}x\d+)-.*", r"\1", point["point_id"])
-
-
-def digest(point: Point, columns: Iterable[str] = TYPES.keys() - {"origin", "sweep_id", "format_version"}) -> str:
-    known = sorted((name, point[name]) for name in columns if point.get(name) is not None)
-    return hashlib.sha256(repr(known).encode()).hexdigest()[:12]
-
-
-def conflict(a: Point, b: Point) -> bool:
-    return any(a[name] != b[name] for name in _IDENTITY if None not in (a.get(name), b.get(name)))
-
-
-def distinct(points: list[Point]) -> list[Point]:
-    """Each measurement once, though it came in two copies of a file, or in two of a tool's formats."""
-    unique = [copies[0] for copies in group(points, lambda point: (point["point_id"], digest(point, SPEEDS)))]
-    dropped = set()
-    for alike in group(unique, _fingerprint):
-        fullest, *others = sorted(alike, key=lambda point: -sum(value is not None for value in point.values()))
-        dropped |= {id(other) for other in others if _same_run(other, fullest)}
-    return [point for point in unique if id(point) not in dropped]
-
-
-def _fingerprint(point: Point) -> object:
-    """Two runs never agree on both means to the two decimals that tools print, and on their throughput too."""
-    ttft, tpot = point.get("ttft_mean_ms"), point.get("tpot_mean_ms")
-    known = ttft and tpot and point.get("source") and point.get("output_tok_s")
-    return (point["source"], f"{ttft:.2f} {tpot:.2f}") if known else id(point)
-
-
-def _same_run(other: Point, fullest: Point) -> bool:
-    """The fuller file may have shown failures that the other hides, and so have less throughput."""
-    if other.get("origin") == fullest.get("origin"):
-        return False
-    if (
-        fullest.get("outcomes")
-        and not other.get("outcomes")
-        and other.get("num_requests") == fullest.get("num_requests")
-    ):
-        return not conflict(other | {"failed": None}, fullest)
-    return abs(other["output_tok_s"] - fullest["output_tok_s"]) < 0.01 and not conflict(other, fullest)

@@ -2,21 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Interval
 
 from sweepfit.configs.labels import LARGEST, Amount, AsDict, Count, Fraction, Labels
 
 Signed = Annotated[float, Interval(ge=-LARGEST, le=LARGEST)]
+Severity = Literal["error", "warning"]
+FlagCode = Literal[
+    "nothing_measured", "failures", "missing_tokens", "concurrency_not_reached", "littles_law", "beyond_hardware",
+    "client_lag", "server_pauses", "superlinear", "slow_level", "irregular_load", "few_samples", "drift", "cache_hits",
+    "cache_misses", "prompt_length", "random_tokens", "preemption", "other_traffic", "server_counter", "client_busy",
+    "outside_engine", "throttled", "overloaded", "collapse", "recovery", "latency_falls", "repeats_disagree",
+    "requests_file",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Flag(AsDict):
     """One finding of the audit."""
 
-    code: str
-    severity: str
+    code: FlagCode
+    severity: Severity  # an error makes the point invalid
     evidence: str
     cause: str
     advice: str
@@ -32,6 +40,8 @@ class OutcomeCount(AsDict):
 @dataclass(kw_only=True)
 class Point(Labels):
     """The fields are the columns of `points.parquet`, in order. A label that is repeated here stands in this place."""
+
+    __pydantic_config__ = {"coerce_numbers_to_str": True}  # noqa: RUF012 (a version may be typed as a number)
 
     # The audit's verdict.
     valid: bool | None = None
@@ -121,6 +131,9 @@ class Point(Labels):
     seed: Annotated[int, Interval(ge=-(2**63), lt=2**63)] | None = None
     format_version: Count | None = None
 
+    def flagged(self, *codes: FlagCode) -> bool:
+        return any(flag.code in codes for flag in self.flags or ())
+
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> Self:
         """From values that have the columns' types already, as Parquet's do."""
@@ -138,6 +151,8 @@ class Point(Labels):
         return row | {name: row[name] and [dict(vars(item)) for item in row[name]] for name in ("flags", "outcomes")}
 
 
+_STATISTICS_MS = ("_mean_ms", "_p50_ms", "_p95_ms", "_p99_ms")
 _LABELS = {name: kind for name, kind in Labels.__annotations__.items() if name not in (*Point.__annotations__, "extra")}
 # Each column's name and type.
 COLUMNS: dict[str, Any] = _LABELS | Point.__annotations__
+SPEEDS = ("output_tok_s", "req_s", "request_tok_s", *(name for name in COLUMNS if name.endswith(_STATISTICS_MS)))

@@ -1,16 +1,18 @@
-"""A sweep is the points that differ only in load. This finds sweeps, and the knee of each."""
+"""A sweep is the points that differ only in load: its levels, its knee and its title."""
 
-import hashlib
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, Literal, TypeVar
 
-from sweepfit.results.schema import POINTS, Point
+from sweepfit.configs.labels import AsDict, Labels
+from sweepfit.results.point import COLUMNS, Point
 
-# A sweep that we named is named again on each load, as it may have gained points.
-FOUND = "found-"
+Item = TypeVar("Item")
+LoadUnit = Literal["users", "req/s"]
+
 DEPLOYMENT = (
     *("model", "gpu", "gpu_count", "tp", "pp", "ep", "dp", "weight_dtype", "kv_dtype", "spec_decode"),
     *("engine", "engine_version", "engine_flags", "max_num_seqs", "max_num_batched_tokens"),
@@ -23,49 +25,80 @@ FLAT = 0.2
 KNEE_SHARE_OF_PEAK = 0.9
 
 
-def group(points: Iterable[Point], key: Callable[[Point], Hashable]) -> list[list[Point]]:
+@dataclass(frozen=True)
+class Summary(AsDict):
+    """Of one audited sweep. Its loads are in `load_unit`."""
+
+    sweep_id: str | None
+    title: str
+    load_unit: LoadUnit
+    points: int
+    invalid: int
+    knee: float | None  # the lowest load that comes near the peak, if throughput is flat from there on
+    highest_trusted: float | None
+
+
+def _typed(point: Any) -> Any:  # TRANSITION: with each of its calls, once no caller passes a dict
+    return Point(**{n: v for n, v in point.items() if n in COLUMNS}) if isinstance(point, dict) else point
+
+
+def group(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
     groups = defaultdict(list)
-    for point in points:
-        groups[key(point)].append(point)
+    for item in items:
+        groups[key(item)].append(item)
     return list(groups.values())
 
 
-def is_open(point: Point) -> bool:
-    return point.get("load_mode") == "open" or bool(point.get("request_rate") and not point.get("concurrency"))
+def figure(point: Point, column: str) -> float:
+    """The value in a column that is chosen at run time. 0 where it is not known."""
+    point = _typed(point)  # TRANSITION
+    return getattr(point, column) or 0
 
 
-def load_of(point: Point) -> float:
+def is_open(point: Labels) -> bool:
+    point = _typed(point)  # TRANSITION
+    return point.load_mode == "open" or bool(point.request_rate and not point.concurrency)
+
+
+def load_of(point: Labels) -> float:
     """Requests a second in an open loop, and users in a closed one. 0 where it is not known."""
-    return point.get("request_rate" if is_open(point) else "concurrency") or 0
+    point = _typed(point)  # TRANSITION
+    return (point.request_rate if is_open(point) else point.concurrency) or 0
 
 
-def describe_load(point: Point) -> str:
-    load = load_of(point)
-    if not load:
-        return "unstated load"
-    return f"{load:g} req/s" if is_open(point) else f"{load:g} user{'s' * (load != 1)}"
+def load_unit(point: Labels) -> LoadUnit:
+    return "req/s" if is_open(point) else "users"
+
+
+def describe_load(point: Labels) -> str:
+    return load_in_words(load_of(point), load_unit(point)) if load_of(point) else "unstated load"
+
+
+def load_in_words(load: float, unit: LoadUnit) -> str:
+    return "1 user" if (load, unit) == (1, "users") else f"{load:g} {unit}"
 
 
 def e2e_ms(point: Point) -> float | None:
     """Mean E2E, as measured or else from TTFT and TPOT."""
-    ttft, tpot, tokens = (point.get(name) for name in ("ttft_mean_ms", "tpot_mean_ms", "output_tokens"))
+    point = _typed(point)  # TRANSITION
+    ttft, tpot, tokens = point.ttft_mean_ms, point.tpot_mean_ms, point.output_tokens
     # TPOT is a mean over requests, in which short outputs weigh too much. The mean gap has no such bias.
-    tpot = tpot and min(tpot, point.get("itl_mean_ms") or tpot)
-    return point.get("e2e_mean_ms") or (ttft + tpot * (tokens - 1) if ttft and tpot and tokens else None)
+    tpot = tpot and min(tpot, point.itl_mean_ms or tpot)
+    return point.e2e_mean_ms or (ttft + tpot * (tokens - 1) if ttft and tpot and tokens else None)
 
 
 def sweeps(points: Iterable[Point]) -> list[list[Point]]:
-    return group(points, lambda point: (point.get("sweep_id") or _setup(point), is_open(point)))
+    return group(points, lambda point: (_typed(point).sweep_id or setup_of(_typed(point)), is_open(point)))
 
 
 def levels(sweep: Iterable[Point], column: str) -> list[list[Point]]:
     """The repeats at each load that have a value in `column`, by rising load."""
-    known = (point for point in sweep if load_of(point) and point.get(column))
+    known = (point for point in sweep if load_of(point) and figure(point, column))
     return group(sorted(known, key=load_of), load_of)
 
 
 def throughput_column(sweep: Sequence[Point]) -> str:
-    return max(("output_tok_s", "req_s"), key=lambda column: sum(bool(point.get(column)) for point in sweep))
+    return max(("output_tok_s", "req_s"), key=lambda column: sum(bool(figure(point, column)) for point in sweep))
 
 
 def growth(load_ratio: float, throughput_ratio: float) -> float:
@@ -73,99 +106,30 @@ def growth(load_ratio: float, throughput_ratio: float) -> float:
     return math.log(throughput_ratio) / math.log(load_ratio)
 
 
-def name_sweeps(points: list[Point]) -> list[Point]:
-    """Gives a `sweep_id` to the points that came without one."""
-    unnamed = (point for point in points if (point.get("sweep_id") or FOUND).startswith(FOUND))
-    sizes = Counter(point.get("origin") for point in points)
-
-    def file_apart(point: Point) -> object:
-        """Two files of several points each, that do not even name their model, need not be of one server."""
-        return None if point.get("model") or sizes[point.get("origin")] == 1 else point.get("origin")
-
-    for alike in group(unnamed, lambda point: (_setup(point), file_apart(point))):
-        for same_input in _by_length(alike, "input_tokens"):
-            for same_lengths in _rejoined(_by_length(same_input, "output_tokens")):
-                for sweep in _by_own_columns(same_lengths):
-                    first = min(sweep, key=lambda point: (load_of(point), point["point_id"]))
-                    digest = hashlib.sha256(repr((_setup(first), first["point_id"])).encode()).hexdigest()
-                    for point in sweep:
-                        point["sweep_id"] = FOUND + digest[:10]
-    return points
+def setup_of(point: Labels) -> tuple[object, ...]:
+    """What the points of a sweep share, but for their lengths. Sweeps' ids are made of it."""
+    return *(getattr(point, name) or None for name in (*DEPLOYMENT, *WORKLOAD, "source", "workload")), is_open(point)
 
 
-def _setup(point: Point) -> tuple[Any, ...]:
-    return (
-        *(point.get(name) or None for name in (*DEPLOYMENT, *WORKLOAD, "source", "workload")),
-        is_open(point),
+def summary(sweep: Sequence[Point]) -> Summary:
+    sweep = [Point.from_row(point) if isinstance(point, dict) else point for point in sweep]  # TRANSITION
+    valid = [point for point in sweep if point.valid]
+    # A level is not trusted if any repeat of it failed, or if it does less work than a lower one.
+    untrusted = {load_of(point) for point in sweep if not point.valid or point.flagged("collapse", "overloaded")}
+    return Summary(
+        sweep_id=sweep[0].sweep_id,
+        title=title(sweep),
+        load_unit=load_unit(sweep[0]),
+        points=len(sweep),
+        invalid=len(sweep) - len(valid),
+        knee=_knee(valid),
+        highest_trusted=max({load_of(point) for point in valid} - untrusted, default=None) or None,
     )
 
 
-def _by_length(points: list[Point], column: str) -> list[list[Point]]:
-    clusters: list[list[Point]] = []
-    for point in sorted(points, key=lambda point: point.get(column) or 0):
-        if not clusters or (point.get(column) or 0) > SAME_LENGTH * (clusters[-1][0].get(column) or 0):
-            clusters.append([])
-        clusters[-1].append(point)
-    return clusters
-
-
-def _rejoined(clusters: list[list[Point]]) -> list[list[Point]]:
-    """A level that dropped work stays in its sweep: its shorter outputs have a length that nobody asks for."""
-    *shorter, longest = clusters
-    top, kept = max(map(load_of, longest)), []
-    for cluster in shorter:
-        lengths = [point.get("output_tokens") or 0 for point in cluster]
-        if (
-            top
-            and min(map(load_of, cluster)) > top
-            and all(length % 10 and length % 8 and length > 8 for length in lengths)
-        ):
-            longest += cluster
-        else:
-            kept.append(cluster)
-    return [*kept, longest]
-
-
-def _by_own_columns(points: list[Point]) -> list[list[Point]]:
-    """Where loads recur, a column of the user's own, such as `variant`, may tell the sweeps apart."""
-    loads = len(group(points, load_of))
-    for name in sorted(points[0].keys() - {*POINTS.names, "suspect"}):
-        parts = group(points, lambda point: str(point.get(name)))  # noqa: B023
-        is_label = len(parts) <= len(points) / 2 and all(point.get(name) is not None for point in points)
-        if is_label and sum(len(group(part, load_of)) for part in parts) > loads:
-            return [sweep for part in parts for sweep in _by_own_columns(part)]
-    return [points]
-
-
-def summarize(points: Iterable[Point]) -> list[dict[str, Any]]:
-    """For each sweep of audited points: its title, its knee and the highest load that can be trusted."""
-    return [summary(sweep) for sweep in sweeps(points)]
-
-
-def summary(sweep: Sequence[Point]) -> dict[str, Any]:
-    valid = [point for point in sweep if point.get("valid")]
-    # A level is in doubt if any repeat of it failed, or if it does less work than a lower one.
-    doubted = {
-        load_of(point)
-        for point in sweep
-        if not point.get("valid")
-        or any(flag["code"] in ("collapse", "overloaded") for flag in point.get("flags") or ())
-    }
-    return {
-        "sweep_id": sweep[0].get("sweep_id"),
-        "title": title(sweep),
-        "load_unit": "req/s" if is_open(sweep[0]) else "users",
-        "points": len(sweep),
-        "invalid": len(sweep) - len(valid),
-        "knee": _knee(valid),
-        "highest_trusted": max({load_of(point) for point in valid} - doubted, default=None) or None,
-    }
-
-
 def _knee(valid: Sequence[Point]) -> float | None:
-    """The lowest load that comes near the peak, if throughput is flat from there on."""
     column = throughput_column(valid)
-    curve = {load_of(level[0]): median(point[column] for point in level) for level in levels(valid, column)}
+    curve = {load_of(level[0]): median(figure(point, column) for point in level) for level in levels(valid, column)}
     peak = max(curve.values(), default=0)
     for load, throughput in curve.items():
         if throughput >= KNEE_SHARE_OF_PEAK * peak and load < max(curve):
@@ -176,12 +140,12 @@ def _knee(valid: Sequence[Point]) -> float | None:
 
 
 def title(sweep: Sequence[Point]) -> str:
-    first = sweep[0]
-    parts = [first.get("model") or first.get("origin"), first.get("gpu")]
-    parts += [f"{name.upper()} {first[name]}" for name in ("tp", "pp", "dp") if (first.get(name) or 1) > 1]
-    parts += [first.get(name) for name in ("weight_dtype", "engine", "engine_flags")]
+    first = _typed(sweep[0])
+    parts = [first.model or first.origin, first.gpu]
+    parts += [f"{name.upper()} {figure(first, name)}" for name in ("tp", "pp", "dp") if figure(first, name) > 1]
+    parts += [first.weight_dtype, first.engine, first.engine_flags]
     for column, word in (("input_tokens", "in"), ("output_tokens", "out")):
-        if lengths := [point[column] for point in sweep if point.get(column)]:
+        if lengths := [length for point in sweep if (length := figure(point, column))]:
             parts.append(f"{median(lengths):,.0f} {word}")
-    parts += [first.get("cache_hit") and f"{first['cache_hit']:.0%} cached", first.get("load_mode")]
+    parts += [f"{first.cache_hit:.0%} cached" if first.cache_hit else None, first.load_mode]
     return ", ".join(filter(None, parts)) or "unlabelled points"

@@ -2,27 +2,28 @@
 
 import math
 from collections.abc import Iterable
+from copy import copy
 
-from sweepfit.results.audit.flags import ERROR, has_error
+from sweepfit.results.audit.flags import has_error
 from sweepfit.results.audit.hardware import beyond_hardware, random_tokens
 from sweepfit.results.audit.point_rules import point_flags
 from sweepfit.results.audit.sweep_rules import SWEEP_RULES
-from sweepfit.results.point import Point as Record
-from sweepfit.results.schema import Point
+from sweepfit.results.point import Point
 from sweepfit.results.sweeps import sweeps
 
 
 def audit(points: Iterable[Point]) -> list[Point]:
     """Copies of the points, in order, with `valid` and `flags` set afresh. Errors come first among the flags."""
-    audited = [Record.from_row(point) for point in points]  # TRANSITION
+    points = [Point.from_row(point) if isinstance(point, dict) else point for point in points]  # TRANSITION
+    audited = [copy(point) for point in points]
     for sweep in sweeps(audited):
-        prompt_ms = min((point.get("ttft_mean_ms") or math.inf) for point in sweep)
+        prompt_ms = min(point.ttft_mean_ms or math.inf for point in sweep)
         for point in sweep:
-            point["flags"] = [*point_flags(point, prompt_ms), *beyond_hardware(point), *random_tokens(point)]
+            point.flags = [*point_flags(point, prompt_ms), *beyond_hardware(point), *random_tokens(point)]
         for rule in SWEEP_RULES:
             for point, flag in list(rule(sweep)):
-                point["flags"].append(flag)
+                point.flags = [*(point.flags or ()), flag]
     for point in audited:
-        point["flags"].sort(key=lambda flag: flag["severity"] != ERROR)
-        point["valid"] = not has_error(point["flags"])
+        point.flags = sorted(point.flags or (), key=lambda flag: flag.severity != "error")
+        point.valid = not has_error(point.flags)
     return audited

@@ -1,144 +1,154 @@
 """The closed list of flags: for each, its severity, the likely cause and what to try."""
 
-from sweepfit.results.point import Flag as Flag
+from collections.abc import Iterable
 
-ERROR, WARNING = "error", "warning"
+from sweepfit.results.point import Flag, FlagCode, Severity
 
-FLAGS = {
+FLAGS: dict[FlagCode, tuple[Severity, str, str]] = {
     "nothing_measured": (
-        ERROR,
+        "error",
         "no request gave a usable answer, or the window was shorter than the wait for a first token",
         "read the server's log; if it was only slow, use a longer --duration or fewer users",
     ),
     "failures": (
-        ERROR,
+        "error",
         "the server dropped work, which makes the rest look faster than it is",
         "read the server's log; lower the load or --max-num-seqs, or raise the timeout",
     ),
     "missing_tokens": (
-        ERROR,
+        "error",
         "requests that were cut short or came back empty were counted as successes",
         "send ignore_eos, check --max-model-len, and measure with a client that checks each stream",
     ),
     "concurrency_not_reached": (
-        ERROR,
+        "error",
         "the client stalled, or had too few connections or requests, so the server saw fewer users than stated",
         "lift the client's connection limit and `ulimit -n`, give it a core of its own, and send more requests",
     ),
     "littles_law": (
-        ERROR,
+        "error",
         "throughput and latency describe different requests: dropped work, a stall, or a column in the wrong unit",
         "check the units, and measure again with a longer window",
     ),
     "beyond_hardware": (
-        ERROR,
+        "error",
         "tokens were counted that were not generated, or the model, GPU, GPU count or precision is mislabelled",
         "check the labels (--gpu, --tp, --weight-dtype), and look for empty or cut responses",
     ),
     "client_lag": (
-        ERROR,
+        "error",
         "the client could not keep up, so its own delays are in the latencies",
         "give the client idle cores or a machine of its own",
     ),
     "server_pauses": (
-        ERROR,
+        "error",
         "the whole server froze, as it does while it compiles kernels; this says nothing of the GPU",
         "warm up for longer (--warmup), look for compilation in the server's log, and measure again",
     ),
     "superlinear": (
-        ERROR,
+        "error",
         "the server probably dropped or cut requests that were counted as done; or the lower level ran cold",
         "check the output lengths and the server's log, and measure both levels again",
     ),
     "slow_level": (
-        ERROR,
+        "error",
         "this level was probably slow, as after a cold start, and the next one is right",
         "measure it again, with a longer --warmup",
     ),
+    "irregular_load": (
+        "error",
+        "the run was not one even load of independent requests, so its figures hold for no single level",
+        "measure at a fixed rate or number of users; if the file only lacks its load, give --concurrency or --rate",
+    ),
     "few_samples": (
-        WARNING,
+        "warning",
         "the window was too short for the tail; means are not affected",
         "use a longer --duration or more requests if you need that percentile",
     ),
     "drift": (
-        WARNING,
+        "warning",
         "the server had not settled: it was warming up or throttling, or a queue was growing",
         "use a longer --warmup and --duration",
     ),
     "cache_hits": (
-        WARNING,
+        "warning",
         "prompts were repeated, so the server skipped prefill work",
         "use new prompts or another --seed, or serve with --no-enable-prefix-caching",
     ),
     "cache_misses": (
-        WARNING,
+        "warning",
         "prefix caching is off, the prefix was evicted, or it is shorter than a cache block",
         "serve with --enable-prefix-caching, and use a longer prompt or fewer users",
     ),
     "prompt_length": (
-        WARNING,
+        "warning",
         "a chat template or another tokenizer changed the prompt, or the server truncated it",
         "use --endpoint completions for exact lengths, and check --max-model-len",
     ),
     "random_tokens": (
-        WARNING,
+        "warning",
         "random tokens pick other experts than real text does, and their drafts are accepted at another rate",
         "confirm a level or two with your own --prompts",
     ),
     "preemption": (
-        WARNING,
+        "warning",
         "the KV cache was full, so requests were evicted and computed again",
         "lower --max-num-seqs, or raise --gpu-memory-utilization, or use --kv-cache-dtype fp8",
     ),
     "other_traffic": (
-        WARNING,
+        "warning",
         "someone else was using the server, so it looks slower than it is",
         "measure again when the server is yours alone",
     ),
     "server_counter": (
-        WARNING,
+        "warning",
         "the server restarted, or /metrics comes from one replica of several",
         "read the server's log, and point --url at a single server",
     ),
     "client_busy": (
-        WARNING,
+        "warning",
         "the client was near its own limit, which lengthens TTFT first",
         "give the client idle cores or a machine of its own",
     ),
     "outside_engine": (
-        WARNING,
+        "warning",
         "the server's API process, or a proxy before it, is probably the limit, and not the GPU",
         "serve with a higher --api-server-count or --stream-interval",
     ),
     "throttled": (
-        WARNING,
+        "warning",
         "the GPU lowered its clock because of heat or its power limit",
         "check cooling and the power limit; another machine may be faster",
     ),
     "overloaded": (
-        WARNING,
+        "warning",
         "requests arrived faster than the server finished them, so latency depends on how long the run was",
         "read this point as the server's capacity, and use a lower --rate for latencies",
     ),
     "collapse": (
-        WARNING,
+        "warning",
         "past its limit the server wastes work: preemption, pauses, or a saturated API process",
         "cap the load at the peak, with --max-num-seqs or in the router",
     ),
     "recovery": (
-        WARNING,
+        "warning",
         "a saturated server does not speed up: work was dropped here, or the levels below were disturbed",
         "measure this level and the one below again",
     ),
     "latency_falls": (
-        WARNING,
+        "warning",
         "requests ended early or hit a cache here, or the lower level ran cold",
         "compare the output lengths, and measure both levels again",
     ),
     "repeats_disagree": (
-        WARNING,
+        "warning",
         "the machine is shared or was still warming up, or the runs differ in a setting that is not recorded",
         "measure more --repeats with a longer --duration, or label the runs apart",
+    ),
+    "requests_file": (
+        "warning",
+        "the file was deleted, or copied in part; the point's own figures are not affected",
+        "copy the file again or measure into a new --out, if you need each request's record",
     ),
 }
 
@@ -163,10 +173,10 @@ OUTCOME_ADVICE = {
 }
 
 
-def flag(code: str, evidence: str, **changes: str) -> Flag:
-    severity, cause, advice = FLAGS[code]
-    return Flag(code=code, evidence=evidence, **{"severity": severity, "cause": cause, "advice": advice} | changes)
+def flag(code: FlagCode, evidence: str, severity: Severity | None = None) -> Flag:
+    usual_severity, cause, advice = FLAGS[code]
+    return Flag(code, severity or usual_severity, evidence, cause, advice)
 
 
-def has_error(flags: list[Flag]) -> bool:
-    return any(one["severity"] == ERROR for one in flags)
+def has_error(flags: Iterable[Flag] | None) -> bool:
+    return any(one.severity == "error" for one in flags or ())

@@ -1,13 +1,16 @@
 """The rules that look at one point. Each yields its flags, and nothing where its columns are missing."""
 
+import json
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import mean, quantiles, stdev
 
-from sweepfit.results.audit.flags import ERROR, OUTCOME_ADVICE, WARNING, Flag, flag, has_error
-from sweepfit.results.schema import FAILURES, Point
+from sweepfit.results.audit.flags import OUTCOME_ADVICE, flag, has_error
+from sweepfit.results.headings import IRREGULAR
+from sweepfit.results.point import SPEEDS, Flag, Point, Severity
+from sweepfit.results.schema import FAILURES
 from sweepfit.results.sweeps import e2e_ms, is_open
-from sweepfit.results.values import SPEEDS
 
 MAX_FAILED_SHARE = 0.01
 MAX_PAUSE_SHARE = 0.10
@@ -16,50 +19,53 @@ TIMER_NOISE_MS = 5
 MIN_IN_FLIGHT_SHARE = 0.85
 MIN_OUTPUT_SHARE = 0.85
 LITTLE_TOLERANCE = 0.2
-MAX_DRIFT = {"throughput_drift": 0.10, "ttft_drift": 0.25}
+MAX_THROUGHPUT_DRIFT, MAX_TTFT_DRIFT = 0.10, 0.25
 BUSY_CORE = 0.9
 MAX_HELD_MS = 300
 ASSUMED_REQUESTS_PER_USER = 10
+# Of the users, the share that stands idle on average while each one's last request ends.
+IDLE_IN_LAST_ROUND = 0.65
 _FAILURES = FAILURES | {"tool_error": "the tool that measured this reported an error"}
 
 
 def failed_share(point: Point) -> float:
-    failed = point.get("failed") or (point.get("timeouts") or 0) + (point.get("errors") or 0)
-    total = point.get("num_requests") or (failed + point["succeeded"] if point.get("succeeded") is not None else 0)
+    failed = point.failed or (point.timeouts or 0) + (point.errors or 0)
+    total = point.num_requests or (failed + point.succeeded if point.succeeded is not None else 0)
     if failed and total:
-        return float(min(1, failed / total))
-    return 0.0 if point.get("success_rate") is None else float(1 - point["success_rate"])
+        return min(1, failed / total)
+    return 0.0 if point.success_rate is None else 1 - point.success_rate
 
 
 def nothing_measured(point: Point) -> Iterator[Flag]:
-    throughputs = [point[name] for name in ("output_tok_s", "req_s") if point.get(name) is not None]
+    throughputs = [rate for rate in (point.output_tok_s, point.req_s) if rate is not None]
     if failed_share(point) == 1:
         return  # `failures` says why
-    if (throughputs and not throughputs[0]) or point.get("num_requests") == 0:
+    if (throughputs and not throughputs[0]) or point.num_requests == 0:
         yield flag("nothing_measured", "no tokens arrived")
-    elif not any(point.get(name) for name in SPEEDS):
+    elif not any(getattr(point, name) for name in SPEEDS):
         yield flag("nothing_measured", "the point has neither a throughput nor a latency")
 
 
 def failures(point: Point) -> Iterator[Flag]:
-    share, count, total = failed_share(point), point.get("failed"), point.get("num_requests")
+    share, count, total = failed_share(point), point.failed, point.num_requests
     if not share and not count:
         return
     evidence = f"{share:.1%} of requests failed" if share else f"{count:,} requests failed, of an unstated number"
     if count and total:
         evidence = f"{count:,} of {total:,} requests failed ({share:.1%})"
-    words = {"severity": ERROR if round(share, 9) > MAX_FAILED_SHARE else WARNING}
-    seen = [one for one in point.get("outcomes") or () if one["outcome"] in _FAILURES and one["count"]]
-    if seen := sorted(seen, key=lambda one: -one["count"]):
-        evidence += ": " + ", ".join(f"{one['count']:,} {one['outcome']}" for one in seen)
-        evidence += f" (such as: {seen[0]['example'][:200]})" if seen[0].get("example") else ""
-        words["cause"] = "; ".join(_FAILURES[one["outcome"]] for one in seen[:3])
-        words["advice"] = OUTCOME_ADVICE.get(seen[0]["outcome"], "read the server's log")
-    yield flag("failures", evidence, **words)
+    found = flag("failures", evidence, "error" if round(share, 9) > MAX_FAILED_SHARE else "warning")
+    seen = [one for one in point.outcomes or () if one.outcome in _FAILURES and one.count]
+    if seen := sorted(seen, key=lambda one: -one.count):
+        evidence += ": " + ", ".join(f"{one.count:,} {one.outcome}" for one in seen)
+        evidence += f" (such as: {seen[0].example[:200]})" if seen[0].example else ""
+        cause = "; ".join(_FAILURES[one.outcome] for one in seen[:3])
+        advice = OUTCOME_ADVICE.get(seen[0].outcome, "read the server's log")
+        found = replace(found, evidence=evidence, cause=cause, advice=advice)
+    yield found
 
 
 def missing_tokens(point: Point) -> Iterator[Flag]:
-    tokens, requests, asked = (point.get(name) for name in ("output_tok_s", "req_s", "output_tokens"))
+    tokens, requests, asked = point.output_tok_s, point.req_s, point.output_tokens
     # A window cuts requests at both ends, so there its two rates need not agree.
     if tokens and requests and asked and not _windowed(point) and tokens / requests < MIN_OUTPUT_SHARE * asked:
         yield flag("missing_tokens", f"a request brought {tokens / requests:,.0f} tokens on average, of {asked:,.0f}")
@@ -67,18 +73,18 @@ def missing_tokens(point: Point) -> Iterator[Flag]:
 
 def littles_law(point: Point) -> Iterator[Flag]:
     """Requests a second times mean E2E is the mean number in flight, which a closed loop holds at its users."""
-    users, in_flight = point.get("concurrency"), point.get("mean_in_flight")
+    users, in_flight = point.concurrency, point.mean_in_flight
     if not users or is_open(point):
         return
     floor = users * (MIN_IN_FLIGHT_SHARE - drain_share(point))
-    if (sent := point.get("num_requests")) and sent < MIN_IN_FLIGHT_SHARE * users:
+    if (sent := point.num_requests) and sent < MIN_IN_FLIGHT_SHARE * users:
         yield flag("concurrency_not_reached", f"only {sent:,} requests were sent, for {users:,} users")
         return
     if in_flight is not None and in_flight < floor * (1 - failed_share(point)):  # a user rests after a failure
         yield flag("concurrency_not_reached", f"{in_flight:,.1f} requests were in flight on average, of {users:,}")
         return
-    rate, latency = request_rate(point), e2e_ms(point) or point.get("e2e_p50_ms")
-    if not rate or not latency or point.get("latency_basis") in ("derived", "little"):
+    rate, latency = request_rate(point), e2e_ms(point) or point.e2e_p50_ms
+    if not rate or not latency or point.latency_basis in ("derived", "little"):
         return
     implied, slack = rate * latency / 1000, 1 + _sampling_slack(point)
     evidence = f"{rate:.3g} req/s at {latency / 1000:.3g} s each is {implied:,.1f} requests in flight, not {users:,}"
@@ -90,106 +96,106 @@ def littles_law(point: Point) -> Iterator[Flag]:
 
 
 def _windowed(point: Point) -> bool:
-    return point.get("load_mode") == "steady" or bool(point.get("unfinished"))
+    return point.load_mode == "steady" or bool(point.unfinished)
 
 
 def request_rate(point: Point) -> float | None:
-    tokens, length = point.get("output_tok_s"), point.get("output_tokens")
+    tokens, length = point.output_tok_s, point.output_tokens
     by_tokens = tokens / length if tokens and length else None
-    return (by_tokens or point.get("req_s")) if _windowed(point) else (point.get("req_s") or by_tokens)
+    return (by_tokens or point.req_s) if _windowed(point) else (point.req_s or by_tokens)
 
 
 def drain_share(point: Point) -> float:
     """The share of users that may stand idle, on average, because the last requests of a run end one by one."""
-    if point.get("load_mode") == "steady":
+    if point.load_mode == "steady":
         return 0
-    users = point["concurrency"]
-    return float(0.65 * min(1, users / (point.get("num_requests") or ASSUMED_REQUESTS_PER_USER * users)))
+    users = point.concurrency or 1
+    return IDLE_IN_LAST_ROUND * min(1, users / (point.num_requests or ASSUMED_REQUESTS_PER_USER * users))
 
 
 def _sampling_slack(point: Point) -> float:
     if not e2e_ms(point):
         return 1  # only a median, which can be far from the mean
-    if not point.get("e2e_mean_ms"):
+    if not point.e2e_mean_ms:
         return 0 if _windowed(point) else LITTLE_TOLERANCE  # mean TPOT times mean length is rough where lengths vary
     if not _windowed(point):
         return 0
     # The requests that fit in a short window are few, and are the quicker ones.
-    noise = 1 / math.sqrt(point["e2e_samples"]) if point.get("e2e_samples") else 0
-    return float(noise + point["e2e_mean_ms"] / 1000 / (point.get("duration_s") or math.inf))
+    noise = 1 / math.sqrt(point.e2e_samples) if point.e2e_samples else 0
+    return noise + point.e2e_mean_ms / 1000 / (point.duration_s or math.inf)
 
 
 def overloaded(point: Point) -> Iterator[Flag]:
-    offered, served, seconds = point.get("request_rate"), request_rate(point), point.get("duration_s")
-    if not (is_open(point) and offered and served) or point.get("prompt_source") == "trace":
+    offered, served, seconds = point.request_rate, request_rate(point), point.duration_s
+    if not (is_open(point) and offered and served) or point.prompt_source == "trace":
         return
-    noise = 2 / math.sqrt(point.get("num_requests") or offered * (seconds or math.inf))
+    noise = 2 / math.sqrt(point.num_requests or offered * (seconds or math.inf))
     # A run's duration includes the wait for its last request.
-    service_s = ((e2e_ms(point) or 0) - (point.get("ttft_mean_ms") or 0)) / 1000
+    service_s = ((e2e_ms(point) or 0) - (point.ttft_mean_ms or 0)) / 1000
     tail = 0 if _windowed(point) else min(0.3, max(0, service_s) / (seconds or math.inf))
     if served * (1 + noise) < offered * (0.9 - tail) * (1 - failed_share(point)):
         yield flag("overloaded", f"{served:.3g} req/s were served, of {offered:.3g} offered")
 
 
 def few_samples(point: Point) -> Iterator[Flag]:
-    for name in ("ttft", "e2e"):
-        counts = (point.get(column) for column in (f"{name}_samples", "succeeded", "num_requests"))
-        count = next((count for count in counts if count is not None), None)
+    for name, samples in (("ttft", point.ttft_samples), ("e2e", point.e2e_samples)):
+        count = next((count for count in (samples, point.succeeded, point.num_requests) if count is not None), None)
         for percentile, needed in ((50, 3), (95, 20), (99, 100)):
-            if count and count < needed and point.get(f"{name}_p{percentile}_ms"):
+            if count and count < needed and getattr(point, f"{name}_p{percentile}_ms"):
                 yield flag("few_samples", f"P{percentile} of {name.upper()} needs {needed} requests, and has {count}")
                 return
 
 
 def drift(point: Point) -> Iterator[Flag]:
-    changes = {"throughput_drift": _drift_by_seconds(point)} | {
-        name: point[name] for name in MAX_DRIFT if point.get(name) is not None
-    }
-    moved = [
-        f"{'TTFT' if name == 'ttft_drift' else 'throughput'} moved {change:+.0%}"
-        for name, change in changes.items()
-        if abs(change) > MAX_DRIFT[name]
-    ]
+    throughput = _drift_by_seconds(point) if point.throughput_drift is None else point.throughput_drift
+    changes = (("throughput", throughput, MAX_THROUGHPUT_DRIFT), ("TTFT", point.ttft_drift or 0, MAX_TTFT_DRIFT))
+    moved = [f"{name} moved {change:+.0%}" for name, change, limit in changes if abs(change) > limit]
     if moved:
         yield flag("drift", f"{' and '.join(moved)} from the first half of the window to the second")
 
 
 def _drift_by_seconds(point: Point) -> float:
-    seconds = point.get("tokens_each_s") or []
-    if len(seconds) < 6 or point.get("load_mode") != "steady":
+    seconds = point.tokens_each_s or []
+    if len(seconds) < 6 or point.load_mode != "steady":
         return 0
     first, second = seconds[: len(seconds) // 2], seconds[len(seconds) // 2 :]
     noise = math.hypot(stdev(first), stdev(second)) / math.sqrt(len(first))
-    return float(mean(second) / mean(first) - 1) if mean(first) and abs(mean(second) - mean(first)) > 3 * noise else 0
+    return mean(second) / mean(first) - 1 if mean(first) and abs(mean(second) - mean(first)) > 3 * noise else 0
 
 
 def prompts(point: Point) -> Iterator[Flag]:
-    if point.get("prompt_source") in ("file", "trace"):
+    if point.prompt_source in ("file", "trace"):
         return  # real prompts have the lengths and the hits that they have
-    asked, counted = point.get("input_tokens"), point.get("input_tokens_measured")
-    spread = any(f'"{word}"' in (point.get("workload") or "") for word in ("uniform", "lognormal"))
-    noise = 2 / math.sqrt(point.get("ttft_samples") or 1) if spread else 0
+    asked, counted = point.input_tokens, point.input_tokens_measured
+    noise = 2 / math.sqrt(point.ttft_samples or 1) if _lengths_vary(point) else 0
     if asked and counted and abs(counted - asked) > max(2, (0.05 + noise) * asked):
         yield flag("prompt_length", f"the server counted {counted:,.0f} prompt tokens, and {asked:,.0f} were asked")
-    wanted, hits = point.get("cache_hit") or 0, point.get("cache_hit_measured")
+    wanted, hits = point.cache_hit or 0, point.cache_hit_measured
     # The cache works in blocks, and a chat template's opening always hits.
     if hits is not None and abs(hits - wanted) > max(0.05, min(0.25, 32 / (asked or math.inf))):
         evidence = f"{hits:.0%} of prompt tokens came from the prefix cache, and {wanted:.0%} were meant to"
         yield flag("cache_hits" if hits > wanted else "cache_misses", evidence)
 
 
+def _lengths_vary(point: Point) -> bool:
+    try:
+        return json.loads(point.workload or "{}").get("lengths") in ("uniform", "lognormal")
+    except (ValueError, AttributeError, RecursionError):  # a user's own column of that name
+        return False
+
+
 def server_counters(point: Point) -> Iterator[Flag]:
-    if count := point.get("preemptions"):
+    if count := point.preemptions:
         yield flag("preemption", f"the server preempted requests {count:,} times")
-    if (share := point.get("throttled_share") or 0) > 0.1:
+    if (share := point.throttled_share or 0) > 0.1:
         yield flag("throttled", f"the GPU was throttled for {share:.0%} of the window")
-    ours, theirs = point.get("client_output_tokens"), point.get("server_output_tokens")
-    if point.get("server_restarted"):
+    ours, theirs = point.client_output_tokens, point.server_output_tokens
+    if point.server_restarted:
         yield flag("server_counter", "the server's counters went back to zero during the level")
     elif ours is not None and theirs is not None:
         evidence = f"the server counted {theirs:,} output tokens, and the client {ours:,}"
         # A cancelled stream runs on for a few tokens.
-        if theirs > 1.03 * ours + 8 * (point.get("unfinished") or point.get("concurrency") or 1):
+        if theirs > 1.03 * ours + 8 * (point.unfinished or point.concurrency or 1):
             if not failed_share(point):
                 yield flag("other_traffic", evidence)
         elif theirs < 0.97 * ours:
@@ -197,49 +203,46 @@ def server_counters(point: Point) -> Iterator[Flag]:
 
 
 def client(point: Point) -> Iterator[Flag]:
-    lag, latency = point.get("client_lag_ms") or 0, e2e_ms(point) or point.get("e2e_p50_ms")
+    lag, latency = point.client_lag_ms or 0, e2e_ms(point) or point.e2e_p50_ms
     if latency and lag > max(TIMER_NOISE_MS, MAX_LAG_SHARE * latency):
         yield flag("client_lag", f"the client ran {lag:,.0f} ms late, {lag / latency:.0%} of a request's E2E")
-    elif (share := point.get("client_cpu_share") or 0) > BUSY_CORE:
+    elif (share := point.client_cpu_share or 0) > BUSY_CORE:
         yield flag("client_busy", f"a client process used {share:.0%} of a core")
-    elif lag > max(TIMER_NOISE_MS, MAX_LAG_SHARE * (point.get("ttft_mean_ms") or math.inf)):
-        yield flag(
-            "client_busy", f"the client ran {lag:,.0f} ms late, {lag / point['ttft_mean_ms']:.0%} of the mean TTFT"
-        )
+    elif (ttft := point.ttft_mean_ms) and lag > max(TIMER_NOISE_MS, MAX_LAG_SHARE * ttft):
+        yield flag("client_busy", f"the client ran {lag:,.0f} ms late, {lag / ttft:.0%} of the mean TTFT")
 
 
 def outside_engine(point: Point) -> Iterator[Flag]:
-    if (share := point.get("api_cpu_share") or 0) > BUSY_CORE:
+    if (share := point.api_cpu_share or 0) > BUSY_CORE:
         yield flag("outside_engine", f"the server's API process used {share:.0%} of a core")
         return
-    in_flight = point.get("mean_in_flight") or (point.get("load_mode") == "steady" and point.get("concurrency"))
-    running, rate, tpot = point.get("engine_running"), request_rate(point), point.get("tpot_mean_ms")
+    in_flight = point.mean_in_flight or (point.load_mode == "steady" and point.concurrency)
+    running, rate, tpot = point.engine_running, request_rate(point), point.tpot_mean_ms
     if not (in_flight and running and rate and tpot):
         return
-    outside = in_flight - running - (point.get("engine_waiting") or 0)
+    outside = in_flight - running - (point.engine_waiting or 0)
     held_ms = 1000 * outside / rate
     # The engine's gauges run a step or two behind, and no request is held for longer than its whole wait.
-    if outside > max(2, 0.01 * in_flight) and min(held_ms, point.get("ttft_mean_ms") or held_ms) > max(
-        MAX_HELD_MS, 5 * tpot
-    ):
+    held_long = min(held_ms, point.ttft_mean_ms or held_ms) > max(MAX_HELD_MS, 5 * tpot)
+    if held_long and outside > max(2, 0.01 * in_flight):
         evidence = f"{outside:,.0f} of {in_flight:,.0f} requests were outside the engine, for {held_ms:,.0f} ms each"
         yield flag("outside_engine", evidence)
 
 
 def pauses(point: Point, prompt_ms: float) -> Iterator[Flag]:
     """`prompt_ms` bounds the time to read one prompt, which is an honest reason for silence."""
-    share, seconds = point.get("pause_share"), point.get("tokens_each_s") or []
+    share, seconds = point.pause_share, point.tokens_each_s or []
     if share is not None:
         if share > MAX_PAUSE_SHARE / 5:
-            longest_ms, window_ms = point.get("longest_pause_ms") or 0, 1000 * (point.get("duration_s") or 0)
+            longest_ms, window_ms = point.longest_pause_ms or 0, 1000 * (point.duration_s or 0)
             evidence = f"every stream was silent for {share:.0%} of the window"
-            evidence += f", for up to {longest_ms:,.0f} ms" * bool(longest_ms)
+            evidence += f", for up to {longest_ms:,.0f} ms" if longest_ms else ""
             # A client that froze hears nothing either. Its lag is the sum of its squared hold-ups, over the window.
-            ours = 0 < longest_ms**2 < 2 * (point.get("client_lag_ms") or 0) * window_ms
-            severity = ERROR if share > MAX_PAUSE_SHARE else WARNING
-            yield flag("client_lag" if ours else "server_pauses", evidence, severity=severity)
+            ours = 0 < longest_ms**2 < 2 * (point.client_lag_ms or 0) * window_ms
+            severity: Severity = "error" if share > MAX_PAUSE_SHARE else "warning"
+            yield flag("client_lag" if ours else "server_pauses", evidence, severity)
     # Users who start together move in waves, which look like pauses when counted by the second.
-    elif point.get("load_mode") == "steady" and len(seconds) >= 3 and prompt_ms < 250:
+    elif point.load_mode == "steady" and len(seconds) >= 3 and prompt_ms < 250:
         usual = quantiles(seconds, method="inclusive")[2]
         quiet = sum(tokens < usual / 5 for tokens in seconds)
         if usual >= 50 and quiet > MAX_PAUSE_SHARE * len(seconds):
@@ -248,8 +251,10 @@ def pauses(point: Point, prompt_ms: float) -> Iterator[Flag]:
 
 
 def point_flags(point: Point, prompt_ms: float) -> list[Flag]:
-    frozen = list(pauses(point, prompt_ms))
-    # A freeze also upsets these, which would name the wrong cause, or the same one twice.
-    symptoms = () if has_error(frozen) else (client, littles_law, outside_engine, drift)
+    causes = list(pauses(point, prompt_ms))
+    if why := point.extra.get(IRREGULAR):
+        causes.append(flag("irregular_load", str(why)))
+    # A freeze or an uneven load also upsets these, which would name the wrong cause, or the same one twice.
+    symptoms = () if has_error(causes) else (client, littles_law, outside_engine, drift)
     rules = (nothing_measured, failures, missing_tokens, *symptoms, overloaded, server_counters, prompts)
-    return frozen + [one for rule in (*rules, few_samples) for one in rule(point)]
+    return causes + [one for rule in (*rules, few_samples) for one in rule(point)]

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median
 
-from sweepfit.results.audit.flags import Flag, flag, has_error
-from sweepfit.results.schema import Point
-from sweepfit.results.sweeps import FLAT, describe_load, growth, is_open, levels, load_of, throughput_column
+from sweepfit.results.audit.flags import flag, has_error
+from sweepfit.results.point import Flag, Point
+from sweepfit.results.sweeps import FLAT, describe_load, figure, growth, is_open, levels, load_of, throughput_column
 
 MAX_GAIN_OVER_USERS = 1.2
 MIN_SHARE_OF_FORCED_LENGTH = 0.97
@@ -21,39 +21,37 @@ _UNITS = {"output_tok_s": "tokens/s", "req_s": "req/s"}
 
 def _sound(sweep: Sequence[Point]) -> list[Point]:
     """A point that is known to be wrong is no yardstick for its neighbours."""
-    return [point for point in sweep if not has_error(point["flags"])]
+    return [point for point in sweep if not has_error(point.flags)]
 
 
 def _best(level: Sequence[Point], column: str) -> Point:
-    return max(level, key=lambda point: point[column])
+    return max(level, key=lambda point: figure(point, column))
 
 
 def _at(point: Point, column: str) -> str:
-    value = point[column]
+    value = figure(point, column)
     return f"{value:{',.0f' if value >= 100 else '.3g'}} {_UNITS[column]} at {describe_load(point)}"
 
 
 def _bound(point: Point, column: str, end: str) -> float:
     """An end of the value's confidence interval, or the value where it has none."""
-    bound = point.get(f"{column}_{end}")
-    return float(point[column] if bound is None else bound)
+    bound: float | None = getattr(point, f"{column}_{end}", None)
+    return figure(point, column) if bound is None else bound
 
 
 def _proven(point: Point) -> bool:
     """Our own client checked every request."""
-    return bool(point.get("client_version") and point.get("outcomes")) and not point.get("failed")
+    return bool(point.client_version and point.outcomes) and not point.failed
 
 
 def shrinking_outputs(sweep: Sequence[Point]) -> Iterator[Finding]:
     """Where the lowest levels have outputs of exactly one length, that length was forced at every level."""
     steps = levels((point for point in sweep if not _proven(point)), "output_tokens")
-    lengths = {point["output_tokens"] for level in steps[:2] for point in level}
+    lengths = {figure(point, "output_tokens") for level in steps[:2] for point in level}
     if len(lengths) == 1 and (forced := lengths.pop()) % 1 == 0:
         for point in (point for level in steps[2:] for point in level):
-            if point["output_tokens"] < MIN_SHARE_OF_FORCED_LENGTH * forced:
-                evidence = (
-                    f"outputs average {point['output_tokens']:,.0f} tokens, and were {forced:,.0f} at lower loads"
-                )
+            if (length := figure(point, "output_tokens")) < MIN_SHARE_OF_FORCED_LENGTH * forced:
+                evidence = f"outputs average {length:,.0f} tokens, and were {forced:,.0f} at lower loads"
                 yield point, flag("missing_tokens", evidence)
 
 
@@ -63,7 +61,7 @@ def superlinear(sweep: Sequence[Point]) -> Iterator[Finding]:
     sound = _sound(sweep)
     found = list(_jumps(sound, throughput_column(sound)))
     # Dropped work swells requests a second first. In a short window they are too few to judge.
-    if not found and not any(point.get("load_mode") == "steady" or _proven(point) for point in sound):
+    if not found and not any(point.load_mode == "steady" or _proven(point) for point in sound):
         found = list(_jumps(sound, "req_s"))
     yield from found
 
@@ -72,9 +70,9 @@ def _jumps(sound: Sequence[Point], column: str) -> Iterator[Finding]:
     steps = levels(sound, column)
     for index, (below, above) in enumerate(pairwise(steps)):
         low = _best(below, column)
-        dipped = index > 0 and low[column] < COLLAPSE_SHARE_OF_PEAK * _best(steps[index - 1], column)[column]
+        dipped = index > 0 and figure(low, column) < COLLAPSE_SHARE_OF_PEAK * figure(_best(steps[index - 1], column), column)
         for high in above:
-            users, gain = load_of(high) / load_of(low), high[column] / low[column]
+            users, gain = load_of(high) / load_of(low), figure(high, column) / figure(low, column)
             if _bound(high, column, "lo") > MAX_GAIN_OVER_USERS * users * _bound(low, column, "hi"):
                 evidence = f"{_at(low, column)}, then {_at(high, column)}: {gain:.2f}x for {users:.3g}x the users"
                 if _proven(high) or dipped:
@@ -85,14 +83,14 @@ def _jumps(sound: Sequence[Point], column: str) -> Iterator[Finding]:
 
 def collapse(sweep: Sequence[Point]) -> Iterator[Finding]:
     # A point that was too slow to be valid still shows what the server can do at least.
-    inflated = {"superlinear", "beyond_hardware", "missing_tokens", "failures"}
+    inflated = {"superlinear", "beyond_hardware", "missing_tokens", "failures", "irregular_load"}
     column, peak = throughput_column(sweep), None
     for level in levels(sweep, column):
         for point in level:
-            fell = peak and point[column] < COLLAPSE_SHARE_OF_PEAK * peak[column]
-            if peak and fell and _bound(point, column, "hi") < peak[column]:
+            fell = peak and figure(point, column) < COLLAPSE_SHARE_OF_PEAK * figure(peak, column)
+            if peak and fell and _bound(point, column, "hi") < figure(peak, column):
                 yield point, flag("collapse", f"throughput fell from {_at(peak, column)} to {_at(point, column)}")
-        real = [p for p in level if not has_error([one for one in p["flags"] if one["code"] in inflated])]
+        real = [point for point in level if not has_error(one for one in point.flags or () if one.code in inflated)]
         if real:
             peak = _best([*real, peak] if peak else real, column)
 
@@ -102,20 +100,20 @@ def recovery(sweep: Sequence[Point]) -> Iterator[Finding]:
     column = throughput_column(sound)
     curve = [_best(level, column) for level in levels(sound, column)]
     for first, flat, risen in zip(curve, curve[1:], curve[2:], strict=False):
-        users, gain = load_of(flat) / load_of(first), risen[column] / max(first[column], flat[column])
-        if users >= 1.25 and growth(users, flat[column] / first[column]) < FLAT / 2 and gain > RECOVERY_GAIN:
+        users, gain = load_of(flat) / load_of(first), figure(risen, column) / max(figure(first, column), figure(flat, column))
+        if users >= 1.25 and growth(users, figure(flat, column) / figure(first, column)) < FLAT / 2 and gain > RECOVERY_GAIN:
             evidence = f"throughput was flat up to {_at(flat, column)}, then rose to {_at(risen, column)}"
             yield risen, flag("recovery", evidence)
 
 
 def latency_falls(sweep: Sequence[Point]) -> Iterator[Finding]:
     sound = _sound(sweep)
-    column = "e2e_mean_ms" if any(point.get("e2e_mean_ms") for point in sound) else "e2e_p50_ms"
+    column = "e2e_mean_ms" if any(point.e2e_mean_ms for point in sound) else "e2e_p50_ms"
     for below, above in pairwise(levels(sound, column)):
-        before = min(point[column] for point in below)
+        before = min(figure(point, column) for point in below)
         for point in above:
-            if point[column] < E2E_FALL * before:
-                evidence = f"E2E fell from {before:,.0f} ms at {describe_load(below[0])} to {point[column]:,.0f} ms"
+            if (after := figure(point, column)) < E2E_FALL * before:
+                evidence = f"E2E fell from {before:,.0f} ms at {describe_load(below[0])} to {after:,.0f} ms"
                 yield point, flag("latency_falls", evidence)
 
 
@@ -123,7 +121,7 @@ def repeats_disagree(sweep: Sequence[Point]) -> Iterator[Finding]:
     sound = _sound(sweep)
     column = throughput_column(sound)
     for level in levels(sound, column):
-        values = [point[column] for point in level]
+        values = [figure(point, column) for point in level]
         highest_floor = max(_bound(point, column, "lo") for point in level)
         lowest_ceiling = min(_bound(point, column, "hi") for point in level)
         if max(values) > MAX_REPEAT_SPREAD * min(values) and highest_floor > lowest_ceiling:

@@ -23,10 +23,10 @@ from sweepfit.results.importers import (
     vllm_json,
 )
 from sweepfit.results.importers.fields import MAX_MB, UnknownFormat, read_records
-from sweepfit.results.schema import Point
+from sweepfit.results.importers.run import Run
 
 # A reader of JSON, by the keys that its records have.
-_BY_KEYS: dict[tuple[str, ...], Callable[[Path, list[Any]], list[Point]]] = {
+_BY_KEYS: dict[tuple[str, ...], Callable[[Path, list[Any]], list[Run]]] = {
     ("completed", "request_throughput"): vllm_json.read,
     ("benchmarks",): guidellm.read_json,
     ("request_latency", "request_throughput"): aiperf.read_json,
@@ -38,10 +38,10 @@ _BY_KEYS: dict[tuple[str, ...], Callable[[Path, list[Any]], list[Point]]] = {
     ("n_prompt", "avg_ts"): llama_bench.read_json,
     ("conc", "output_tput_per_gpu"): inferencemax.read,
     ("test_info", "results"): gpu_conc.read,
-    ("point_id", "sweep_id"): lambda path, records: records,  # our own --format json
+    ("point_id", "sweep_id"): table.read_own,
 }
 # A reader of text, by a pattern that the text holds.
-_BY_MARK: dict[str, Callable[[Path, str], list[Point]]] = {
+_BY_MARK: dict[str, Callable[[Path, str], list[Run]]] = {
     "Serving Benchmark Result": vllm_console.read,
     "Benchmarks Stats:": guidellm_console.read_old,
     "Run Summary Info": guidellm_console.read_new,
@@ -51,10 +51,17 @@ _BY_MARK: dict[str, Callable[[Path, str], list[Point]]] = {
     "avg_ts": llama_bench.read_csv,
     r" t/s \|": llama_bench.read_markdown,
 }
+# What collectors put before each line: a time (docker, kubectl, CI jobs), a pod, a ray worker or a compose service.
+_LOG_PREFIX = re.compile(
+    r"^(?:(?:[^\t\n]{1,80}\t[^\t\n]{1,80}\t)?\[?\d{4}-\d\d-\d\d[T ][\d:.,]+(?:Z|[+-][\d:]+)?\]?(?: std\w+ F)?(?: |$)"
+    r"|\[pod/\S+\] ?|\([^()\n]{0,80}pid=[^()\n]{1,80}\) ?|[\w.-]{1,80}[-_]\d+ +\|(?: |$))+",
+    re.MULTILINE,
+)
 
 
-def read_file(path: Path, time_unit: str | None = None) -> list[Point]:
-    """The file's points, unchecked. One may have `requests`, for `proof.recount`."""
+def read_file(path: Path, time_unit: str | None = None) -> list[Run]:
+    if path.suffix == ".parquet":
+        return table.read_parquet(path, time_unit)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".zip", ".gz"):
         raise UnknownFormat(f"{path} is a workbook or an archive. Save it as CSV, or unpack it.")
     text = read_text(path, MAX_MB)
@@ -67,7 +74,7 @@ def read_file(path: Path, time_unit: str | None = None) -> list[Point]:
         raise InputError(f"cannot import {path}: {detail}. Give the whole file, as its tool wrote it.") from error
 
 
-def _reader(path: Path, text: str, time_unit: str | None) -> Callable[[], list[Point]]:
+def _reader(path: Path, text: str, time_unit: str | None) -> Callable[[], list[Run]]:
     try:
         records = read_records(text)
     except json.JSONDecodeError as error:
@@ -75,7 +82,7 @@ def _reader(path: Path, text: str, time_unit: str | None) -> Callable[[], list[P
             raise InputError(f"{path}, line {error.lineno}: the JSON is cut short or broken. Copy it again.") from error
         text = re.sub(r"\x1b\[[\d;]*m", "", text).replace("\xa0", " ")  # a terminal's colours, a web page's spaces
         by_mark = next((read for mark, read in _BY_MARK.items() if re.search(mark, text)), None)
-        return partial(by_mark, path, text) if by_mark else partial(table.read, path, text, time_unit)
+        return partial(by_mark, path, _LOG_PREFIX.sub("", text)) if by_mark else partial(table.read_csv, path, text, time_unit)
     for keys, read in _BY_KEYS.items():
         if records and isinstance(records[0], dict) and records[0].keys() >= set(keys):
             return partial(read, path, records)

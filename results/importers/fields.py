@@ -8,11 +8,10 @@ from typing import Any
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.files import read_text
-from sweepfit.results.schema import Point
+from sweepfit.results.headings import MS_PER, STATISTICS
+from sweepfit.results.point import Point
 
 MAX_MB = 500
-MS_PER = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3, "secs": 1e3, "seconds": 1e3, "milliseconds": 1.0}
-_STATS = {"mean": ("mean", "avg", "average"), "p50": ("median", "p50"), "p95": ("p95",), "p99": ("p99",)}
 _SPACE = re.compile(r"\s*")
 
 
@@ -38,14 +37,12 @@ def records_beside(path: Path, name: str) -> list[Any]:
         raise InputError(f"{other}, line {error.lineno}: the JSON is cut short or broken. Copy it again.") from error
 
 
-def latency(name: str, values: Mapping[str, Any] | None, key: str = "{}", unit: str = "ms") -> Point:
+def set_latency(point: Point, name: str, values: Mapping[str, Any] | None, key: str = "{}", unit: str = "ms") -> None:
     """The columns of one latency. `key` says how the tool names a statistic, as in "{}_ttft_ms"."""
-    return {
-        f"{name}_{stat}_ms": value * MS_PER[unit]
-        for stat, words in _STATS.items()
-        for word in words
-        if (value := (values or {}).get(key.format(word))) is not None
-    }
+    for statistic, words in STATISTICS.items():
+        for word in words:
+            if (value := (values or {}).get(key.format(word))) is not None:
+                setattr(point, f"{name}_{statistic}_ms", value * MS_PER[unit])
 
 
 def find(tree: Any, *keys: str) -> Any:

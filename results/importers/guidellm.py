@@ -1,12 +1,14 @@
 """GuideLLM's JSON, old and new."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from sweepfit.results.importers.fields import find, latency
 from sweepfit.results.importers.proof import Request
-from sweepfit.results.schema import Point
+from sweepfit.results.importers.run import CONVERSATIONS, TRACE, Run, prefix_share
+from sweepfit.results.point import Point
 
 # Its "inter-token latency" is a request's mean gap, which is our TPOT. Its own TPOT includes the first token.
 _LATENCIES = (
@@ -14,34 +16,43 @@ _LATENCIES = (
     ("tpot", "inter_token_latency_ms", "ms"),
     ("e2e", "request_latency", "s"),
 )
+MAX_RAMP_SHARE = 0.1  # of the measured time
 
 
-def read_json(path: Path, records: list[Any]) -> list[Point]:
-    return [_point(run) for report in records for run in report["benchmarks"]]
+def read_json(path: Path, records: list[Any]) -> list[Run]:
+    return [_run(run, report) for report in records for run in report["benchmarks"]]
 
 
-def _point(run: dict[str, Any]) -> Point:
+def _run(run: dict[str, Any], report: dict[str, Any]) -> Run:
     metrics, totals, strategy = run["metrics"], find(run, "request_totals"), find(run, "strategy")
     good = {
         name: value["successful"] for name, value in metrics.items() if isinstance(value, dict) and "total" in value
     }
-    point = {
-        "model": find(run.get("worker") or find(run, "backend"), "backend_model", "model"),
-        "duration_s": run["duration"],
-        "req_s": good["requests_per_second"]["mean"],
-        "output_tok_s": good["output_tokens_per_second"]["mean"],
-        "input_tokens": good["prompt_token_count"]["mean"],
-        "output_tokens": good["output_token_count"]["mean"],
-        "mean_in_flight": metrics["request_concurrency"]["total"]["mean"],
-    }
-    for ours, theirs, unit in _LATENCIES:
-        point |= latency(ours, good[theirs] | good[theirs]["percentiles"], unit=unit)
-    kept = run.get("requests") or {}
-    point["requests"] = [_request(one) for one in kept.get("successful") or ()] + [
-        Request(0, error=str(find(one, "error") or "error")) for one in kept.get("errored") or ()
-    ]
     level = strategy.get("streams") or strategy.get("rate")
-    return point | run_columns(strategy["type_"], level, totals["successful"], totals["incomplete"], totals["errored"])
+    result = counted_run(strategy["type_"], level, totals["successful"], totals["incomplete"], totals["errored"])
+    point = result.point
+    point.model = find(run.get("worker") or find(run, "backend"), "backend_model", "model")
+    point.duration_s, point.mean_in_flight = run["duration"], metrics["request_concurrency"]["total"]["mean"]
+    point.req_s, point.output_tok_s = good["requests_per_second"]["mean"], good["output_tokens_per_second"]["mean"]
+    point.input_tokens, point.output_tokens = good["prompt_token_count"]["mean"], good["output_token_count"]["mean"]
+    for ours, theirs, unit in _LATENCIES:
+        set_latency(point, ours, good[theirs] | good[theirs]["percentiles"], unit=unit)
+    kept = run.get("requests") or {}
+    errors = [Request(0, error=str(find(one, "error") or "error")) for one in kept.get("errored") or ()]
+    result.requests = [*map(_request, kept.get("successful") or ()), *errors]
+    ramp_s = (strategy.get("rampup_duration") or 0) - (run.get("warmup_duration") or 0)
+    if ramp_s > 0 and ramp_s > MAX_RAMP_SHARE * run["duration"]:
+        result.irregular = f"the load was still ramping up for {ramp_s:.3g} s of the {run['duration']:.3g} s measured"
+    add_data_settings(result, str(find([run.get("request_loader"), report.get("config"), report.get("args")], "data")))
+    return result
+
+
+def add_data_settings(run: Run, data: str) -> None:
+    """From the text of --data, which is `key=value` pairs or JSON."""
+    settings = {name: int(value) for name, value in re.findall(r"\b(turns|prefix_tokens)\W{1,4}(\d{1,9})", data)}
+    run.cache_hit = prefix_share(settings.get("prefix_tokens"), run.point)
+    if settings.get("turns", 1) > 1:
+        run.irregular = CONVERSATIONS
 
 
 def _request(request: dict[str, Any]) -> Request:
@@ -53,9 +64,11 @@ def _request(request: dict[str, Any]) -> Request:
     return Request(0 if silent else request["output_tokens"] or 0, asked)
 
 
-def run_columns(strategy: str, level: float | None, done: float, unfinished: float, failed: float) -> Point:
-    point: Point = {"source": "guidellm", "succeeded": done, "unfinished": unfinished, "failed": failed}
-    point["num_requests"] = done + unfinished + failed
+def counted_run(strategy: str, level: Any, done: Any, unfinished: Any, failed: Any) -> Run:
+    point = Point(source="guidellm", succeeded=done, unfinished=unfinished, failed=failed)
+    point.num_requests = done + unfinished + failed
     if strategy in ("constant", "poisson"):
-        return point | {"load_mode": "open", "request_rate": level}
-    return point | {"load_mode": "closed", "concurrency": {"synchronous": 1, "concurrent": level}.get(strategy)}
+        point.load_mode, point.request_rate = "open", level
+    else:
+        point.load_mode, point.concurrency = "closed", {"synchronous": 1, "concurrent": level}.get(strategy)
+    return Run(point, own_schedule=True, irregular=TRACE) if strategy == "trace" else Run(point)

@@ -7,9 +7,10 @@ from statistics import mean
 from typing import Any
 
 from sweepfit.common.documents import Document
-from sweepfit.results.importers.fields import find, latency, records_beside
+from sweepfit.results.importers.fields import find, records_beside, set_latency
 from sweepfit.results.importers.proof import Request, summarize
-from sweepfit.results.schema import Point
+from sweepfit.results.importers.run import CONVERSATIONS, SHARED_PREFIXES, TRACE, Run
+from sweepfit.results.point import Point
 
 _LATENCIES = {
     "ttft": "time_to_first_token",
@@ -20,47 +21,47 @@ _LATENCIES = {
 SUMMARY, REQUESTS = "summary_lifecycle_metrics.json", "per_request_lifecycle_metrics.json"
 
 
-def read_summary(path: Path, records: list[Any]) -> list[Point]:
+def read_summary(path: Path, records: list[Any]) -> list[Run]:
     report = records[0]
     good, failed = report["successes"], report["failures"]["count"]
     rates, times = good.get("throughput") or {}, good.get("latency") or {}
-    point: Point = _setup(path) | {
-        "num_requests": good["count"] + failed,
-        "succeeded": good["count"],
-        "failed": failed,
-        "duration_s": report.get("benchmark_time_seconds"),
-        "req_s": rates.get("requests_per_sec"),
-        "output_tok_s": rates.get("output_tokens_per_sec"),
-        "input_tokens": find(find(good, "prompt_tokens", "prompt_len"), "mean"),
-        "output_tokens": find(find(good, "output_tokens", "output_len"), "mean"),
-    }
+    point = Point(
+        num_requests=good["count"] + failed,
+        succeeded=good["count"],
+        failed=failed,
+        duration_s=report.get("benchmark_time_seconds"),
+        req_s=rates.get("requests_per_sec"),
+        output_tok_s=rates.get("output_tokens_per_sec"),
+        input_tokens=find(find(good, "prompt_tokens", "prompt_len"), "mean"),
+        output_tokens=find(find(good, "output_tokens", "output_len"), "mean"),
+    )
     for ours, theirs in _LATENCIES.items():
-        point |= latency(ours, times.get(theirs), unit="s")
+        set_latency(point, ours, times.get(theirs), unit="s")
     if rate := report.get("load_summary", {}).get("requested_rate"):
-        point = {"load_mode": "open", "request_rate": rate} | point
+        point.load_mode, point.request_rate = "open", rate
     # The requests are those of all stages, in the order in which they were sent.
     requests = sorted(records_beside(path, REQUESTS), key=lambda request: request["start_time"])
     stage, first = _stage(path), 0
     for earlier in range(stage or 0):
         reports = records_beside(path, f"stage_{earlier}_lifecycle_metrics.json")
         first += reports[0]["successes"]["count"] + reports[0]["failures"]["count"] if reports else len(requests)
-    return [point | {"requests": [_request(request) for request in requests[first : first + point["num_requests"]]]}]
+    return [_with_setup(path, point, list(map(_request, requests[first : first + good["count"] + failed])))]
 
 
-def read_requests(path: Path, records: list[Any]) -> list[Point]:
+def read_requests(path: Path, records: list[Any]) -> list[Run]:
     if path.name == REQUESTS and (summary := records_beside(path, SUMMARY)):
         return read_summary(path.with_name(SUMMARY), summary)
-    point = _setup(path) | summarize(list(map(_request, records)), [(r["start_time"], r["end_time"]) for r in records])
+    requests = list(map(_request, records))
+    point = summarize(requests, [(record["start_time"], record["end_time"]) for record in records])
     streams = [(r, times) for r in records if not r.get("error") and (times := find(r["info"], "output_token_times"))]
     if streams:
         gaps = [(times[-1] - times[0]) / (len(times) - 1) for _, times in streams if len(times) > 1]
-        point |= {
-            "input_tokens": mean(find(request["info"], "input_tokens") for request, _ in streams),
-            "ttft_mean_ms": 1000 * mean(times[0] - request["start_time"] for request, times in streams),
-            "tpot_mean_ms": 1000 * mean(gaps) if gaps else None,
-            "e2e_mean_ms": 1000 * mean(request["end_time"] - request["start_time"] for request, _ in streams),
-        }
-    return [point | {"model": point["model"] or json.loads(records[0]["request"]).get("model")}]
+        point.input_tokens = mean(find(request["info"], "input_tokens") for request, _ in streams)
+        point.ttft_mean_ms = 1000 * mean(times[0] - request["start_time"] for request, times in streams)
+        point.tpot_mean_ms = 1000 * mean(gaps) if gaps else None
+        point.e2e_mean_ms = 1000 * mean(request["end_time"] - request["start_time"] for request, _ in streams)
+    point.model = json.loads(records[0]["request"]).get("model")
+    return [_with_setup(path, point, requests)]
 
 
 def _stage(path: Path) -> int | None:
@@ -68,20 +69,26 @@ def _stage(path: Path) -> int | None:
     return int(found[1]) if found else None
 
 
-def _setup(path: Path) -> Point:
+def _with_setup(path: Path, point: Point, requests: list[Request]) -> Run:
     """The model and the load, which only the run's config.yaml records."""
     file = path.with_name("config.yaml")
     config = Document(file).data if file.is_file() else {}
-    point = {
-        "source": "inference-perf",
-        "model": find(config, "model_name"),
-        "engine": find(find(config, "server"), "type"),
-    }
+    point.source, point.model = "inference-perf", find(config, "model_name") or point.model
+    point.engine = find(find(config, "server"), "type")
     stages, index = find(config, "stages") or [], _stage(path)
     stage = stages[index or 0] if len(stages) == 1 or (index is not None and index < len(stages)) else {}
     if users := stage.get("concurrency_level"):
-        return point | {"load_mode": "closed", "concurrency": users, "request_rate": None}
-    return point | ({"load_mode": "open", "request_rate": stage["rate"]} if stage.get("rate") else {})
+        point.load_mode, point.concurrency, point.request_rate = "closed", users, None
+    elif stage.get("rate"):
+        point.load_mode, point.request_rate = "open", stage["rate"]
+    run = Run(point, requests)
+    if find(find(config, "load"), "type") == "trace_replay":
+        run.own_schedule, run.irregular = True, TRACE
+    elif index is None and len({(stage.get("rate"), stage.get("concurrency_level")) for stage in stages}) > 1:
+        run.own_schedule, run.irregular = True, f"it pools {len(stages)} stages, each of which has a file of its own"
+    elif find(find(config, "data"), "type") == "shared_prefix":
+        run.irregular = CONVERSATIONS if find(config, "enable_multi_turn_chat") else SHARED_PREFIXES
+    return run
 
 
 def _request(record: dict[str, Any]) -> Request:

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import mean
 from typing import NamedTuple
 
-from sweepfit.results.schema import TIMEOUTS, Point
+from sweepfit.results.point import OutcomeCount, Point
+from sweepfit.results.schema import TIMEOUTS
 
 # Tools that count tokens with a tokenizer of their own are off by a few.
 MIN_SHARE_OF_ASKED = 0.9
@@ -27,25 +29,25 @@ def recount(point: Point, requests: Sequence[Request], asked_tokens: float | Non
     usual = asked_tokens or _usual_length([request.output_tokens for request in counted])
     outcomes = [_outcome(request, usual) for request in requests]
     good = [request.output_tokens for request, outcome in zip(requests, outcomes, strict=True) if outcome == "ok"]
-    claimed = point["succeeded"]
+    claimed = point.succeeded or 0
     # Some tools keep only a sample of their requests.
     succeeded = len(good) if len(requests) >= claimed or not counted else round(claimed * len(good) / len(counted))
     hidden = max(0, claimed - succeeded)
     counts = Counter(outcomes)
-    point = point | {"outcomes": [{"outcome": name, "count": count, "example": None} for name, count in counts.items()]}
+    point = replace(point, outcomes=[OutcomeCount(name, count) for name, count in counts.items()])
     if not hidden:
         return point
     tokens_kept = sum(good) / (sum(request.output_tokens for request in counted) or 1)
-    note = f"{point['source']} counted {hidden} failed requests as successes, and its latencies include them"
-    return point | {
-        "succeeded": succeeded,
-        "failed": (point.get("failed") or 0) + hidden,
-        "timeouts": sum(counts[name] for name in TIMEOUTS),
-        "req_s": point.get("req_s") and point["req_s"] * succeeded / claimed,
-        "output_tok_s": point.get("output_tok_s") and point["output_tok_s"] * tokens_kept,
-        "output_tokens": mean(good) if good else usual or None,
-        "note": "; ".join(filter(None, [point.get("note"), note])),
-    }
+    note = f"{point.source} counted {hidden} failed requests as successes, and its latencies include them"
+    return replace(point,
+        succeeded=succeeded,
+        failed=(point.failed or 0) + hidden,
+        timeouts=sum(counts[name] for name in TIMEOUTS),
+        req_s=point.req_s and point.req_s * succeeded / claimed,
+        output_tok_s=point.output_tok_s and point.output_tok_s * tokens_kept,
+        output_tokens=mean(good) if good else usual or None,
+        note="; ".join(filter(None, [point.note, note])),
+    )
 
 
 def _usual_length(lengths: Sequence[int]) -> int:
@@ -70,14 +72,13 @@ def summarize(requests: Sequence[Request], spans_s: Sequence[tuple[float, float]
     """The counts and the throughput of a run that left nothing but its requests, and when each began and ended."""
     duration = max(end for _, end in spans_s) - min(start for start, _ in spans_s)
     lengths = [request.output_tokens for request in requests if not request.error]
-    return {
-        "requests": requests,
-        "num_requests": len(requests),
-        "succeeded": len(lengths),
-        "failed": len(requests) - len(lengths),
-        "duration_s": duration,
-        "req_s": len(lengths) / duration,
-        "output_tok_s": sum(lengths) / duration,
-        "output_tokens": mean(lengths) if lengths else None,
-        "mean_in_flight": sum(end - start for start, end in spans_s) / duration,
-    }
+    return Point(
+        num_requests=len(requests),
+        succeeded=len(lengths),
+        failed=len(requests) - len(lengths),
+        duration_s=duration,
+        req_s=len(lengths) / duration,
+        output_tok_s=sum(lengths) / duration,
+        output_tokens=mean(lengths) if lengths else None,
+        mean_in_flight=sum(end - start for start, end in spans_s) / duration,
+    )

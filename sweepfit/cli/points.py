@@ -2,13 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
-
-import typer
 
 from sweepfit.cli.output import SOME_POINTS_INVALID, Format, print_data, print_line, print_table
-
-Point = dict[str, Any]
+from sweepfit.results.point import Point
+from sweepfit.results.sweeps import Summary, describe_load, load_in_words, load_of, summary, sweeps
 
 # A heading, and the column. One that no point of the sweep has is left out.
 _COLUMNS = {
@@ -34,14 +31,13 @@ _EXAMPLES = 3
 
 
 def print_points(points: Sequence[Point], format: Format) -> None:
-    from sweepfit.results.sweeps import load_of, summary, sweeps
-
+    points = [Point.from_row(point) if isinstance(point, dict) else point for point in points]  # TRANSITION
     if print_data(points, format):
         return
     for sweep in sweeps(points):
         sweep.sort(key=load_of)
         about = summary(sweep)
-        print_line(about["title"])
+        print_line(about.title)
         _print_levels(sweep, about)
         _print_flags(sweep)
         print_line(_verdict(about))
@@ -49,65 +45,61 @@ def print_points(points: Sequence[Point], format: Format) -> None:
     print_line(f"{sum(bool(point.get('valid')) for point in points):,} of {len(points):,} points are valid.")
 
 
-def exit_if_invalid(points: Sequence[Point]) -> None:
+def exit_status(points: Sequence[Point]) -> int:
+    return 0 if all(point.valid for point in points) else SOME_POINTS_INVALID
+
+
+def exit_if_invalid(points: Sequence[Point]) -> None:  # TRANSITION: return exit_status(points)
     if not all(point["valid"] for point in points):
-        raise typer.Exit(SOME_POINTS_INVALID)
+        raise SystemExit(SOME_POINTS_INVALID)
 
 
-def _print_levels(sweep: Sequence[Point], about: dict[str, Any]) -> None:
-    from sweepfit.results.sweeps import describe_load, load_of
-
-    sweep = [point | {"margin": _margin_percent(point)} for point in sweep]
-    known = {column for point in sweep for column, value in point.items() if value is not None}
+def _print_levels(sweep: Sequence[Point], about: Summary) -> None:
+    cells = [point.known() | {"margin": _margin_percent(point)} for point in sweep]
+    known = {column for row in cells for column, value in row.items() if value is not None}
     # A median stands in where there is no mean.
     shown = {
         heading: column
         for heading, column in _COLUMNS.items()
         if column in known and not ("_p50_" in column and column.replace("_p50_", "_mean_") in known)
     }
-    rows = [[load_of(point) or None, *map(point.get, shown.values()), _status(point)] for point in sweep]
-    print_table(["users" if about["load_unit"] == "users" else "rate", *shown, "audit"], rows)
+    rows = [[load_of(point) or None, *map(row.get, shown.values()), _status(point)] for point, row in zip(sweep, cells, strict=True)]
+    print_table(["users" if about.load_unit == "users" else "rate", *shown, "audit"], rows)
     for basis, words in _BASES.items():
-        if loads := [describe_load(p) for p in sweep if p.get("latency_basis") == basis and p.get("e2e_mean_ms")]:
+        if loads := [describe_load(p) for p in sweep if p.latency_basis == basis and p.e2e_mean_ms]:
             print_line(f"At {', '.join(dict.fromkeys(loads))}: {words}.")
 
 
 def _margin_percent(point: Point) -> int | None:
     """Half the 95% interval of the throughput."""
-    mean, high = point.get("output_tok_s"), point.get("output_tok_s_hi")
+    mean, high = point.output_tok_s, point.output_tok_s_hi
     return max(1, round(100 * (high / mean - 1))) if mean and high else None
 
 
 def _status(point: Point) -> str:
-    codes = ", ".join(flag["code"] for flag in point.get("flags") or ())
-    return ("ok" if point.get("valid") else "INVALID") + (f": {codes}" if codes else "")
+    codes = ", ".join(flag.code for flag in point.flags or ())
+    return ("ok" if point.valid else "INVALID") + (f": {codes}" if codes else "")
 
 
 def _print_flags(sweep: Sequence[Point]) -> None:
     """Each cause once, under the evidence for it."""
-    from sweepfit.results.sweeps import describe_load
-
     seen = defaultdict(list)
     for point in sweep:
-        for flag in point.get("flags") or ():
-            key = flag["severity"], flag["code"], flag["cause"], flag["advice"]
-            seen[key].append(f"at {describe_load(point)}: {flag['evidence']}")
+        for flag in point.flags or ():
+            key = flag.severity, flag.code, flag.cause, flag.advice
+            seen[key].append(f"at {describe_load(point)}: {flag.evidence}")
     for (severity, code, cause, advice), evidence in sorted(seen.items()):
-        shown = (
-            evidence
-            if severity == "error"
-            else evidence[: 1 if code in ("few_samples", "random_tokens") else _EXAMPLES]
-        )
+        examples = 1 if code in ("few_samples", "random_tokens") else _EXAMPLES
+        shown = evidence if severity == "error" else evidence[:examples]
         more = f" (and {len(evidence) - len(shown)} more)" if len(shown) < len(evidence) else ""
         print_line("\n".join(f"{severity} {code} {' '.join(line.split())}" for line in shown) + more)
         print_line(f"  likely cause: {cause}\n  try: {advice}")
 
 
-def _verdict(about: dict[str, Any]) -> str:
-    def load(value: float) -> str:
-        return "1 user" if (value, about["load_unit"]) == (1, "users") else f"{value:g} {about['load_unit']}"
-
-    knee = f"Throughput reaches a plateau: the knee is at {load(about['knee'])}. " if about["knee"] else ""
-    if about["highest_trusted"]:
-        return f"{knee}Highest trusted level: {load(about['highest_trusted'])}."
-    return knee + ("No level can be trusted." if about["invalid"] else "No point is invalid.")
+def _verdict(about: Summary) -> str:
+    knee = ""
+    if about.knee:
+        knee = f"Throughput reaches a plateau: the knee is at {load_in_words(about.knee, about.load_unit)}. "
+    if about.highest_trusted:
+        return f"{knee}Highest trusted level: {load_in_words(about.highest_trusted, about.load_unit)}."
+    return knee + ("No level can be trusted." if about.invalid else "No point is invalid.")

@@ -1,18 +1,21 @@
 """The options that several commands take."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from sweepfit.common.options import Argument, Option, Options
 from sweepfit.common.validation import ANY_CASE, AS_GIVEN, Number, Whole
 from sweepfit.common.values import Description
 from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.models.spec import ModelSpec
+from sweepfit.results.point import Point
 
 AtLeastOne = Annotated[Whole, Field(ge=1, le=10**12)]
 AboveZero = Annotated[Number, Field(gt=0, le=1e15)]
+NameOrPath = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 
 Model = Annotated[
     Description | ModelSpec | None, AS_GIVEN, Option("A Hugging Face id, a config.json, or counts such as 30B-A3B.")
@@ -24,8 +27,8 @@ CalibrationFile = Annotated[Path | None, AS_GIVEN, Option("Your own calibration,
 
 
 class DeploymentLabels(Options):
-    model: Annotated[str | None, Option("The model, where a file lacks it or has only its served name.")] = None
-    gpu: Annotated[str | None, Option("The GPU, where a file lacks it.")] = None
+    model: Annotated[NameOrPath | None, Option("The model, where a file lacks it or has only its served name.")] = None
+    gpu: Annotated[NameOrPath | None, Option("The GPU, where a file lacks it.")] = None
     tp: Annotated[AtLeastOne | None, Option("Tensor parallelism, where a file lacks it.")] = None
 
 
@@ -44,3 +47,10 @@ class ResultFiles(DeploymentLabels):
     time_unit: Annotated[
         Literal["s", "ms"] | None, ANY_CASE, Option("s or ms, for a CSV whose latencies lack one.")
     ] = None
+
+    def load(self, visit: Callable[[Path, Point], None] | None = None) -> list[Point]:
+        """The labelled points, not yet audited."""
+        from sweepfit.results.load import load_points
+
+        labels = {name: getattr(self, name) for name in ResultFiles.model_fields}
+        return load_points(**labels, visit=visit)
