@@ -8,7 +8,18 @@ from typing import Literal, NamedTuple
 from scipy.special import stdtrit
 
 from sweepfit.results.point import Point
-from sweepfit.results.sweeps import DEPLOYMENT, SAME_LENGTH, LoadUnit, figure, group, is_open, load_of, load_unit, sweeps, title
+from sweepfit.results.sweeps import (
+    DEPLOYMENT,
+    SAME_LENGTH,
+    LoadUnit,
+    figure,
+    group,
+    is_open,
+    load_of,
+    load_unit,
+    sweeps,
+    title,
+)
 
 # The chance that noise alone gives a whole comparison one false regression.
 FALSE_ALARM = 0.05

@@ -42,7 +42,9 @@ def load_points(
     """
     if rate and columns.get("concurrency"):
         raise InputError("concurrency is a closed loop, and rate an open one. Give one of them.", "rate")
-    labels = checked(columns | ({"load_mode": "burst"} if rate == math.inf else {"request_rate": rate}), "the arguments")
+    labels = checked(
+        columns | ({"load_mode": "burst"} if rate == math.inf else {"request_rate": rate}), "the arguments"
+    )
     points: list[Point] = []
     for source in sources_of(paths):
         before = len(points)

@@ -10,7 +10,17 @@ from sweepfit.common.errors import InputError
 from sweepfit.common.tables import Row, read_rows
 from sweepfit.configs.labels import Labels
 from sweepfit.results.headings import NOMINAL_LENGTHS, Meaning, is_answer
-from sweepfit.results.table import KINDS, KnownHeadings, frame_rows, is_frame, own_value, understood, value_of
+from sweepfit.results.point import SPEEDS
+from sweepfit.results.table import (
+    KINDS,
+    KnownHeadings,
+    frame_rows,
+    is_frame,
+    own_value,
+    record_rows,
+    understood,
+    value_of,
+)
 
 # The labels that bear on an answer. A bad value in any other column spoils nothing.
 _ASKED = {field.name for field in fields(Labels)} - {"max_model_len", "random_weights", "usd_per_gpu_hour", "repeat"}
@@ -31,13 +41,25 @@ def read_questions(source: Any) -> list[Question]:
     elif not isinstance(source, str | Path):
         raise InputError(f"points is a {type(source).__name__}. Give a path or a DataFrame.", "points")
     elif Path(source).suffix == ".parquet" or Path(source).is_dir():
-        from sweepfit.results.load import load_points
-
-        known = [{name: v for name, v in point.as_row().items() if v is not None} for point in load_points(source)]
-        asked = [{name: value for name, value in cells.items() if not is_answer(name)} for cells in known]
-        return [Question(_labels(cells), cells) for cells in asked]
+        return _from_parquet(Path(source))
     else:
         rows = read_rows(Path(source), KnownHeadings(("model", "gpu", "concurrency", "input_tokens", "output_tokens")))
+    return _from_rows(rows)
+
+
+def _from_parquet(path: Path) -> list[Question]:
+    from sweepfit.results import store
+    from sweepfit.results.load import load_points
+
+    records = [] if path.is_dir() else store.read_rows(path)
+    if records and not records[0].keys() & SPEEDS:  # questions alone, and no results
+        return _from_rows(record_rows(path, list(records[0]), [list(record.values()) for record in records]))
+    rows = [point.as_row() for point in load_points(path)]
+    asked = [{name: value for name, value in row.items() if value is not None and not is_answer(name)} for row in rows]
+    return [Question(_labels(cells), cells) for cells in asked]
+
+
+def _from_rows(rows: list[Row]) -> list[Question]:
     meanings = understood(rows)
     return [_read(row, meanings) for row in rows]
 

@@ -70,7 +70,9 @@ def _jumps(sound: Sequence[Point], column: str) -> Iterator[Finding]:
     steps = levels(sound, column)
     for index, (below, above) in enumerate(pairwise(steps)):
         low = _best(below, column)
-        dipped = index > 0 and figure(low, column) < COLLAPSE_SHARE_OF_PEAK * figure(_best(steps[index - 1], column), column)
+        dipped = index > 0 and figure(low, column) < COLLAPSE_SHARE_OF_PEAK * figure(
+            _best(steps[index - 1], column), column
+        )
         for high in above:
             users, gain = load_of(high) / load_of(low), figure(high, column) / figure(low, column)
             if _bound(high, column, "lo") > MAX_GAIN_OVER_USERS * users * _bound(low, column, "hi"):
@@ -100,8 +102,15 @@ def recovery(sweep: Sequence[Point]) -> Iterator[Finding]:
     column = throughput_column(sound)
     curve = [_best(level, column) for level in levels(sound, column)]
     for first, flat, risen in zip(curve, curve[1:], curve[2:], strict=False):
-        users, gain = load_of(flat) / load_of(first), figure(risen, column) / max(figure(first, column), figure(flat, column))
-        if users >= 1.25 and growth(users, figure(flat, column) / figure(first, column)) < FLAT / 2 and gain > RECOVERY_GAIN:
+        users, gain = (
+            load_of(flat) / load_of(first),
+            figure(risen, column) / max(figure(first, column), figure(flat, column)),
+        )
+        if (
+            users >= 1.25
+            and growth(users, figure(flat, column) / figure(first, column)) < FLAT / 2
+            and gain > RECOVERY_GAIN
+        ):
             evidence = f"throughput was flat up to {_at(flat, column)}, then rose to {_at(risen, column)}"
             yield risen, flag("recovery", evidence)
 

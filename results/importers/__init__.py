@@ -82,7 +82,11 @@ def _reader(path: Path, text: str, time_unit: str | None) -> Callable[[], list[R
             raise InputError(f"{path}, line {error.lineno}: the JSON is cut short or broken. Copy it again.") from error
         text = re.sub(r"\x1b\[[\d;]*m", "", text).replace("\xa0", " ")  # a terminal's colours, a web page's spaces
         by_mark = next((read for mark, read in _BY_MARK.items() if re.search(mark, text)), None)
-        return partial(by_mark, path, _LOG_PREFIX.sub("", text)) if by_mark else partial(table.read_csv, path, text, time_unit)
+        return (
+            partial(by_mark, path, _LOG_PREFIX.sub("", text))
+            if by_mark
+            else partial(table.read_csv, path, text, time_unit)
+        )
     for keys, read in _BY_KEYS.items():
         if records and isinstance(records[0], dict) and records[0].keys() >= set(keys):
             return partial(read, path, records)

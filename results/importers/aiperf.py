@@ -72,7 +72,9 @@ def _add_load(run: Run, config: dict[str, Any]) -> None:
     elif users := find(phases, "concurrency"):
         run.point.load_mode, run.point.concurrency = "closed", users
     prefix, turns = find(config, *_PREFIXES), find(config, "turns", "turn")
-    run.cache_hit = prefix_share(find(prefix, "shared_system_length", "shared_system_prompt_length") or find(prefix, "length"), run.point)
+    run.cache_hit = prefix_share(
+        find(prefix, "shared_system_length", "shared_system_prompt_length") or find(prefix, "length"), run.point
+    )
     if phases[0].get("type") == "fixed_schedule" or find(config, "fixed_schedule"):
         run.own_schedule, run.irregular = True, TRACE
     elif len(phases) > 1:

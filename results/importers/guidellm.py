@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from sweepfit.results.importers.fields import find, latency
+from sweepfit.results.importers.fields import find, set_latency
 from sweepfit.results.importers.proof import Request
 from sweepfit.results.importers.run import CONVERSATIONS, TRACE, Run, prefix_share
 from sweepfit.results.point import Point

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from sweepfit.common.tables import column_name
-from sweepfit.results.importers.fields import set_latency, only
+from sweepfit.results.importers.fields import only, set_latency
 from sweepfit.results.importers.guidellm import add_data_settings, counted_run
 from sweepfit.results.importers.run import Run
 

@@ -33,7 +33,11 @@ def _json_test(run: dict[str, Any]) -> Point:
         engine_version=run.get("build_commit"),
         engine_flags=_flags({"ngl": run["n_gpu_layers"]} | {name: run.get(name) for name in _SETTINGS}),
         date=run.get("test_time"),
-        extra={"weights_gib": run["model_size"] / 2**30, "params_b": run["model_n_params"] / 1e9, "gpu_layers": gpu_layers},
+        extra={
+            "weights_gib": run["model_size"] / 2**30,
+            "params_b": run["model_n_params"] / 1e9,
+            "gpu_layers": gpu_layers,
+        },
     )
 
 

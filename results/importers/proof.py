@@ -39,7 +39,8 @@ def recount(point: Point, requests: Sequence[Request], asked_tokens: float | Non
         return point
     tokens_kept = sum(good) / (sum(request.output_tokens for request in counted) or 1)
     note = f"{point.source} counted {hidden} failed requests as successes, and its latencies include them"
-    return replace(point,
+    return replace(
+        point,
         succeeded=succeeded,
         failed=(point.failed or 0) + hidden,
         timeouts=sum(counts[name] for name in TIMEOUTS),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.tables import NoHeader, Row, column_name, split_table, to_rows
@@ -9,9 +10,8 @@ from sweepfit.results import store
 from sweepfit.results.headings import MS_PER, VERDICT, meaning_of
 from sweepfit.results.importers.fields import UnknownFormat
 from sweepfit.results.importers.run import Run
-from sweepfit.results.point import SPEEDS, Point
+from sweepfit.results.point import COLUMNS, SPEEDS, Point
 from sweepfit.results.table import KnownHeadings, own_value, record_rows, understood, value_of
-from sweepfit.results.values import checked
 
 
 def read_csv(path: Path, text: str, time_unit: str | None) -> list[Run]:
@@ -31,9 +31,13 @@ def read_parquet(path: Path, time_unit: str | None) -> list[Run]:
     return read_own(path, records)
 
 
-def read_own(path: Path, records: Sequence[dict[str, object]]) -> list[Run]:
+def read_own(path: Path, records: Sequence[dict[str, Any]]) -> list[Run]:
     """Our own Parquet or `--format json`."""
-    return [Run(checked(record, f"{path}, point {number}")) for number, record in enumerate(records, 1)]
+    runs = []
+    for record in records:
+        extra = {name: record.pop(name) for name in list(record) if name not in COLUMNS}
+        runs.append(Run(Point(**record, extra=extra)))
+    return runs
 
 
 def from_rows(rows: Sequence[Row], time_unit: str | None) -> list[Run]:

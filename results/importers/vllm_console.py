@@ -6,8 +6,8 @@ from typing import Any
 
 from sweepfit.common.tables import column_name
 from sweepfit.results.importers.fields import gpu_named_in, only
-from sweepfit.results.importers.vllm_json import to_run
 from sweepfit.results.importers.run import Run
+from sweepfit.results.importers.vllm_json import to_run
 
 # A printed label, and its key in the tool's JSON. The latencies' labels are their keys already.
 _KEYS = {

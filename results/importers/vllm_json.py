@@ -25,7 +25,9 @@ def to_run(result: dict[str, Any]) -> Run:
     run = Run(_point(result))
     if lengths := result.get("output_lens"):
         errors = result.get("errors") or [None] * len(lengths)
-        run.requests = [Request(length, error=error and str(error)) for length, error in zip(lengths, errors, strict=True)]
+        run.requests = [
+            Request(length, error=error and str(error)) for length, error in zip(lengths, errors, strict=True)
+        ]
     _add_load(run, result)
     if result.get("dataset_name") in _PREFIX_DATASETS:
         run.irregular = run.irregular or SHARED_PREFIXES

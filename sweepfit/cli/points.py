@@ -63,7 +63,10 @@ def _print_levels(sweep: Sequence[Point], about: Summary) -> None:
         for heading, column in _COLUMNS.items()
         if column in known and not ("_p50_" in column and column.replace("_p50_", "_mean_") in known)
     }
-    rows = [[load_of(point) or None, *map(row.get, shown.values()), _status(point)] for point, row in zip(sweep, cells, strict=True)]
+    rows = [
+        [load_of(point) or None, *map(row.get, shown.values()), _status(point)]
+        for point, row in zip(sweep, cells, strict=True)
+    ]
     print_table(["users" if about.load_unit == "users" else "rate", *shown, "audit"], rows)
     for basis, words in _BASES.items():
         if loads := [describe_load(p) for p in sweep if p.latency_basis == basis and p.e2e_mean_ms]:

@@ -37,4 +37,6 @@ def _record_origin(file: Path, point: Point) -> None:
 def _one_type_to_a_column(points: list[Point]) -> list[Point]:
     """Parquet needs that of the users' own columns too."""
     text = {name for point in points for name, value in point.extra.items() if not isinstance(value, float)}
-    return [point | Point(extra={name: str(point.extra[name]) for name in text & point.extra.keys()}) for point in points]
+    return [
+        point | Point(extra={name: str(point.extra[name]) for name in text & point.extra.keys()}) for point in points
+    ]
