@@ -39,7 +39,8 @@ _LATENCIES = {
     "itl": "itl|inter_token_latency",
     "e2e": "(e2el?|end_to_end|request)_latency|e2el?|latency",
 }
-STATISTICS = {"p50": ("median", "p50"), "p95": ("p95",), "p99": ("p99",), "mean": ("mean", "avg", "average")}
+# In this order, as `ttft_p95_median` is the median of several runs' P95.
+STATISTICS = {"p99": ("p99",), "p95": ("p95",), "p50": ("median", "p50"), "mean": ("mean", "avg", "average")}
 
 
 class Meaning(NamedTuple):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sweepfit.results.headings import IRREGULAR
 from sweepfit.results.point import COLUMNS, SPEEDS, Point
-from sweepfit.results.sweeps import DEPLOYMENT, group
+from sweepfit.results.sweeps import DEPLOYMENT, group, load_of
 
 _IDENTITY = (*DEPLOYMENT, "concurrency", "request_rate", "repeat", "failed")
 _CONTENT = COLUMNS.keys() - {"origin", "sweep_id", "format_version"}
@@ -84,8 +84,11 @@ def _is_update(old: Point, new: Point) -> bool:
 def _updated(old: Point, new: Point) -> Point:
     point = old | new
     point.point_id, point.origin = old.point_id, old.origin
-    if IRREGULAR in new.extra and (IRREGULAR not in old.extra and old.concurrency == old.num_requests):
-        point.load_mode, point.concurrency = new.load_mode, new.concurrency  # version 0.1 took requests for users
+    if IRREGULAR in new.extra and not load_of(new):
+        if not new.load_mode and load_of(old) and old.concurrency != old.num_requests:
+            point.extra = old.extra  # a flag gave the load last time
+        else:
+            point.load_mode, point.concurrency, point.request_rate = new.load_mode, None, None  # 0.1 misread it
     elif IRREGULAR not in new.extra and new.origin == old.origin:
-        point.extra.pop(IRREGULAR, None)  # a flag has given the load that the file lacks
+        point.extra.pop(IRREGULAR, None)  # a flag gives it now
     return point

@@ -51,7 +51,7 @@ def add_setup(point: Point, run: Run, labels: Labels) -> None:
         point.load_mode = "closed" if labels.concurrency else "open"
         point.concurrency, point.request_rate = labels.concurrency, labels.request_rate
     elif contradiction or run.own_schedule:
-        point.load_mode = point.concurrency = point.request_rate = None
+        point.load_mode, point.concurrency, point.request_rate = "open" if run.own_schedule else None, None, None
         irregular = irregular or contradiction
     if irregular:
         point.extra[IRREGULAR] = irregular

@@ -67,7 +67,8 @@ def _run(summary: dict[str, Any], lines: Sequence[Any] = ()) -> Run:
 
 def _add_load(run: Run, config: dict[str, Any]) -> None:
     phases = [phase for phase in config.get("phases") or () if phase.get("kind") != "warmup"] or [config]
-    if rate := find(phases, "request_rate", "rate"):
+    # The share of requests to cancel is called a rate too.
+    if rate := find([phase | {"cancellation": None} for phase in phases], "request_rate", "rate"):
         run.point.load_mode, run.point.request_rate = "open", rate
     elif users := find(phases, "concurrency"):
         run.point.load_mode, run.point.concurrency = "closed", users
@@ -78,7 +79,7 @@ def _add_load(run: Run, config: dict[str, Any]) -> None:
     if phases[0].get("type") == "fixed_schedule" or find(config, "fixed_schedule"):
         run.own_schedule, run.irregular = True, TRACE
     elif len(phases) > 1:
-        run.own_schedule, run.irregular = True, f"it pools {len(phases)} phases"
+        run.irregular = f"it pools {len(phases)} phases"
     elif find(phases, *_RAMPS):
         run.irregular = "the load ramped up while it was measured"
     elif (find(turns, "mean", "value") or 1 if isinstance(turns, dict) else turns or 1) > 1:

@@ -85,7 +85,7 @@ def _with_setup(path: Path, point: Point, requests: list[Request]) -> Run:
     if find(find(config, "load"), "type") == "trace_replay":
         run.own_schedule, run.irregular = True, TRACE
     elif index is None and len({(stage.get("rate"), stage.get("concurrency_level")) for stage in stages}) > 1:
-        run.own_schedule, run.irregular = True, f"it pools {len(stages)} stages, each of which has a file of its own"
+        run.irregular = f"it pools {len(stages)} stages, each of which has a file of its own"
     elif find(find(config, "data"), "type") == "shared_prefix":
         run.irregular = CONVERSATIONS if find(config, "enable_multi_turn_chat") else SHARED_PREFIXES
     return run

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from sweepfit.common.options import Argument, Option, Options
-from sweepfit.common.validation import ANY_CASE, AS_GIVEN, Number, Whole
+from sweepfit.common.validation import ANY_CASE, AS_GIVEN, Number, Whole, parse_number
 from sweepfit.common.values import Description
 from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.models.spec import ModelSpec
@@ -39,7 +39,7 @@ class ResultFiles(DeploymentLabels):
     weight_dtype: Annotated[str | None, Option("The weights' precision, such as fp8, where a file lacks it.")] = None
     concurrency: Annotated[AtLeastOne | None, Option("The number of users, where a file lacks it.")] = None
     rate: Annotated[
-        Annotated[Number, Field(gt=0, allow_inf_nan=True)] | None,
+        Annotated[float, Field(gt=0, allow_inf_nan=True), BeforeValidator(parse_number)] | None,
         Option("Requests a second, where a file lacks its load; inf: all at once."),
     ] = None
     input_tokens: Annotated[AboveZero | None, Option("The prompt length, where a file lacks it.")] = None

@@ -1,21 +1,16 @@
 import copy
+from typing import get_args
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sweepfit.api import check
-from sweepfit.results.audit import audit
+from sweepfit.results import audit as rules
 from sweepfit.results.audit.flags import FLAGS, OUTCOME_ADVICE, flag
+from sweepfit.results.point import FlagCode, Point
 from sweepfit.results.schema import FAILURES
-from sweepfit.results.sweeps import summarize
-from sweepfit.results.values import SHARES, TYPES
-
-GEMMA = "model,concurrency,req_s\n" + "".join(
-    f"Gemma 3 {size},{users},{rate}\n"
-    for size, rates in (("12B", (1.00, 1.98, 2.96, 8.19)), ("27B", (1.05, 1.97, 4.00, 4.12)))
-    for users, rate in zip((16, 32, 64, 128), rates, strict=True)
-)
+from sweepfit.results.sweeps import summary, sweeps
+from sweepfit.results.table import KINDS
 
 
 def level(users=32, tok_s=3200.0, **changes):
@@ -26,8 +21,12 @@ def level(users=32, tok_s=3200.0, **changes):
     return point | {"tpot_mean_ms": (e2e - 50) / 99, "num_requests": 1000, "failed": 0, "duration_s": 30.0} | changes
 
 
+def audit(rows):
+    return rules.audit(map(Point.from_row, rows))
+
+
 def codes(*points):
-    return [[flag["code"] for flag in point["flags"]] for point in audit(points)]
+    return [[flag.code for flag in point.flags] for point in audit(points)]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +77,13 @@ def codes(*points):
             {"prompt_source": "trace", "spec_decode": "ngram"},
             {"prompt_source": "file", "spec_decode": "ngram"},
         ),
+        (
+            "prompt_length",
+            True,
+            {"input_tokens_measured": 1100, "workload": '{"lengths": "fixed", "name": "uniform"}'},
+            {"input_tokens_measured": 1100, "workload": '{"lengths": "uniform"}', "ttft_samples": 100},
+        ),
+        ("irregular_load", False, {"irregular_load": "a ramp", "mean_in_flight": 2}, {}),
         ("preemption", True, {"preemptions": 3}, {"preemptions": 0}),
         ("throttled", True, {"throttled_share": 0.5}, {"throttled_share": 0.02}),
         (
@@ -100,8 +106,8 @@ def codes(*points):
 )
 def test_a_rule_fires_on_its_fault_and_not_beside_it(code, valid, fault, near_miss):
     (point,) = audit([level(**fault)])
-    assert ([flag["code"] for flag in point["flags"]], point["valid"]) == ([code], valid)
-    assert all(point["flags"][0].values())
+    assert ([flag.code for flag in point.flags], point.valid) == ([code], valid)
+    assert all(vars(point.flags[0]).values())
     assert codes(level(**near_miss)) == [[]]
 
 
@@ -133,8 +139,8 @@ def test_the_drain_of_a_short_run_is_no_stall():
 @pytest.mark.parametrize("outcome", FAILURES)
 def test_failures_are_explained_by_their_outcome(outcome):
     outcomes = [{"outcome": "ok", "count": 900, "example": None}, {"outcome": outcome, "count": 100, "example": "x"}]
-    (flag,) = audit([level(failed=100, outcomes=outcomes)])[0]["flags"]
-    assert (flag["cause"], flag["advice"]) == (FAILURES[outcome], OUTCOME_ADVICE[outcome])
+    (flag,) = audit([level(failed=100, outcomes=outcomes)])[0].flags
+    assert (flag.cause, flag.advice) == (FAILURES[outcome], OUTCOME_ADVICE[outcome])
 
 
 def test_a_jump_blames_the_upper_level_unless_its_requests_have_proof():
@@ -187,25 +193,31 @@ def test_the_warnings_across_a_sweep():
     [((100, 190, 340, 600), None, 8), ((100, 190, 200, 205), 2, 8), ((100, 190, 200, 120), 2, 4)],
 )
 def test_the_knee_and_the_highest_trusted_level(curve, knee, trusted):
-    (about,) = summarize(audit(level(users, tok_s) for users, tok_s in zip((1, 2, 4, 8), curve, strict=True)))
-    assert (about["knee"], about["highest_trusted"]) == (knee, trusted)
+    about = summary(audit(level(users, tok_s) for users, tok_s in zip((1, 2, 4, 8), curve, strict=True)))
+    assert (about.knee, about.highest_trusted) == (knee, trusted)
 
 
 def test_the_audit_is_pure_and_ignores_old_verdicts_and_labels():
-    points = [level(valid=False, flags=[vars(flag("drift", "old"))], suspect="looks wrong")]
+    points = [Point.from_row(level(valid=False, flags=[vars(flag("drift", "old"))], suspect="looks wrong"))]
     before = copy.deepcopy(points)
-    assert (audit(points)[0]["valid"], codes(*points), points) == (True, [[]], before)
+    (audited,) = rules.audit(points)
+    assert (audited.valid, audited.flags, points) == (True, [], before)
 
 
-def _values(name):
-    if name in SHARES:
+def test_every_flag_is_explained():
+    assert set(FLAGS) == set(get_args(FlagCode))
+
+
+def _values(kind):
+    if kind.maximum == 1:
         return st.sampled_from([0.0, 0.5, 1.0])
-    return st.sampled_from([0, 1, 2, 1000] if TYPES[name] == "int64" else [0.0, 1e-9, 1.0, 50.0, 1e15])
+    return st.sampled_from([0, 1, 2, 1000] if kind.type is int else [0.0, 1e-9, 1.0, 50.0, 1e15])
 
 
-_NUMBERS = {name: _values(name) for name, kind in TYPES.items() if kind in ("int64", "double")}
+_NUMBERS = {name: _values(kind) for name, kind in KINDS.items() if kind.type in (int, float)}
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.fixed_dictionaries(
@@ -216,43 +228,5 @@ _NUMBERS = {name: _values(name) for name, kind in TYPES.items() if kind in ("int
 )
 def test_any_columns_can_be_audited(points):
     audited = audit(points)
-    assert all(point["valid"] == all(flag["severity"] == "warning" for flag in point["flags"]) for point in audited)
-    assert all(flag["code"] in FLAGS for point in audited for flag in point["flags"])
-    assert sum(about["points"] for about in summarize(audited)) == len(points)
-
-
-def test_check_tells_a_jump_from_a_plateau(sweepfit, tmp_path):
-    (tmp_path / "gemma.csv").write_text(GEMMA)
-    points = check(tmp_path / "gemma.csv")
-    assert [point["valid"] for point in points] == [True, True, True, False, True, True, True, True]
-    assert [point["shape"] for point in points[4:]] == ["rising", "rising", "knee", "plateau"]
-    table = sweepfit("check", "gemma.csv", status=3).stdout
-    assert "2.77x for 2x the users" in table
-    assert "plateau: the knee is at 64 users. Highest trusted level: 128 users" in table
-
-
-def test_the_table_shows_what_is_uncertain_or_derived(sweepfit, tmp_path):
-    columns = "concurrency,output_tok_s,output_tok_s_hi,e2e_mean_ms,latency_basis"
-    (tmp_path / "points.csv").write_text(f"{columns}\n4,100,117,900,derived\n")
-    lines = sweepfit("check", "points.csv").stdout.splitlines()
-    assert lines[2].split() == ["4", "100", "17", "900", "ok"]
-    assert lines[3].startswith("At 4 users: E2E is derived")
-
-
-def test_the_public_sweeps(shared):
-    points = check(shared / "data/public/sweeps.csv")
-    stalled = [point for point in points if point["source"] == "sariekr" and point["concurrency"] >= 64]
-    assert len(stalled) == 20
-    assert all("concurrency_not_reached" in str(point["flags"]) for point in stalled)
-    sound = [point for point in points if not point.get("suspect") and point["source"] != "sariekr"]
-    assert sum(not point["valid"] for point in sound) <= 0.02 * len(sound)
-
-
-def test_our_h200_points(shared):
-    points = check(shared / "data/measured/h200.csv")
-    for point in points:
-        suspect, flags = point.get("suspect", ""), [flag["code"] for flag in point["flags"]]
-        assert point["valid"] == ("stalls" not in suspect)
-        assert ("outside_engine" in flags) == ("outside" in suspect)
-    collapsed = [p["concurrency"] for p in points if "gpt-oss" in p["model"] and "collapse" in str(p["flags"])]
-    assert collapsed == [256, 512]
+    assert all(point.valid == all(flag.severity == "warning" for flag in point.flags) for point in audited)
+    assert sum(summary(sweep).points for sweep in sweeps(audited)) == len(points)

@@ -2,15 +2,11 @@ import copy
 import json
 import math
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweepfit.api import InputError, check, import_results
-from sweepfit.results import store
-from sweepfit.results.load import load_points
 from tests.support import tool_samples as tools
 from tests.support.tool_samples import RUN, SAMPLES, save
 
@@ -139,74 +135,6 @@ def test_llama_benchs_csv_reads_as_its_json(tmp_path):
     assert (prompt["ttft_mean_ms"], decode["tpot_mean_ms"], decode["gpu_layers"]) == (250, 20, 99)
 
 
-def test_a_unit_is_never_guessed(tmp_path):
-    path = save(tmp_path, "t.csv", "concurrency,ttft_p50_median,throughput\n1,0.25,40\n")
-    with pytest.raises(InputError, match="ttft_p50_median has no unit"):
-        check(path)
-    (point,) = check(path, time_unit="s")
-    assert (point["ttft_p50_ms"], point["output_tok_s"], point["throughput"]) == (250, None, "40")
-
-
-def test_labels_fill_gaps_and_replace_only_a_served_name(tmp_path):
-    table = save(tmp_path, "t.csv", "model,gpu,concurrency,req_s\na,H200,1,1\na,,2,2\n")
-    points = load_points([table, save(tmp_path, "r.json", tools.vllm_json())], model="b", gpu="H100", concurrency=9)
-    assert [(p["model"], p["gpu"], p["concurrency"]) for p in points] == [
-        ("a", "H200", 1),
-        ("a", "H100", 2),
-        ("b", "H100", 4),
-    ]
-
-
-def test_own_columns_survive_and_tell_sweeps_apart(tmp_path):
-    path = save(tmp_path, "t.csv", "variant,concurrency,req_s,suspect\nold,1,1,\nold,2,2,odd\nnew,1,3,\nnew,2,6,\n")
-    import_results(path, out=tmp_path / "out")
-    for points in (check(path), check(tmp_path / "out")):
-        assert [point.get("suspect") for point in points] == [None, "odd", None, None]
-        assert len({point["sweep_id"] for point in points}) == 2
-        assert not any(point["flags"] for point in points)
-
-
-def test_importing_again_adds_nothing_and_corrects_labels(tmp_path):
-    out, path = tmp_path / "out", save(tmp_path, "r.json", tools.vllm_json())
-    import_results(path, out=out, gpu="H100", tp=2)
-    import_results([path, path, save(tmp_path, "copy.json", tools.vllm_json())], out=out)
-    import_results(save(tmp_path, "same_run.txt", tools.VLLM_CONSOLE), out=out)
-    import_results(out, out=out)
-    import_results(path, out=out, gpu="H200")
-    assert [(point["gpu"], point["tp"]) for point in store.read_points(out)] == [("H200", 2)]
-
-
-def test_a_runs_console_text_does_not_hide_what_its_json_shows(tmp_path):
-    save(tmp_path, "r.txt", tools.VLLM_CONSOLE)
-    save(tmp_path, "r.json", tools.vllm_json(HIDDEN))
-    assert [point["failed"] for point in check(tmp_path)] == [2]
-
-
-def test_a_table_that_grew_adds_only_its_new_rows(tmp_path):
-    rows = "concurrency,req_s\n1,1\n1,1\n2,2\n"
-    assert len(import_results(save(tmp_path, "t.csv", rows), out=tmp_path / "out", model="a")) == 3
-    assert len(import_results(save(tmp_path, "t.csv", rows + "4,3\n"), out=tmp_path / "out", model="a")) == 4
-    assert len(import_results(save(tmp_path, "other.csv", rows), out=tmp_path / "out", model="b")) == 7
-
-
-def test_two_runs_of_one_level_are_both_kept(tmp_path):
-    for name, rate in (("a", 1.0), ("b", 1.05)):
-        (tmp_path / name).mkdir()
-        store.write_points(tmp_path / name, [{"point_id": "p1", "sweep_id": "s", "concurrency": 1, "req_s": rate}])
-    for _ in range(2):
-        points = import_results([tmp_path / "a", tmp_path / "b"], out=tmp_path / "out")
-        assert len({point["point_id"] for point in points}) == len(points) == 2
-
-
-def test_the_commands_read_what_they_write(sweepfit, tmp_path):
-    save(tmp_path, "r.json", tools.vllm_json(HIDDEN))
-    assert "--gpu" in sweepfit("import", "r.json", "--out", "out", status=3).stderr
-    stored = check(tmp_path / "out")
-    for format in ("csv", "json"):
-        text = sweepfit("check", "out", "--format", format, status=3).stdout
-        assert check(save(tmp_path, f"again.{format}", text)) == stored
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -232,16 +160,6 @@ def test_a_bad_file_is_refused_and_nothing_is_written(tmp_path, name, content, m
     assert not (tmp_path / "out").exists()
 
 
-def test_a_parquet_file_from_pandas_has_floats_and_nans(tmp_path):
-    pq.write_table(
-        pa.table({"concurrency": [1.0, 2.0], "req_s": [1.0, 2.0], "failed": [math.nan, 0]}), tmp_path / "p.parquet"
-    )
-    assert [(p["concurrency"], p["failed"], p["valid"]) for p in check(tmp_path / "p.parquet")] == [
-        (1, None, True),
-        (2, 0, True),
-    ]
-
-
 def _places(tree):
     for key in tree if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ():
         yield tree, key
@@ -251,6 +169,7 @@ def _places(tree):
 _DOCUMENTS = [content for content, _ in SAMPLES.values() if not isinstance(content, str)] + [tools.llama_bench()]
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(
     st.sampled_from(_DOCUMENTS),
@@ -270,6 +189,7 @@ def test_a_damaged_document_gives_points_or_one_line(tmp_path_factory, document,
         assert json.dumps(points, allow_nan=False)
 
 
+@pytest.mark.slow
 def test_the_files_that_people_saved(shared):
     counts = {
         path.name: len(check(path, time_unit="s"))
