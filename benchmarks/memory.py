@@ -14,7 +14,9 @@ from sweepfit.common.values import GIB
 from sweepfit.configs.accelerators import load_accelerator
 from sweepfit.configs.engine import Engine
 from sweepfit.configs.models.lookup import load_model
-from sweepfit.predict.memory.vllm import Overheads, kv_layout, kv_pool_bytes, stage_budgets, weight_bytes
+from sweepfit.predict.deployment import Deployment
+from sweepfit.predict.memory.budget import Overheads, kv_pool_bytes, stage_budgets
+from sweepfit.predict.memory.vllm import kv_layout, weight_bytes
 
 
 def rows(path):
@@ -39,26 +41,23 @@ def expected(data):
 def start_up(row):
     dtype = "fp32" if row["dtype"] == "float32" else "fp8" if row["quantization"] == "fp8" else None
     counts = {key: int(row[key]) for key in ("tp", "pp", "max_num_seqs", "max_num_batched_tokens") if row[key]}
-    return row | {
-        "spec": load_model(row["model"], weight_dtype=dtype),
-        "card": load_accelerator(row["gpu"]),
-        "flags": counts | {"gpu_memory_utilization": float(row["gpu_memory_utilization"] or 0)},
-    }
-
-
-def budgets(row, overheads):
-    return stage_budgets(
-        row["spec"], row["card"], engine=Engine(version=row["vllm_version"]), overheads=overheads, **row["flags"]
+    deployment = Deployment(
+        load_model(row["model"], weight_dtype=dtype),
+        load_accelerator(row["gpu"]),
+        kv_dtype=row["kv_dtype"] or "auto",
+        gpu_memory_utilization=float(row["gpu_memory_utilization"] or 0) or None,
+        engine=Engine(version=row["vllm_version"]),
+        **counts,
     )
+    return row | {"deployment": deployment}
 
 
 def token_errors(logs, overheads):
-    def tokens(row):
-        return kv_pool_bytes(budgets(row, overheads)) / kv_layout(
-            row["spec"], row["kv_dtype"], int(row["tp"]), paged=True
-        ).at(1)
+    def tokens(deployment):
+        layout = kv_layout(deployment.model, deployment.kv_dtype, deployment.tp, paged=True)
+        return kv_pool_bytes(stage_budgets(deployment, overheads)) / layout.at(1)
 
-    return np.array([tokens(row) / float(row["kv_tokens"]) - 1 for row in logs])
+    return np.array([tokens(row["deployment"]) / float(row["kv_tokens"]) - 1 for row in logs])
 
 
 def fit(logs):
@@ -71,7 +70,8 @@ def start_ups(data):
     logs = [start_up(row) for row in rows(data / "public" / "kv_logs.csv")]
 
     def shape(row):  # a model's quantised copies and fine-tunes are held out with it
-        return row["spec"].layers, row["spec"].hidden, row["spec"].heads
+        model = row["deployment"].model
+        return model.layers, model.hidden, model.heads
 
     scored = []
     for held in {shape(row) for row in logs}:
@@ -84,7 +84,9 @@ def start_ups(data):
         print(f"KV tokens, {gpu or 'all'}: {len(errors)} start-ups, median {middle:.2%}, P90 {tail:.1%}")
     for error, row in sorted(scored, key=lambda pair: -pair[0])[:5]:
         print(f"  {error:.0%}: {row['model']} on {row['tp']} x {row['gpu']}, a pool of {row['kv_gib_per_gpu']} GiB")
-    weights = [budgets(row, Overheads())[0].weights / GIB / float(row["weights_gib_per_gpu"]) - 1 for row in logs]
+    weights = [
+        stage_budgets(row["deployment"])[0].weights / GIB / float(row["weights_gib_per_gpu"]) - 1 for row in logs
+    ]
     print(f"weights on a GPU: median {np.median(np.abs(weights)):.2%}, worst {np.abs(weights).max():.1%}")
     print("fitted on all:", fit(logs))
 

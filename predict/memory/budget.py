@@ -109,13 +109,13 @@ def stage_memory(deployment: Deployment, context: int, sequences: int) -> list[D
     stages = []
     for weights, activations, reserve, _, layers in stage_budgets(deployment):
         kv = cache * len(layers) / model.layers + (draft_cache if layers.stop == model.layers else 0)
-        stages.append(DeviceMemory(deployment.gpu, layers, weights, kv, activations, reserve))
+        stages.append(DeviceMemory(deployment.gpu, layers, weights, kv, activations, reserve, copies=tp))
     return stages
 
 
 def missing_for_one(deployment: Deployment, context: int) -> float:
     """The bytes that a replica lacks to hold one sequence."""
-    return deployment.tp * missing_bytes(stage_memory(deployment, context, 1))
+    return missing_bytes(stage_memory(deployment, context, 1))
 
 
 def with_draft_counted(deployment: Deployment) -> Deployment:

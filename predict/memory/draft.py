@@ -1,26 +1,21 @@
-"""Speculative decoding: what a draft model or a model's own MTP layers add in memory, and yield in tokens."""
+"""Speculative decoding: what a draft model or a model's own MTP layers add in memory and in time."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
 from sweepfit.common.errors import InputError
-from sweepfit.common.values import Description, share, whole
+from sweepfit.common.values import Description
 from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.models.lookup import ModelSpec, load_model
 from sweepfit.predict.memory.vllm import weight_bytes
 
+MTP = "MTP"  # the name of a draft that is made of a model's own layers
 LAYER_S = 25e-6  # to launch one layer's kernels: most of a small draft's time
 
 
 class Draft(NamedTuple):
     model: ModelSpec
     weights: float  # bytes that it adds
-    tokens: int = 3  # proposed in each step
-    acceptance: float = 0.7  # the chance that a token is accepted, if those before it were
-
-    @property
-    def tokens_per_step(self) -> float:
-        return sum(self.acceptance**kept for kept in range(self.tokens + 1))
 
     def cost(self, target: ModelSpec, gpu: Accelerator, tp: int) -> float:
         """One pass of the draft, as a share of one of the target."""
@@ -33,34 +28,19 @@ class Draft(NamedTuple):
         return min(1, seconds(self.model) / seconds(target))
 
 
-def load_draft(
-    target: ModelSpec, name: Description | ModelSpec | None, tokens: int = 3, acceptance: float = 0.7
-) -> Draft | None:
-    tokens, acceptance = whole("draft_tokens", tokens, 1, 64), share("acceptance", acceptance)
+def load_draft(target: ModelSpec, name: Description | ModelSpec | None) -> Draft | None:
     if not name:
         return None
     if isinstance(name, str) and name.lower() == "mtp":
-        return _mtp_draft(target, tokens, acceptance)
+        return _mtp_draft(target)
     try:
         model = load_model(name)
     except InputError as error:
         raise InputError(f"draft_model: {error}", "draft_model") from error
-    return Draft(model, weight_bytes(model).total, tokens, acceptance)
+    return Draft(model, weight_bytes(model).total)
 
 
-def draft_notes(target: ModelSpec, draft: Draft | None) -> list[str]:
-    if draft is None:
-        return []
-    notes = [
-        f"With {draft.tokens} drafted tokens and an acceptance of {draft.acceptance:g}, a step yields "
-        f"{draft.tokens_per_step:.2f} tokens. No measurement backs this gain: measure the acceptance on your prompts."
-    ]
-    if abs(draft.model.vocab - target.vocab) > 1000:
-        notes.append(f"{draft.model.name} has another vocabulary than {target.name}, so engines will refuse the pair.")
-    return notes
-
-
-def _mtp_draft(target: ModelSpec, tokens: int, acceptance: float) -> Draft:
+def _mtp_draft(target: ModelSpec) -> Draft:
     """Layers like the target's own, with full attention, that share its embeddings and head."""
     if not target.mtp_layers:
         raise InputError(
@@ -70,7 +50,7 @@ def _mtp_draft(target: ModelSpec, tokens: int, acceptance: float) -> Draft:
     part, tables = target.mtp_layers / target.layers, target.embedding_params * (2 - target.tied_embeddings)
     layers = replace(
         target,
-        name="MTP",
+        name=MTP,
         layers=target.mtp_layers,
         params=round((target.params - tables) * part) + target.embedding_params,
         active_params=round((target.active_params - tables) * part) + target.embedding_params,
@@ -82,4 +62,4 @@ def _mtp_draft(target: ModelSpec, tokens: int, acceptance: float) -> Draft:
         vision_params=0,
     )
     weights = weight_bytes(layers)
-    return Draft(layers, weights.dense + weights.experts, tokens, acceptance)
+    return Draft(layers, weights.dense + weights.experts)

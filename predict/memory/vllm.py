@@ -1,14 +1,14 @@
-"""Where a GPU's memory goes under vLLM: weights, activations, reserve, and the KV cache in what is left."""
+"""The bytes of a model's weights, cache and activations, and the ways in which vLLM can divide them."""
 
 import math
 from typing import NamedTuple
 
 from sweepfit.common.errors import InputError
-from sweepfit.common.values import GIB, choice
+from sweepfit.common.values import choice
 from sweepfit.configs.accelerators import Accelerator
-from sweepfit.configs.engine import Engine
 from sweepfit.configs.models.spec import BITS, GGUF_BITS, ModelSpec
 
+MAX_CONTEXT = 100_000_000
 # Bytes for a cached value. q8_0 and q4_0 are llama.cpp's.
 KV_BYTES = {
     "auto": 2, "bf16": 2, "fp16": 2, "bfloat16": 2, "float16": 2, "f16": 2, "fp32": 4, "fp8": 1, "fp8_e4m3": 1,
@@ -46,25 +46,6 @@ class KvLayout(NamedTuple):
         if room < self.at(self.window):
             return max(0, room - self.state) / (self.full_per_token + self.window_per_token or math.inf)
         return self.window + (room - self.at(self.window)) / self.full_per_token if self.full_per_token else math.inf
-
-
-class Overheads(NamedTuple):
-    """Fitted on real start-ups: benchmarks/memory.py prints these."""
-
-    base_gib: float = 0.1
-    sampler_bytes: float = 16.96  # for each logit of max_num_seqs sequences
-    vision_gib: float = 2.4  # the image encoder's peak, about half of which TP divides
-    link_gib: float = 1.93  # NCCL's buffers, where ranks share NVLink
-
-
-class Budget(NamedTuple):
-    """Bytes on one GPU. They add up to its memory; `kv_pool` is negative where the rest does not fit."""
-
-    weights: float
-    activations: float
-    reserve: float  # the driver, CUDA graphs, communication buffers, and what gpu_memory_utilization leaves
-    kv_pool: float
-    layers: range
 
 
 def weight_bytes(model: ModelSpec) -> Weights:
@@ -124,80 +105,8 @@ def scheduler_defaults(gpu: Accelerator) -> tuple[int, int]:
     return (1024, 8192) if gpu.memory_gib >= 70 and "a100" not in gpu.name.lower() else (256, 2048)
 
 
-def default_memory_utilization(engine: Engine) -> float:
-    release = _release(engine)
-    return 0.9 if release < (0, 20) else 0.92 if release < (0, 35) else 1.0
-
-
-def stage_budgets(
-    model: ModelSpec,
-    gpu: Accelerator,
-    *,
-    tp: int = 1,
-    pp: int = 1,
-    ep: int = 1,
-    max_num_seqs: int | None = None,
-    max_num_batched_tokens: int | None = None,
-    gpu_memory_utilization: float | None = None,
-    engine: Engine = Engine(),  # noqa: B008
-    draft_bytes: float = 0,
-    overheads: Overheads = Overheads(),  # noqa: B008
-) -> list[Budget]:
-    """A GPU of each pipeline stage. Experts are spread over max(tp, ep) ranks; a draft sits on the last stage."""
-    defaults = scheduler_defaults(gpu)
-    seqs, batch = max_num_seqs or defaults[0], max_num_batched_tokens or defaults[1]
-    weights, usable = weight_bytes(model), (gpu.memory_gib - gpu.reserve_gib) * GIB
-    in_layers = (weights.dense + _repeated_kv_weights(model, weights, tp)) / tp + weights.experts / max(tp, ep)
-    rotations = 2 * max(model.max_context, model.rope_positions) * (64 if model.kv_latent else model.head_dim)
-    forward = forward_bytes(model, batch, tp) + bool(weights.vision) * overheads.vision_gib * GIB * (1 + 1 / tp) / 2
-    peak = max(forward, overheads.sampler_bytes * seqs * model.vocab)
-    unused = usable * (1 - (gpu_memory_utilization or default_memory_utilization(engine)))
-    if unused < GIB and _release(engine) >= (0, 35):
-        unused = max(GIB, 0.75 * peak)
-    reserve = (
-        gpu.reserve_gib * GIB
-        + unused
-        + (overheads.base_gib + overheads.link_gib * (tp > 1 and gpu.link_gb_s > 0)) * GIB
-    )
-    budgets = []
-    for layers in _stage_layers(model.layers, pp):
-        first, last = layers.start == 0, layers.stop == model.layers
-        held = rotations + in_layers * len(layers) / model.layers + last * (weights.head + draft_bytes) / tp
-        held += first * (weights.vision + (weights.embedding or (pp > 1) * weights.head)) / tp
-        # CUDA graphs have come out of the pool since 0.21.
-        graphs = 0.027 * GIB * len(layers) * min(1, seqs / 512) if _release(engine) >= (0, 21) else 0
-        activations = peak if last else forward
-        left = gpu.memory_bytes - held - activations - reserve - graphs
-        budgets.append(Budget(held, activations, reserve + graphs, left, layers))
-    return budgets
-
-
-def kv_pool_bytes(budgets: list[Budget]) -> float:
-    """The pool to set against `KvLayout.at`, which counts every layer: the tightest stage decides it."""
-    return min(budget.kv_pool * budgets[-1].layers.stop / len(budget.layers) for budget in budgets)
-
-
 def forward_bytes(model: ModelSpec, tokens: float, tp: int = 1) -> float:
     """The 16-bit tensors alive in one layer while it works on this many tokens."""
     in_use = model.active_params - model.embedding_params * (2 - model.tied_embeddings)
     mlp = max(in_use - model.attention_params, in_use / 2) / (model.layers * model.hidden)
     return 2 * tokens * (mlp / tp + 4 * model.hidden)
-
-
-def _repeated_kv_weights(model: ModelSpec, weights: Weights, tp: int) -> float:
-    """Ranks beyond the KV heads hold copies of the key and value projections."""
-    if model.kv_latent or tp <= model.kv_heads:
-        return 0
-    copies = 2 * (tp - model.kv_heads) * model.head_dim * model.hidden * (model.layers - model.state_layers)
-    return copies * weights.dense / model.dense_params
-
-
-def _stage_layers(layers: int, pp: int) -> list[range]:
-    """As vLLM splits them: the odd layers go to the stages before the last."""
-    counts = [layers // pp + (pp - 1 - layers % pp <= stage < pp - 1) for stage in range(pp)]
-    return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(pp)]
-
-
-def _release(engine: Engine) -> tuple[int, int]:
-    """With no version, one from the range 0.21 to 0.34, whose 0.92 every later release accepts too."""
-    return engine.release or (0, 26)

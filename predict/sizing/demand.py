@@ -1,16 +1,14 @@
-"""A demand, and what follows from it by arithmetic: effective tokens, whole GPUs, cost, and what moves them."""
+"""A demand, and what follows from it by arithmetic: effective tokens, whole replicas, and cost."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sweepfit.configs.prices import Price
 
 DAY_S = 86_400
 MONTH_HOURS = 720  # 30 days
 PERIOD_S = {"tokens_per_day": DAY_S, "tokens_per_month": 30 * DAY_S}
-STEP = 0.25  # each input moves this far down and up, as a share of itself
-CACHE_STEP = 0.2
-CACHE_HITS = (0.0, 0.5, 0.9)
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Demand:
     longest_tokens: int = 0  # of a trace's requests, prompt and output together
     ttft_target_ms: float | None = None
     tpot_target_ms: float | None = None
-    percentile: int | None = None
+    percentile: float | None = None
     utilization: float = 1
     peak_to_mean: float = 1
     spares: int = 0
@@ -65,8 +63,28 @@ class Demand:
         return max(1, math.ceil(exact * (1 - 1e-12))) + self.spares
 
 
-# The replicas that a demand needs, before rounding and spares, or None if no number of them will do.
-Sizer = Callable[[Demand], float | None]
+class Throughput(NamedTuple):
+    """The mean demand, in each unit that is known."""
+
+    tokens: str  # what `tok_s` counts
+    req_s: float | None
+    tok_s: float
+    output_tok_s: float | None
+    effective_tok_s: float | None  # only arithmetic has it
+
+    def as_row(self) -> dict[str, object]:
+        return {name: value for name, value in self._asdict().items() if value or name != "effective_tok_s"}
+
+
+class Cost(NamedTuple):
+    """The whole fleet is paid for all month, and serves the mean demand."""
+
+    demand: Throughput
+    usd_per_month: float | None = None
+    usd_per_million_tokens: float | None = None
+    usd_per_million_output_tokens: float | None = None
+    tok_s_per_usd_hour: float | None = None
+    tokens_per_joule: float | None = None
 
 
 def arithmetic_gpus(demand: Demand) -> float:
@@ -79,59 +97,14 @@ def usd_per_million(tok_s: float, usd_per_hour: float) -> float:
     return usd_per_hour / 3600 / tok_s * 1e6
 
 
-def costs(demand: Demand, req_s: float | None, gpus: int, price: float | None, power_w: float | None) -> dict[str, Any]:
-    """The whole fleet is paid for all month, and serves the mean demand."""
-    tok_s, hourly = demand.tok_s(req_s, demand.counted_tokens), price and gpus * price
+def cost_of(demand: Demand, req_s: float | None, gpus: int, price: Price | None, power_w: float | None) -> Cost:
+    tok_s = demand.tok_s(req_s, demand.counted_tokens)
     output_tok_s = demand.tok_s(req_s, demand.output_tokens) if req_s or demand.tokens == "output" else None
-    return {
-        "demand": {"tokens": demand.tokens, "req_s": req_s, "tok_s": tok_s, "output_tok_s": output_tok_s},
-        "usd_per_month": hourly and hourly * MONTH_HOURS,
-        "usd_per_million_tokens": hourly and usd_per_million(tok_s, hourly),
-        "usd_per_million_output_tokens": hourly and output_tok_s and usd_per_million(output_tok_s, hourly),
-        "tok_s_per_usd_hour": hourly and tok_s / hourly,
-        "tokens_per_joule": tok_s / power_w if power_w else None,
-    }
-
-
-def what_ifs(demand: Demand, sizer: Sizer, gpus_each: int, price: float | None) -> dict[str, Any]:
-    """The fleet at other hit rates, and with each input moved in turn. The deployment stays the same."""
-
-    def gpus(exact: float | None) -> int | None:
-        return None if exact is None else gpus_each * demand.whole_replicas(exact)
-
-    hits = sorted({*CACHE_HITS, demand.cache_hit}) if demand.input_tokens else []
-    cache = {hit: gpus(sizer(replace(demand, cache_hit=hit))) for hit in hits}
-    without, with_cache = cache.get(0), cache.get(demand.cache_hit)
-    saved = without - with_cache if without and with_cache else None
-    ranked = []
-    for name, ends in _ranges(demand).items():
-        changes: list[dict[str, Any]] = [{name: end} for end in ends]
-        low, high = (sizer(replace(demand, **change)) for change in changes)
-        row = {"input": demand.kind if name == "amount" else name, "low": ends[0], "high": ends[1]}
-        # Ranked before rounding, which would tie every input of a small fleet.
-        swing = math.inf if low is None or high is None else abs(high - low)
-        ranked.append((swing, row | {"gpus_at_low": gpus(low), "gpus_at_high": gpus(high)}))
-    return {
-        "cache": [
-            {"cache_hit": hit, "gpus": count, "usd_per_month": price and count and count * price * MONTH_HOURS}
-            for hit, count in cache.items()
-        ],
-        "cache_saves_gpus": saved,
-        "cache_saves_usd_per_month": None if saved is None or not price else saved * price * MONTH_HOURS,
-        "sensitivity": [row for _, row in sorted(ranked, key=lambda pair: -pair[0])],
-    }
-
-
-def _ranges(demand: Demand) -> dict[str, tuple[float, float]]:
-    limits = {"input_tokens": (1, 1e7), "output_tokens": (1, 1e7), "peak_to_mean": (1, 1e9), "utilization": (0, 1)}
-    names = ["amount", *limits, "tokens_per_gpu_s"]
-    if not demand.tokens_per_gpu_s or demand.kind == "concurrency":
-        names += ["ttft_target_ms", "tpot_target_ms"]
-    ranges = {}
-    for name in names:
-        if value := getattr(demand, name):
-            least, most = limits.get(name, (0, math.inf))
-            ranges[name] = max(least, value * (1 - STEP)), min(most, value * (1 + STEP))
-    if demand.input_tokens:
-        ranges["cache_hit"] = max(0, demand.cache_hit - CACHE_STEP), min(1, demand.cache_hit + CACHE_STEP)
-    return {name: (round(low, 9), round(high, 9)) for name, (low, high) in ranges.items()}
+    effective_tok_s = demand.tok_s(req_s, demand.effective_tokens) if demand.tokens_per_gpu_s else None
+    served = Throughput(demand.tokens, req_s, tok_s, output_tok_s, effective_tok_s)
+    per_joule = tok_s / power_w if power_w else None
+    if not price:
+        return Cost(served, tokens_per_joule=per_joule)
+    hourly = gpus * price.usd_per_gpu_hour
+    of_output = output_tok_s and usd_per_million(output_tok_s, hourly)
+    return Cost(served, hourly * MONTH_HOURS, usd_per_million(tok_s, hourly), of_output, tok_s / hourly, per_joule)

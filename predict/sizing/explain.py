@@ -1,13 +1,12 @@
 """The sentences of `size`: its working, and what to beware of."""
 
-from itertools import combinations
-from typing import Any
+from itertools import chain, combinations
 
 from sweepfit.configs.models.spec import ModelSpec
+from sweepfit.predict.memory.caveats import vllm_caveats
 from sweepfit.predict.sizing.demand import PERIOD_S, Demand, arithmetic_gpus
-from sweepfit.predict.sizing.fleet import MOST_OF_CAPACITY, TRUST, Fleet
-
-Answer = dict[str, Any]
+from sweepfit.predict.sizing.fleet import MAX_SHARE_OF_CAPACITY, TRUST, Fleet
+from sweepfit.predict.sizing.records import SizedFleet
 
 
 def arithmetic_working(demand: Demand, replicas: int, each: int) -> list[str]:
@@ -28,18 +27,27 @@ def arithmetic_working(demand: Demand, replicas: int, each: int) -> list[str]:
     return working
 
 
-def fleet_working(fleet: Fleet, best: Answer) -> list[str]:
-    demand, replica, level = fleet.demand, fleet.replica, fleet.highest_level(fleet.demand)
+def arithmetic_notes(demand: Demand) -> list[str]:
+    notes = ["Arithmetic takes your tokens_per_gpu_s as exact, and every effective token as equally costly."]
+    if demand.tokens == "output" and demand.input_tokens:
+        notes.append("Your tokens_per_gpu_s must count prompt tokens too. If it is output alone, give cache_hit 1.")
+    if demand.kind != "concurrency" and (demand.ttft_target_ms or demand.tpot_target_ms):
+        notes.append("Arithmetic cannot check a latency target: measure tokens_per_gpu_s within it.")
+    return notes
+
+
+def fleet_working(fleet: Fleet, replicas: int) -> list[str]:
+    demand, replica, level = fleet.demand, fleet.deployment, fleet.highest_level(fleet.demand)
     unit = "users" if fleet.closed else "requests/s"
     if level < fleet.ceiling(demand):
         bound = f"within the targets ({f'P{demand.percentile}' if demand.percentile else 'means'})"
     else:
-        bound = "with none of them queueing" if fleet.closed else f"at {MOST_OF_CAPACITY:.0%} of its capacity"
+        bound = "with none of them queueing" if fleet.closed else f"at {MAX_SHARE_OF_CAPACITY:.0%} of its capacity"
     return [
         *_demand_working(demand),
         f"One replica ({replica.gpus} x {replica.gpu.name}) carries {level:,.4g} {unit} {bound}.",
         f"{demand.level:,.6g} {unit}{_factors(demand)} / {level:,.4g} = {fleet.replicas(demand):,.2f} replicas, "
-        f"so {_rounded(demand, best['replicas'], replica.gpus)}.",
+        f"so {_rounded(demand, replicas, replica.gpus)}.",
     ]
 
 
@@ -59,47 +67,48 @@ def _demand_working(demand: Demand) -> list[str]:
 
 
 def _factors(demand: Demand) -> str:
-    peak = f" x {demand.peak_to_mean:g} at the peak" * (demand.peak_to_mean > 1)
-    return peak + f" / {demand.utilization:g} utilisation" * (demand.utilization < 1)
+    peak = f" x {demand.peak_to_mean:g} at the peak" if demand.peak_to_mean > 1 else ""
+    return f"{peak} / {demand.utilization:g} utilisation" if demand.utilization < 1 else peak
 
 
 def _rounded(demand: Demand, replicas: int, each: int) -> str:
-    spares = f" (with {demand.spares} spare)" * bool(demand.spares)
-    return f"{replicas:,}{spares}" + f" x {each} = {replicas * each:,} GPUs" * (each > 1)
+    count = f"{replicas:,} (with {demand.spares} spare)" if demand.spares else f"{replicas:,}"
+    return f"{count} x {each} = {replicas * each:,} GPUs" if each > 1 else count
 
 
-def fleet_notes(fleet: Fleet, best: Answer) -> list[str]:
-    demand, notes = fleet.demand, []
+def fleet_notes(demand: Demand, best: SizedFleet) -> list[str]:
+    notes = []
     if not (demand.ttft_target_ms or demand.tpot_target_ms) and demand.utilization == 1:
         notes.append("No latency target was given, so replicas are filled up. If people wait on them, give one.")
-    if best["gpus_hi"] is None:
+    if best.gpus_hi is None:
         notes.append("At the slow end of the interval no number of replicas meets the targets: measure before you buy.")
     if demand.cache_hit:
         notes.append(
             "The cached tokens are taken as one prefix that all requests share, and that every replica holds. "
             "Prefixes that differ, such as each user's history, take more memory and need routing by prefix."
         )
-    if best["usd_per_gpu_hour"] is None:
-        notes.append(f"{best['gpu']} has no listed price. Give usd_per_gpu_hour for costs.")
+    if best.price is None:
+        notes.append(f"{best.gpu} has no listed price. Give usd_per_gpu_hour for costs.")
     return notes
 
 
-def search_notes(fleets: list[Fleet], options: list[Answer], checkpoint: ModelSpec) -> list[str]:
+def search_notes(fleets: list[Fleet], options: list[SizedFleet], checkpoint: ModelSpec) -> list[str]:
     notes = []
-    for doubt in dict.fromkeys(doubt for fleet in fleets for doubt in fleet.replica.doubts):
-        ranks = [str(rank) for rank, fleet in enumerate(fleets, 1) if doubt in fleet.replica.doubts]
-        notes.append(f"Option{'s' * (len(ranks) > 1)} {', '.join(ranks)}: {doubt}")
-    if any(option["weight_dtype"] != checkpoint.weight_dtype for option in options):
+    caveats = [vllm_caveats(fleet.deployment) for fleet in fleets]
+    for caveat in dict.fromkeys(chain(*caveats)):
+        ranks = [str(rank) for rank, own in enumerate(caveats, 1) if caveat in own]
+        notes.append(f"{'Options' if len(ranks) > 1 else 'Option'} {', '.join(ranks)}: {caveat}")
+    if any(option.weight_dtype != checkpoint.weight_dtype for option in options):
         notes.append(
             f"Quantised options change the model's answers. To keep them, give weight_dtype {checkpoint.weight_dtype}."
         )
     for (rank, above), (lower_rank, below) in combinations(enumerate(options, 1), 2):
-        if TRUST.index(above["basis"]) > TRUST.index(below["basis"]):
+        if TRUST.index(above.basis) > TRUST.index(below.basis):
             return [
                 *notes,
-                f"Option {rank} ({above['basis']}) is more of a guess than the dearer option {lower_rank} "
-                f"({below['basis']}). Measure it before you prefer it.",
+                f"Option {rank} ({above.basis}) is more of a guess than the dearer option {lower_rank} "
+                f"({below.basis}). Measure it before you prefer it.",
             ]
-    if all(TRUST.index(option["basis"]) >= TRUST.index("transferred") for option in options):
+    if all(TRUST.index(option.basis) >= TRUST.index("transferred") for option in options):
         notes.append("You have measured none of these options. Where their ranges overlap, the order is not settled.")
     return notes

@@ -4,34 +4,52 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from sweepfit.configs.models.spec import ModelSpec
+from sweepfit.configs.prices import Price
 from sweepfit.predict.answer import Means, answers, capacity, means
 from sweepfit.predict.calibration.file import Calibration
-from sweepfit.predict.deployment import MAX_USERS, Load
+from sweepfit.predict.deployment import Deployment
+from sweepfit.predict.load import MAX_RATE, MAX_USERS, MIN_RATE, Load
+from sweepfit.predict.memory.budget import missing_for_one
 from sweepfit.predict.model.scheduler import tail_ratios
-from sweepfit.predict.sizing.demand import Demand, costs
-from sweepfit.predict.sizing.replica import Replica
+from sweepfit.predict.prediction import BASES, Estimate, Prediction
+from sweepfit.predict.sizing.demand import Demand, cost_of
+from sweepfit.predict.sizing.records import OperatingPoint, SizedFleet
+from sweepfit.predict.sizing.serve import serve_command
 
 # At capacity itself, the queue of an open load grows without end.
-MOST_OF_CAPACITY = 0.98
+MAX_SHARE_OF_CAPACITY = 0.98
 IDLE_SHARE = 1e-3
 # The shares of the ceiling at which tails are simulated. Being fixed, they keep the answers to all targets in order.
 TAIL_SHARES = (IDLE_SHARE, 0.02, 0.05, 0.15, 0.35, 0.6, 0.85, 1.0)
-TRUST = ("measured", "interpolated", "extrapolated", "transferred", "specifications")
+TRUST = list(BASES)  # the best first
+
+
+class Miss(NamedTuple):
+    """A latency of an idle replica, against its target."""
+
+    ratio: float
+    latency: str  # TTFT or TPOT
+    idle_ms: float
+    target_ms: float
 
 
 class Fleet:
     """Identical replicas. A level is one replica's load: users for a concurrency, and otherwise requests a second."""
 
-    def __init__(self, replica: Replica, demand: Demand, calibration: Calibration) -> None:
-        self.replica, self.demand, self.calibration = replica, demand, calibration
+    def __init__(self, deployment: Deployment, demand: Demand, calibration: Calibration) -> None:
+        self.deployment, self.demand, self.calibration = deployment, demand, calibration
         self.closed = demand.kind == "concurrency"
         self._levels: dict[Demand, float] = {}
         self._tail_loads: dict[float, Load] = {}  # by their share of the ceiling
         self._tails: dict[float, tuple[float, float]] = {}
+
+    def takes(self, context: int) -> bool:
+        return not (0 < self.deployment.model.max_context < context or missing_for_one(self.deployment, context))
 
     def simulate_tails(self) -> None:
         """Until this is called, the targets apply to means. Each load is simulated when it is first needed."""
@@ -44,7 +62,7 @@ class Fleet:
         """The highest level with no target: near capacity, or as many users as run at once."""
         if self.closed:
             return max(1, math.floor(self._means(demand, MAX_USERS).running + 1e-6))
-        return MOST_OF_CAPACITY * capacity(self.replica.deployment, self._load(demand, 1), self.calibration)
+        return MAX_SHARE_OF_CAPACITY * capacity(self.deployment, self._load(demand, 1), self.calibration)
 
     def latencies_ms(self, demand: Demand, level: float, ceiling: float) -> tuple[float, float]:
         """TTFT and TPOT, at the demand's percentile."""
@@ -58,73 +76,85 @@ class Fleet:
             self._levels[key] = self._solve(demand)
         return self._levels[key]
 
-    def worst_miss(self) -> tuple[float, str, float, float]:
-        """Of an idle replica: the largest latency over its target, its name, the latency and the target."""
+    def worst_miss(self) -> Miss:
         demand, ceiling = self.demand, self.ceiling(self.demand)
         idle = self.latencies_ms(demand, self._steps(ceiling)[0], ceiling)
         named = zip(("TTFT", "TPOT"), idle, (demand.ttft_target_ms, demand.tpot_target_ms), strict=True)
-        return max((latency / target, name, latency, target) for name, latency, target in named if target)
+        return max(Miss(ms / target, name, ms, target) for name, ms, target in named if target)
 
     def replicas(self, demand: Demand, slower: float = 1) -> float | None:
         """Before rounding and spares. `slower` stretches every time, which fewer requests a second make up for."""
         level = self.highest_level(demand) / (1 if self.closed else slower)
         return demand.level * demand.peak_to_mean / (level * demand.utilization) if level else None
 
-    def describe(self, price: float | None) -> dict[str, Any]:
-        """The fleet for a feasible demand. Its operating point is at the peak, with no spare."""
-        demand, replica, exact = self.demand, self.replica, self.replicas(self.demand)
-        assert exact
-        count = demand.whole_replicas(exact)
+    def sized(self, price: Price | None, checkpoint: ModelSpec) -> SizedFleet:
+        """For a demand that it can meet."""
+        demand, deployment, highest = self.demand, self.deployment, self.highest_level(self.demand)
+        count = demand.whole_replicas(self.replicas(demand) or 0)
         peak = demand.level * demand.peak_to_mean / (count - demand.spares)
-        peak = min(math.ceil(peak - 1e-9), self.highest_level(demand)) if self.closed else peak
-        found, fullest = self._means(demand, peak), self._means(demand, self.highest_level(demand))
+        peak = min(math.ceil(peak - 1e-9), highest) if self.closed else peak
+        found, fullest = self._means(demand, peak), self._means(demand, highest)
         # Intervals come from the same batch in a closed loop: an open one puts out what it is sent, at any speed.
-        users = [
-            replace(self._load(demand, 1), mode="steady", rate=None, concurrency=max(1, round(m.running)))
-            for m in (found, fullest)
+        mean_load = self._load(demand, demand.level / count)
+        as_users = [
+            replace(mean_load, mode="steady", rate=None, concurrency=max(1, round(batch.running)))
+            for batch in (found, fullest)
         ]
-        loads = [self._load(demand, peak), self._load(demand, demand.level / count), *users]
-        at_peak, at_mean, alike, at_limit = answers(replica.deployment, loads, self.calibration)
+        loads = [self._load(demand, peak), mean_load, *as_users]
+        at_peak, at_mean, peak_as_users, at_limit = answers(deployment, loads, self.calibration)
+        trusted = min(at_peak, peak_as_users, key=lambda prediction: TRUST.index(prediction.basis))
+        req_s = demand.level
+        if mean_load.concurrency and (served := at_mean.figures["req_s"]):
+            req_s = demand.level * served.value / mean_load.concurrency
         ttft_ms, tpot_ms = self.latencies_ms(demand, peak, self.ceiling(demand))
-        trusted = min(at_peak, alike, key=lambda row: TRUST.index(row["basis"]))
-        req_s = demand.level * at_mean["pred_req_s"] / (loads[1].concurrency or 1) if self.closed else demand.level
-        power_w = at_mean["pred_power_w"] and count * at_mean["pred_power_w"]
-        return {
-            "feasible": True,
-            "gpus": count * replica.gpus,
-            "gpus_lo": self._gpus_at(at_limit, "_lo", "_hi"),
-            "gpus_hi": self._gpus_at(at_limit, "_hi", "_lo"),
-            "replicas": count,
-            "basis": trusted["basis"],
-            "basis_note": trusted["basis_note"],
-            "limit": at_peak["limit"],
-            "operating_point": {
-                "req_s": found.req_s,
-                "running": found.running,
-                "output_tok_s": found.output_tok_s,
-                "output_tok_s_per_gpu": found.output_tok_s / replica.gpus,
-                "ttft_ms": ttft_ms,
-                "tpot_ms": tpot_ms or None,
-                "percentile": demand.percentile,
-                "share_of_highest_load": peak / self.highest_level(demand),
-            },
-            **costs(demand, req_s, count * replica.gpus, price, power_w),
-        }
+        return SizedFleet(
+            gpu=deployment.gpu.name,
+            tp=deployment.tp,
+            pp=deployment.pp,
+            weight_dtype=deployment.model.weight_dtype,
+            gpus=count * deployment.gpus,
+            gpus_lo=self._gpus_at_end(at_limit, slow=False),
+            gpus_hi=self._gpus_at_end(at_limit, slow=True),
+            replicas=count,
+            basis=trusted.basis,
+            basis_note=trusted.basis_note,
+            limit=at_peak.limit,
+            operating_point=OperatingPoint(
+                req_s=found.req_s,
+                running=found.running,
+                output_tok_s=found.output_tok_s,
+                output_tok_s_per_gpu=found.output_tok_s / deployment.gpus,
+                ttft_ms=ttft_ms,
+                tpot_ms=tpot_ms or None,
+                percentile=demand.percentile,
+                share_of_highest_load=peak / highest,
+            ),
+            cost=cost_of(demand, req_s, count * deployment.gpus, price, at_mean.power_w and count * at_mean.power_w),
+            price=price,
+            command=serve_command(deployment, checkpoint, demand.context),
+        )
 
-    def _gpus_at(self, row: dict[str, Any], latency_end: str, speed_end: str) -> int | None:
+    def _gpus_at_end(self, prediction: Prediction, slow: bool) -> int | None:
         """The fleet if every figure is at one end of its interval, or None if the targets are then out of reach."""
-        targets = {}
-        for name in ("ttft", "tpot"):
-            target, usual = getattr(self.demand, f"{name}_target_ms"), row[f"pred_{name}_mean_ms"]
-            targets[f"{name}_target_ms"] = (
-                target and usual and target * usual / row[f"pred_{name}_mean_ms{latency_end}"]
+
+        def scaled(target_ms: float | None, latency: Estimate | None) -> float | None:
+            """A latency that is so many times longer meets its target if the usual one meets a target so much lower."""
+            return (
+                target_ms * latency.value / (latency.high if slow else latency.low) if target_ms and latency else None
             )
-        slower = row["pred_output_tok_s"] / row[f"pred_output_tok_s{speed_end}"]
-        exact = self.replicas(replace(self.demand, **targets), slower)
-        return None if exact is None else self.replica.gpus * self.demand.whole_replicas(exact)
+
+        demand = replace(
+            self.demand,
+            ttft_target_ms=scaled(self.demand.ttft_target_ms, prediction.figures["ttft_mean_ms"]),
+            tpot_target_ms=scaled(self.demand.tpot_target_ms, prediction.figures["tpot_mean_ms"]),
+        )
+        speed = prediction.figures["output_tok_s"]
+        assert speed, "users always get a finite speed"
+        exact = self.replicas(demand, slower=speed.value / (speed.low if slow else speed.high))
+        return None if exact is None else self.deployment.gpus * demand.whole_replicas(exact)
 
     def _solve(self, demand: Demand) -> float:
-        if not self.replica.takes(demand.context):
+        if not self.takes(demand.context):
             return 0
         ceiling, targets = self.ceiling(demand), (demand.ttft_target_ms, demand.tpot_target_ms)
         if not any(targets):
@@ -148,23 +178,23 @@ class Fleet:
 
     def _tail_ratios(self, share: float) -> Sequence[float]:
         """The percentile over the mean, for TTFT and TPOT, between those of the simulated loads on either side."""
-        if not (shares := list(self._tail_loads)):
+        shares, percentile = list(self._tail_loads), self.demand.percentile
+        if not shares or not percentile:
             return 1, 1
         place = round(float(np.interp(share, shares, range(len(shares)))), 6)
         near = shares[math.floor(place)], shares[math.ceil(place)]
         for new in set(near) - self._tails.keys():
-            ratios = tail_ratios(self.replica.deployment, self._tail_loads[new], self.calibration)
-            self._tails[new] = ratios[f"ttft_p{self.demand.percentile}"], ratios[f"tpot_p{self.demand.percentile}"]
+            ratios = tail_ratios(self.deployment, self._tail_loads[new], self.calibration, [percentile])
+            self._tails[new] = ratios[f"ttft_p{percentile}"], ratios[f"tpot_p{percentile}"]
         return [low + (high - low) * (place % 1) for low, high in zip(*map(self._tails.__getitem__, near), strict=True)]
 
     def _load(self, demand: Demand, level: float) -> Load:
-        users, rate = (
-            (max(1, min(round(level), MAX_USERS)), None) if self.closed else (None, min(max(level, 1e-6), 1e6))
-        )
+        users = max(1, min(round(level), MAX_USERS)) if self.closed else None
+        rate = None if self.closed else min(max(level, MIN_RATE), MAX_RATE)
         return Load(demand.input_tokens, demand.output_tokens, users, rate, demand.cache_hit, spread=demand.spread)
 
     def _means(self, demand: Demand, level: float) -> Means:
-        return means(self.replica.deployment, self._load(demand, level), self.calibration)
+        return means(self.deployment, self._load(demand, level), self.calibration)
 
 
 def _highest(excess: Callable[[float], float], low: float, high: float, whole: bool) -> float:

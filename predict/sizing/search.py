@@ -2,19 +2,27 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum
 
 from sweepfit.common.values import GIB
+from sweepfit.configs.accelerators import Accelerator
+from sweepfit.configs.models.lookup import shipped_models, with_precision
+from sweepfit.configs.models.spec import BITS, ModelSpec
+from sweepfit.configs.prices import Price
 from sweepfit.predict.answer import answers
 from sweepfit.predict.calibration.file import Calibration
-from sweepfit.predict.deployment import Load
+from sweepfit.predict.deployment import Deployment
+from sweepfit.predict.load import Load
+from sweepfit.predict.memory.budget import missing_for_one, with_pool_stated
+from sweepfit.predict.memory.caveats import has_kernels, linked_tp_sizes
 from sweepfit.predict.sizing.demand import Demand
 from sweepfit.predict.sizing.fleet import Fleet
-from sweepfit.predict.sizing.replica import Replica
+from sweepfit.predict.sizing.records import Obstacle
 
-STAGES = (1, 2, 4, 8)
-MOST_SIMULATED = 12
+PP_SIZES = (1, 2, 4, 8)
+MAX_SIMULATED = 12
 REMEDIES = {
     "weight bandwidth": "fewer bits for each weight, a higher tp, speculative decoding or faster memory",
     "KV bandwidth": "kv_dtype fp8, shorter prompts, a higher tp or faster memory",
@@ -23,84 +31,124 @@ REMEDIES = {
 }
 
 
-def layouts(base: Replica, demand: Demand, tp: int | None, pp: int | None) -> list[Replica]:
-    """Those that hold a request; or, if none does, the largest. Pipelines come in only where one node is too small."""
-    sizes = [tp] if tp else base.tp_sizes
-    for stages in [pp] if pp else [1] if tp else [count for count in STAGES if count <= base.model.layers]:
-        replicas = [replace(base, tp=size, pp=stages) for size in sizes]
-        if roomy := [replica for replica in replicas if not replica.missing_bytes(demand.context)]:
-            return roomy
-    return replicas[-1:]
+class _Costed(IntEnum):
+    """How far a fleet's cost has been worked out. At equal costs, the lower goes first."""
+
+    ON_MEANS = 0
+    WITHOUT_TARGETS = 1
+    ON_TAILS = 2
 
 
-def cheapest(
-    replicas: Iterable[Replica], demand: Demand, calibration: Calibration, hourly: Mapping[str, float], count: int
-) -> list[Fleet]:
-    """The best layout of each GPU and precision, cheapest first. A GPU with no price is ranked by its number."""
+@dataclass(frozen=True)
+class Search:
+    """What may be chosen from. What is None is left to the search."""
 
-    def cost(fleet: Fleet, wanted: Demand = demand) -> tuple[float, float]:
-        """Of whole replicas; and, to break ties, of the part of them that is needed."""
-        exact, each = fleet.replicas(wanted), fleet.replica.gpus * hourly.get(fleet.replica.gpu.name, 1)
-        return (math.inf, math.inf) if exact is None else (each * wanted.whole_replicas(exact), each * exact)
+    checkpoint: ModelSpec  # the model as it was named
+    candidates: list[Deployment]  # each GPU with each format, before tp and pp are chosen
+    gpu: Accelerator | None
+    tp: int | None
+    pp: int | None
+    prices: Mapping[str, Price]
+    calibration: Calibration
 
-    # Each round is slower to work out and can only raise a cost, so only the cheapest so far goes on to the next.
-    fleets = [Fleet(replica, demand, calibration) for replica in replicas]
-    relaxed = replace(demand, ttft_target_ms=None, tpot_target_ms=None)
-    heap = sorted((cost(fleet, relaxed), "no targets", index) for index, fleet in enumerate(fleets))
-    best: dict[tuple[str, str], Fleet] = {}
-    simulated = 0
-    while heap and heap[0][0][0] < math.inf and len(best) < count:
-        _, done, index = heapq.heappop(heap)
-        fleet = fleets[index]
-        if (kind := (fleet.replica.gpu.name, fleet.replica.model.weight_dtype)) in best:
-            continue
-        if done == "no targets":
-            heapq.heappush(heap, (cost(fleet), "means", index))
-        elif done == "tails" or not demand.percentile:
-            best[kind] = fleet
-        elif (simulated := simulated + 1) <= MOST_SIMULATED:
-            fleet.simulate_tails()
-            heapq.heappush(heap, (cost(fleet), "tails", index))
-    if not best and demand.percentile and (able := [fleet for fleet in fleets if fleet.highest_level(relaxed)]):
-        # The cheap ones all miss in the tail, or all miss on the mean. The one with the most time to spare may not.
-        nearest = min(able, key=Fleet.worst_miss)
-        nearest.simulate_tails()
-        return [nearest] if nearest.highest_level(demand) else []
-    return sorted(best.values(), key=cost)
+    def layouts(self, context: int) -> list[Deployment]:
+        candidates = list(filter(has_kernels, self.candidates)) or self.candidates
+        return [with_pool_stated(layout) for base in candidates for layout in self._layouts_of(base, context)]
+
+    def _layouts_of(self, base: Deployment, context: int) -> list[Deployment]:
+        """Those that hold a request; or else the largest. Pipelines come in only where one machine is too small."""
+        pp_sizes = [1] if self.tp else [pp for pp in PP_SIZES if pp <= base.model.layers]
+        for pp in [self.pp] if self.pp else pp_sizes:
+            layouts = [replace(base, tp=tp, pp=pp) for tp in ([self.tp] if self.tp else linked_tp_sizes(base))]
+            if roomy := [layout for layout in layouts if not missing_for_one(layout, context)]:
+                return roomy
+        return layouts[-1:]
+
+    def cheapest(self, deployments: list[Deployment], demand: Demand, count: int) -> list[Fleet]:
+        """The best layout of each GPU and precision, cheapest first. A GPU with no price is ranked by its number."""
+
+        def cost(fleet: Fleet, wanted: Demand = demand) -> tuple[float, float]:
+            """Of whole replicas; and, to break ties, of the part of them that is needed."""
+            exact, price = fleet.replicas(wanted), self.prices.get(fleet.deployment.gpu.name, Price(1))
+            each = fleet.deployment.gpus * price.usd_per_gpu_hour
+            return (math.inf, math.inf) if exact is None else (each * wanted.whole_replicas(exact), each * exact)
+
+        # Each round is slower to work out and can only raise a cost, so only the cheapest so far goes on to the next.
+        fleets = [Fleet(deployment, demand, self.calibration) for deployment in deployments]
+        relaxed = replace(demand, ttft_target_ms=None, tpot_target_ms=None)
+        heap = sorted((cost(fleet, relaxed), _Costed.WITHOUT_TARGETS, index) for index, fleet in enumerate(fleets))
+        best: dict[tuple[str, str], Fleet] = {}
+        simulated = 0
+        while heap and len(best) < count:
+            (hourly, _), costed, index = heapq.heappop(heap)
+            fleet = fleets[index]
+            kind = fleet.deployment.gpu.name, fleet.deployment.model.weight_dtype
+            if hourly == math.inf or kind in best:
+                continue
+            if costed is _Costed.WITHOUT_TARGETS:
+                heapq.heappush(heap, (cost(fleet), _Costed.ON_MEANS, index))
+            elif costed is _Costed.ON_TAILS or not demand.percentile:
+                best[kind] = fleet
+            elif (simulated := simulated + 1) <= MAX_SIMULATED:
+                fleet.simulate_tails()
+                heapq.heappush(heap, (cost(fleet), _Costed.ON_TAILS, index))
+        if not best and demand.percentile and (able := [fleet for fleet in fleets if fleet.highest_level(relaxed)]):
+            # The cheap ones all miss in the tail, or all miss on the mean. The one with the most time to spare may not.
+            nearest = min(able, key=Fleet.worst_miss)
+            nearest.simulate_tails()
+            return [nearest] if nearest.highest_level(demand) else []
+        return sorted(best.values(), key=cost)
 
 
-def obstacle(replicas: list[Replica], demand: Demand, calibration: Calibration) -> tuple[str, str]:
-    """The limit that the nearest of these misses by, and a sentence on it."""
-    context, model = demand.context, replicas[0].model
+def weight_formats(checkpoint: ModelSpec) -> list[ModelSpec]:
+    """The checkpoint's own; FP8, which vLLM makes as it loads; and 4-bit copies that are known to exist."""
+    found = [checkpoint]
+    if BITS[checkpoint.weight_dtype] == 16:
+        found.append(with_precision(checkpoint, "fp8"))
+    stem = checkpoint.name.rpartition("/")[2].lower()
+    for other in shipped_models().values():
+        suffix = other.name.rpartition("/")[2].lower().removeprefix("meta-").removeprefix(stem)
+        if other.params == checkpoint.params and suffix in ("-awq", "-nvfp4", "-quantized.w4a16", "-fp4-v2"):
+            found.append(replace(other, max_context=other.max_context or checkpoint.max_context))
+    return found
+
+
+def obstacle(deployments: list[Deployment], demand: Demand, calibration: Calibration) -> Obstacle:
+    """The limit that the nearest of these misses by."""
+    context, model = demand.context, deployments[0].model
     if 0 < model.max_context < context:
-        return "context", (
+        return Obstacle(
+            "context",
             f"A request of {context:,} tokens is longer than the {model.max_context:,} that the model's config allows, "
             "so vLLM would refuse it. Shorter requests would lift that. If you extend the context, say so: "
-            f"model '{model.name},max_context={context}'."
+            f"model '{model.name},max_context={context}'.",
         )
-    fleets = [Fleet(replica, demand, calibration) for replica in replicas if replica.takes(context)]
-    if not fleets:
-        nearest = min(replicas, key=lambda replica: replica.missing_bytes(context))
-        return "memory", (
+    fleets = [Fleet(deployment, demand, calibration) for deployment in deployments]
+    if not (fleets := [fleet for fleet in fleets if fleet.takes(context)]):
+        nearest = min(deployments, key=lambda deployment: missing_for_one(deployment, context))
+        return Obstacle(
+            "memory",
             f"The model and one request of {context:,} tokens do not fit: {_name(nearest)} lacks "
-            f"{nearest.missing_bytes(context) / GIB:,.1f} GiB. More GPUs in a replica (tp, pp), a GPU with more memory "
-            "or a smaller weight_dtype would lift that."
+            f"{missing_for_one(nearest, context) / GIB:,.1f} GiB. More GPUs in a replica (tp, pp), a GPU with more "
+            "memory or a smaller weight_dtype would lift that.",
         )
 
     fleet = min(fleets, key=Fleet.worst_miss)
     fleet.simulate_tails()
-    _, name, latency_ms, target_ms = fleet.worst_miss()
-    # With one output token, all of a request's time is its TTFT; with a long answer, nearly all is TPOT.
-    alone = Load(demand.input_tokens, 1 if name == "TTFT" else demand.output_tokens, 1, cache_hit=demand.cache_hit)
-    if name == "TPOT":
-        alone = replace(alone, cache_hit=1)
-    limit = answers(fleet.replica.deployment, [alone], calibration)[0]["limit"]
-    return limit, (
-        f"{name} cannot meet {target_ms:g} ms, however many replicas there are: the nearest, {_name(fleet.replica)}, "
-        f"takes {latency_ms:,.1f} ms when idle. The limit is {limit}. A looser target would lift it, and so might "
-        f"{REMEDIES.get(limit, 'a smaller model or speculative decoding')}."
+    miss = fleet.worst_miss()
+    # With one output token, all of a request's time is its TTFT; with a cached prompt, nearly all is TPOT.
+    if miss.latency == "TTFT":
+        alone = Load(demand.input_tokens, 1, concurrency=1, cache_hit=demand.cache_hit)
+    else:
+        alone = Load(demand.input_tokens, demand.output_tokens, concurrency=1, cache_hit=1)
+    limit = str(answers(fleet.deployment, [alone], calibration)[0].limit)
+    return Obstacle(
+        limit,
+        f"{miss.latency} cannot meet {miss.target_ms:g} ms, however many replicas there are: the nearest, "
+        f"{_name(fleet.deployment)}, takes {miss.idle_ms:,.1f} ms when idle. The limit is {limit}. A looser target "
+        f"would lift it, and so might {REMEDIES.get(limit, 'a smaller model or speculative decoding')}.",
     )
 
 
-def _name(replica: Replica) -> str:
-    return f"{replica.gpus} x {replica.gpu.name} in {replica.model.weight_dtype}"
+def _name(deployment: Deployment) -> str:
+    return f"{deployment.gpus} x {deployment.gpu.name} in {deployment.model.weight_dtype}"

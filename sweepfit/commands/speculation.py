@@ -1,18 +1,29 @@
 """Speculative decoding, described alike to `predict`, `size` and `memory`."""
 
 import logging
+from collections.abc import Iterable
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
+from sweepfit.common.errors import InputError
 from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import AS_GIVEN, Share, Whole
-from sweepfit.common.values import Description, share, whole
+from sweepfit.common.values import Description
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.predict.deployment import Speculation, speculation_of
 from sweepfit.predict.memory.draft import Draft, load_draft
 
 log = logging.getLogger(__name__)
+
+_OVERRIDES = {"draft_tokens": "tokens", "acceptance": "acceptance"}  # each option, and the figure that it sets
+
+
+def warn_of_no_effect(options: Options, names: Iterable[str], why: str) -> None:
+    """Of those among `names` that were given."""
+    for name in names:
+        if name in options.model_fields_set and getattr(options, name) not in ("", [], ()):
+            log.warning(f"{name} has no effect {why}.")
 
 
 class SpeculationOptions(Options):
@@ -25,28 +36,24 @@ class SpeculationOptions(Options):
     draft_tokens: Annotated[Whole, Field(ge=1, le=64), Option("Tokens drafted in each step.")] = 3
     acceptance: Annotated[Share, Option("The chance that a drafted token is kept.")] = 0.7
 
-    @model_validator(mode="after")
-    def _name_what_is_ignored(self) -> Self:
-        if not self.draft_model and not speculation_of(self.spec_decode):
-            for name in sorted(self.model_fields_set & {"draft_tokens", "acceptance"}):
-                log.warning(f"{name} has no effect without a draft. Give draft_model or spec_decode too.")
-        return self
+    @classmethod
+    def of(cls, **given: object) -> Self:
+        """Not a pydantic validator, which would lose the field that an error blames."""
+        options = super().of(**given)
+        stated = speculation_of(options.spec_decode)
+        if stated and options.draft_model:
+            raise InputError("give spec_decode (the draft's figures) or draft_model, not both.", "draft_model")
+        if not stated and not options.draft_model:
+            warn_of_no_effect(options, _OVERRIDES, "without draft_model or spec_decode")
+        for name, figure in _OVERRIDES.items():
+            agreeing = Speculation._field_defaults[figure], getattr(options, name)
+            if stated and name in options.model_fields_set and getattr(stated, figure) not in agreeing:
+                log.warning(f"spec_decode's {figure} is ignored, as {name} overrides it.")
+        return options
 
     def speculation_for(self, target: ModelSpec) -> tuple[Speculation | None, Draft | None]:
         """A deployment's `speculation` and `draft`. `memory.budget.with_draft_counted` then charges for the draft."""
         draft = load_draft(target, self.draft_model)
-        stated, typical = speculation_of(self.spec_decode), Speculation()
-        if not draft and not stated:
-            return None, None
-        tokens, acceptance, cost = stated or typical
-        stated = Speculation(whole("tokens", tokens, 1, 64), share("acceptance", acceptance), share("draft_cost", cost))
-        given = self.model_fields_set
-        speculation = Speculation(
-            self.draft_tokens if "draft_tokens" in given else stated.tokens,
-            self.acceptance if "acceptance" in given else stated.acceptance,
-            typical.draft_cost if draft else stated.draft_cost,
-        )
-        for figure, option in zip(Speculation._fields, ("draft_tokens", "acceptance", "draft_model"), strict=True):
-            if getattr(stated, figure) not in (getattr(typical, figure), getattr(speculation, figure)):
-                log.warning(f"spec_decode's {figure} is ignored, as {option} settles it.")
-        return speculation, draft
+        speculation = Speculation() if draft else speculation_of(self.spec_decode)
+        given = {figure: getattr(self, name) for name, figure in _OVERRIDES.items() if name in self.model_fields_set}
+        return speculation and speculation._replace(**given), draft

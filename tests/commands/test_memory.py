@@ -2,28 +2,24 @@ import csv
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from sweepfit.api import InputError, memory
-from sweepfit.configs.accelerators import Accelerator, load_accelerator
-from sweepfit.configs.models.lookup import load_model
-from sweepfit.predict.memory.placement import Desk, missing, place
+from sweepfit.configs.accelerators import load_accelerator
 
 GIB = 2**30
 PARTS = ("weights_bytes", "kv_bytes", "activations_bytes", "reserve_bytes", "free_bytes")
 LLAMA_70B = {"model": "Llama-3.3-70B", "weight_dtype": "q4_k_m"}
 
 
-def test_the_textbook_cache_in_both_units(sweepfit):
+def test_the_textbook_cache_in_both_units(cli):
     flags = ("memory", "--model", "meta-llama/Llama-3.1-8B", "--gpu", "h100", "--context", "8K", "--kv-dtype", "fp16")
-    assert "1.00 GiB (1.074 GB)" in sweepfit(*flags).stdout
-    assert json.loads(sweepfit(*flags, "--format", "json").stdout)["kv_bytes_per_sequence"] == GIB
+    assert "1.00 GiB (1.074 GB)" in cli(*flags).stdout
+    assert json.loads(cli(*flags, "--format", "json").stdout)["kv_bytes_per_sequence"] == GIB
     assert memory(model="Llama-3.1-8B", gpu="h100", tp=4, kv_dtype="fp8")["kv_bytes_per_sequence"] == GIB / 2
 
 
-def test_not_fitting_is_an_answer_with_no_speed(sweepfit):
-    assert "Does not fit" in sweepfit("memory", "--model", "Llama-3.3-70B", "--gpu", "4090").stdout
+def test_not_fitting_is_an_answer_with_no_speed(cli):
+    assert "Does not fit" in cli("memory", "--model", "Llama-3.3-70B", "--gpu", "4090").stdout
     answer = memory(**LLAMA_70B, gpu="4090")
     assert (answer["fits"], answer["tok_s"], answer["stages"], answer["max_context"]) == (False, None, [], 0)
     enough = load_accelerator("4090").memory_gib + answer["missing_bytes"] / GIB
@@ -79,10 +75,10 @@ def test_a_bare_name_is_not_taken_for_its_quantised_copy():
     assert memory(model="Qwen3-Coder-Next")["weight_dtype"] == "bf16"
 
 
-def test_the_catalog_is_listed_in_every_format(sweepfit):
-    assert "H100 SXM" in sweepfit("memory", "--list").stdout
-    as_json = json.loads(sweepfit("memory", "--list", "--format", "json").stdout)
-    as_csv = list(csv.DictReader(sweepfit("memory", "--list", "--format", "csv").stdout.splitlines()))
+def test_the_catalog_is_listed_in_every_format(cli):
+    assert "H100 SXM" in cli("memory", "--list").stdout
+    as_json = json.loads(cli("memory", "--list", "--format", "json").stdout)
+    as_csv = list(csv.DictReader(cli("memory", "--list", "--format", "csv").stdout.splitlines()))
     assert [row["gpu"] for row in as_csv] == [row.get("gpu", "") for row in as_json]
     assert {"gpu": "L4", "usd_per_gpu_hour": 0.69}.items() <= next(r for r in as_json if r.get("gpu") == "L4").items()
 
@@ -137,15 +133,42 @@ def test_own_llama_bench_runs_correct_the_speed(tmp_path):
         memory(**asked, llama_bench=path)
 
 
-@settings(max_examples=40)
-@given(st.lists(st.integers(1, 30), max_size=4), st.integers(1, 64), st.integers(1, 100_000))
-def test_every_layer_is_placed_once_and_more_memory_never_hurts(sizes, ram, context):
-    cards = tuple(Accelerator("card", size, 500, 50) for size in sizes)
-    desk = Desk(load_model("Qwen3-32B-Q4_K_M"), cards, Accelerator("CPU", ram, 80, 1))
-    shares = place(desk, context, 1)
-    assert [layer for share in shares for layer in share.layers] == list(range(64))
-    assert all(share.free >= 0 for share in shares[1:])
-    assert missing(place(desk._replace(cards=(*cards, load_accelerator("4090"))), context, 1)) <= missing(shares)
+def test_counts_and_shares_are_typed_as_everywhere_but_for_the_context(cli):
+    flags = "memory --model 8B --gpu h100 --context 64K --sequences 1K --format json"
+    settings = "--max-num-seqs 1K --max-num-batched-tokens 8K --gpu-memory-utilization 80%"
+    answer = json.loads(cli(*flags.split(), *settings.split()).stdout)
+    asked = {"max_num_seqs": 1000, "max_num_batched_tokens": 8000, "gpu_memory_utilization": 0.8}
+    assert answer == memory(model="8B", gpu="h100", context=65_536, sequences=1000, **asked)
+
+
+@pytest.mark.parametrize(
+    ("flags", "ignored"),
+    [
+        ("--gpu 4090 --ram-gb-s 50 --cpu-tflops 2", ["ram_gb_s", "cpu_tflops"]),
+        ("--gpu 4090 --draft-tokens 2 --acceptance 50%", ["draft_tokens", "acceptance"]),
+        ("--tp 2 --calibration c.json --llama-bench b.md", ["tp", "calibration", "llama_bench"]),
+        ("--list", ["model"]),
+        ("--ram-gib 64 --ram-gb-s 50 --spec-decode mtp --draft-tokens 2", []),
+    ],
+)
+def test_an_option_with_no_effect_is_named(cli, flags, ignored):
+    warnings = cli("memory", "--model", "8B", *flags.split()).stderr.splitlines()
+    assert [warning.split()[1] for warning in warnings] == ignored
+
+
+@pytest.mark.parametrize(
+    ("asked", "field"),
+    [
+        ({"gpu": ["4090", "4090"], "tp": 2}, "tp"),
+        ({"gpu": ["4090", "4090"], "engine": "vllm"}, "gpu"),
+        ({"gpu": "M2 Ultra", "ram_gib": 32}, "gpu"),
+        ({"gpu": ["4090"] * 17}, "gpu"),
+    ],
+)
+def test_what_an_engine_cannot_do_is_refused(asked, field):
+    with pytest.raises(InputError) as raised:
+        memory(model="8B", **asked)
+    assert raised.value.field == field
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
-"""Fits the desk's efficiencies on llama.cpp measurements, and scores them with each model held out.
+"""Fits llama.cpp's efficiencies on public measurements, and scores them with each model held out.
 
-python benchmarks/desk.py ../shared/data/public/local.csv
+python benchmarks/llama_cpp.py ../shared/data/public/local.csv
 """
 
 import csv
@@ -85,7 +85,7 @@ def fit(rows):
         priors = [0.2 * (logs - logs.mean(0)).ravel(), 0.1 * (logs.mean(0) - PRIOR)]
         return np.concatenate([weights * log_errors(rows, unpack(x)), *priors])
 
-    # Two machines have most of the rows, and most of theirs are batches. A desk mostly serves one user.
+    # Two machines have most of the rows, and most of theirs are batches. A desktop mostly serves one user.
     weights = np.array([1 if row["sequences"] == 1 else 0.5 for row in rows])
     start, bounds = np.tile(PRIOR, len(BACKENDS)), (-np.inf, np.tile(CEILING, len(BACKENDS)))
     return unpack(least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=0.1, ftol=1e-4).x)

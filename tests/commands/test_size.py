@@ -9,7 +9,8 @@ from sweepfit.configs.models.lookup import load_model
 from sweepfit.configs.prices import load_prices
 from sweepfit.predict.answer import answers, means
 from sweepfit.predict.calibration.file import load_calibration
-from sweepfit.predict.deployment import Deployment, Load
+from sweepfit.predict.deployment import Deployment
+from sweepfit.predict.load import Load
 
 CHAT = {"rate": 25, "input_tokens": 2500, "output_tokens": 300, "cache_hit": 0.7}
 LLAMA = {"model": "Llama-3.1-8B", "gpu": "h100", "input_tokens": 1000, "output_tokens": 300}
@@ -20,9 +21,9 @@ def replica(answer):
     return Deployment(load_model("Llama-3.1-8B"), load_accelerator("h100"), tp=answer["tp"])
 
 
-def test_the_worked_arithmetic(sweepfit):
+def test_the_worked_arithmetic(cli):
     flags = "size --rate 25 --input-tokens 2500 --output-tokens 300 --cache-hit 0.7 --tokens-per-gpu-s 18000"
-    answer = json.loads(sweepfit(*flags.split(), "--format", "json").stdout)
+    answer = json.loads(cli(*flags.split(), "--format", "json").stdout)
     assert (answer["effective_tokens_per_request"], answer["demand"]["effective_tok_s"]) == (1050, 26_250)
     assert (answer["gpus"], answer["cache_saves_gpus"]) == (2, 2)
     assert size(**CHAT | {"cache_hit": 1}, tokens_per_gpu_s=18_000)["effective_tokens_per_request"] == 300
@@ -33,8 +34,48 @@ def test_the_worked_arithmetic(sweepfit):
 def test_a_share_may_be_a_percentage():
     assert size(tokens_per_month="1T", tokens_per_gpu_s=1000, utilization="50%")["gpus"] == 772
     assert size(**CHAT | {"cache_hit": "70%"}, tokens_per_gpu_s=1)["effective_tokens_per_request"] == 1050
-    with pytest.raises(InputError, match=r"cache_hit takes a number from 0 to 1 .* not '170%'"):
+    with pytest.raises(InputError, match="cache_hit should be at most 1"):
         size(**CHAT | {"cache_hit": "170%"}, tokens_per_gpu_s=1)
+
+
+def test_counts_and_shares_are_typed_alike_in_every_flag(cli):
+    flags = "size --model 8B --gpu h100 --tp 1 --rate 1K --input-tokens 2K --output-tokens 0.1K --max-num-seqs 1K"
+    more = "--ttft-target-ms 1K --spares 1K --spec-decode mtp --acceptance 80% --format json"
+    asked = {"rate": 1000, "input_tokens": 2000, "output_tokens": 100, "max_num_seqs": 1000, "ttft_target_ms": 1000}
+    expected = size(model="8B", gpu="h100", tp=1, spares=1000, spec_decode="acceptance=0.8", **asked)
+    assert json.loads(cli(*flags.split(), *more.split()).stdout) == expected
+
+
+@pytest.mark.slow
+def test_any_percentile_that_the_simulation_resolves():
+    asked = LLAMA | {"rate": 2000, "tp": 1, "ttft_target_ms": 150}
+    found = [size(**asked, percentile=percentile) for percentile in (50, "90", "p95", "99%", 99.9)]
+    assert [answer["operating_point"]["percentile"] for answer in found] == [50, 90, 95, 99, 99.9]
+    gpus = [answer["gpus"] for answer in found]
+    assert gpus == sorted(set(gpus))
+
+
+@pytest.mark.parametrize("percentile", [0.95, 100, "p99.99"])
+def test_a_percentile_out_of_reach_is_told_the_limit(percentile):
+    with pytest.raises(InputError, match=r"from 1 to 99\.9"):
+        size(**LLAMA, rate=1, percentile=percentile)
+
+
+@pytest.mark.parametrize(
+    ("flags", "ignored"),
+    [
+        ("--model 8B --kv-dtype fp8 --percentile 99", ["model", "kv_dtype", "percentile"]),
+        ("--calibration c.json --draft-model mtp", ["draft_model", "calibration"]),
+        ("--draft-tokens 2", ["draft_tokens"]),
+        ("--prices prices.csv --gpu h100", ["prices"]),
+        ("--prices prices.csv --gpu h200 --usd-per-gpu-hour 2", ["prices"]),
+        ("--prices prices.csv --gpu h200 --model 8B --kv-dtype fp8", []),
+    ],
+)
+def test_an_option_with_no_effect_is_named(cli, tmp_path, flags, ignored):
+    (tmp_path / "prices.csv").write_text("gpu,usd_per_gpu_hour\nh200,1\n")
+    warnings = cli("size", "--tokens-per-day", "1B", "--tokens-per-gpu-s", 900, *flags.split()).stderr.splitlines()
+    assert [warning.split()[1] for warning in warnings] == ignored
 
 
 def test_a_quantised_copy_has_the_context_of_its_model():
@@ -87,9 +128,10 @@ def test_a_percentile_is_met_in_the_simulation_and_costs_more():
     mean, tail = (size(**LLAMA, **TARGETS, rate=2000, tp=1, percentile=p) for p in (None, 99))
     assert tail["gpus"] > mean["gpus"]
     row = answers(replica(tail), [Load(1000, 300, rate=2000 / tail["replicas"])], load_calibration(None), tails=True)[0]
-    assert row["pred_tpot_p99_ms"] == pytest.approx(15, rel=0.05)
+    assert row.figures["tpot_p99_ms"].value == pytest.approx(15, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_tight_percentile_takes_more_gpus_and_is_refused_only_below_the_idle_latency():
     asked = LLAMA | {"tp": 1, "input_tokens": 4000, "rate": 1000, "percentile": 99}
     idle_ms = means(replica(asked), Load(4000, 300, rate=0.001), load_calibration(None)).ttft_ms
@@ -99,12 +141,12 @@ def test_a_tight_percentile_takes_more_gpus_and_is_refused_only_below_the_idle_l
     assert len({refusal.partition(" takes ")[2] for refusal in refusals}) == 1
 
 
-def test_the_calibrated_answer_stands_beside_the_arithmetic(sweepfit):
+def test_the_calibrated_answer_stands_beside_the_arithmetic(cli):
     answer = size(**CHAT | {"rate": 2500}, tokens_per_gpu_s=18_000, model="Llama-3.1-8B", gpu="h200")
     promised, expected = ({row["cache_hit"]: row["gpus"] for row in a["cache"]} for a in (answer, answer["calibrated"]))
     assert promised[0] / promised[0.7] == pytest.approx(2.67, abs=0.02)
     assert 1.2 < expected[0] / expected[0.7] < 2.4
-    printed = sweepfit(*"size --tokens-per-day 1B --tokens-per-gpu-s 900 --model 8B --gpu l40s".split()).stdout  # noqa: SIM905
+    printed = cli(*"size --tokens-per-day 1B --tokens-per-gpu-s 900 --model 8B --gpu l40s".split()).stdout  # noqa: SIM905
     assert "by arithmetic" in printed and "80% range" in printed
 
 
@@ -130,20 +172,22 @@ def test_speculation_can_lift_a_tpot_target():
     assert json.loads(shlex.split(answer["command"])[-1])["model"] == "meta-llama/Llama-3.2-1B"
 
 
-def test_the_search_finds_what_trying_every_gpu_finds(sweepfit, tmp_path):
+@pytest.mark.slow
+def test_the_search_finds_what_trying_every_gpu_finds(cli, tmp_path):
     asked = {"model": "Qwen3-32B", "weight_dtype": "bf16", "rate": 30, "input_tokens": 2000, "output_tokens": 300}
     asked["tpot_target_ms"] = 40
     each = sorted(filter(None, (size(**asked, gpu=name)["usd_per_month"] for name in load_prices())))
     assert [option["usd_per_month"] for option in size(**asked)["options"]] == each[:8]
     (tmp_path / "prices.csv").write_text("gpu,usd_per_gpu_hour\nh200,0.01\n")
     flags = "size --model Qwen3-32B --rate 30 --input-tokens 2000 --output-tokens 300 --prices prices.csv"
-    printed = sweepfit(*flags.split()).stdout
+    printed = cli(*flags.split()).stdout
     assert "H200 SXM" in printed.splitlines()[0]
     assert "vllm serve Qwen/Qwen3-32B --quantization fp8" in printed
-    as_csv = sweepfit(*flags.split(), "--format", "csv")
+    as_csv = cli(*flags.split(), "--format", "csv")
     assert len(as_csv.stdout.splitlines()) == 9 and "measured none" in as_csv.stderr
 
 
+@pytest.mark.slow
 def test_a_guess_ranked_above_a_measurement_is_pointed_out(tmp_path):
     runs, calibration = tmp_path / "runs.csv", tmp_path / "calibration.json"
     runs.write_text(
@@ -174,7 +218,7 @@ def test_the_command_takes_a_request_that_only_just_fits():
 
 
 @pytest.mark.parametrize(
-    ("changes", "doubt"),
+    ("changes", "caveat"),
     [
         ({"gpu": "gh200", "tp": 2}, "across machines"),
         ({"gpu": "4090", "tp": 2}, "over PCIe"),
@@ -182,8 +226,8 @@ def test_the_command_takes_a_request_that_only_just_fits():
         ({"weight_dtype": "q4_k_m"}, "or not at all"),
     ],
 )
-def test_a_doubtful_deployment_is_pointed_out(changes, doubt):
-    assert any(doubt in note for note in size(**LLAMA | changes, rate=1)["notes"])
+def test_a_doubtful_deployment_is_pointed_out(changes, caveat):
+    assert any(caveat in note for note in size(**LLAMA | changes, rate=1)["notes"])
 
 
 def test_the_layout_suits_the_draft_too():
@@ -216,7 +260,7 @@ def test_a_trace_gives_the_rate_the_lengths_and_the_hit_rate(tmp_path):
     ("field", "value"),
     [
         ("rate", -1), ("rate", float("nan")), ("rate", "1Q"), ("cache_hit", 1.7), ("utilization", 0), ("tp", 3),
-        ("gpu", "h1000"), ("percentile", 90), ("spares", 1.5), ("peak_to_mean", 0.5), ("output_tokens", None),
+        ("gpu", "h1000"), ("percentile", 99.99), ("spares", 1.5), ("peak_to_mean", 0.5), ("output_tokens", None),
         ("tokens", "both"), ("concurrency", 10), ("model", None), ("usd_per_gpu_hour", -2), ("tpot_target_ms", 0),
         ("kv_dtype", "q4_0"),
     ],

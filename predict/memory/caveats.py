@@ -1,0 +1,59 @@
+"""What vLLM runs well, and why a real server may do worse than predicted."""
+
+from sweepfit.configs.models.spec import BITS, GGUF_BITS, ModelSpec
+from sweepfit.predict.deployment import Deployment, Speculation
+from sweepfit.predict.memory.draft import Draft
+from sweepfit.predict.memory.vllm import tp_sizes
+
+VLLM_KV_DTYPES = ("auto", "bf16", "fp16", "bfloat16", "float16", "f16", "fp8", "fp8_e4m3", "fp8_e5m2")
+VOCAB_PADDING = 1000  # models with one tokenizer pad its vocabulary differently
+
+
+def linked_tp_sizes(deployment: Deployment) -> list[int]:
+    """Those that suit the model, its draft and one machine."""
+    drafted = tp_sizes((deployment.draft or deployment).model)
+    return [tp for tp in tp_sizes(deployment.model) if tp in drafted and deployment.gpu.node_gpus % tp == 0]
+
+
+def has_kernels(deployment: Deployment) -> bool:
+    """Whether vLLM can be expected to run this format well on this GPU."""
+    dtype, gpu = deployment.model.weight_dtype, deployment.gpu
+    if dtype in GGUF_BITS or gpu.vendor == "Apple":
+        return False
+    if BITS[dtype] >= 16:
+        return True
+    if gpu.vendor in ("NVIDIA", ""):
+        return bool(gpu.tflops_fp4) if dtype == "nvfp4" else gpu.family not in ("turing", "volta")
+    # Only NVIDIA's cards have fast kernels that unpack a format for which they have no units.
+    return gpu.family != "tpu" and dtype in ("fp8", "int8", "mxfp4") and bool(gpu.tflops_fp8)
+
+
+def vllm_caveats(deployment: Deployment) -> list[str]:
+    gpu, caveats = deployment.gpu, []
+    if not has_kernels(deployment):
+        caveats.append(f"vLLM may run {deployment.model.weight_dtype} on {gpu.name} slowly, or not at all.")
+    if deployment.kv_dtype not in VLLM_KV_DTYPES:
+        caveats.append(f"vLLM has no kv_dtype {deployment.kv_dtype}. Give auto or fp8.")
+    if deployment.gpus > gpu.node_gpus:
+        caveats.append(
+            "A replica has more GPUs than one machine links. Traffic across machines is not modelled, so expect it "
+            "to be slower."
+        )
+    if deployment.tp > 1 and not gpu.link_gb_s:
+        caveats.append("With no link between the cards, tp runs over PCIe, whose speed depends on the host.")
+    return caveats
+
+
+def model_caveats(model: ModelSpec, speculation: Speculation | None, draft: Draft | None) -> list[str]:
+    caveats = [model.note] if model.note else []
+    if speculation:
+        caveats.append(
+            f"With {speculation.tokens} drafted tokens and an acceptance of {speculation.acceptance:g}, a step yields "
+            f"{speculation.accepted_tokens:.2f} tokens. No measurement backs this gain: measure the acceptance on "
+            "your prompts."
+        )
+    if speculation and not draft:
+        caveats.append("spec_decode counts no memory for a draft. Give draft_model, such as mtp, to count it.")
+    if draft and abs(draft.model.vocab - model.vocab) > VOCAB_PADDING:
+        caveats.append(f"{draft.model.name} has another vocabulary than {model.name}, so engines will refuse the pair.")
+    return caveats

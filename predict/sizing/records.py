@@ -1,0 +1,82 @@
+"""The answer of `size`, and its parts. docs/sizing.md describes each field."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sweepfit.configs.prices import Price
+from sweepfit.predict.sizing.demand import Cost
+from sweepfit.predict.sizing.sensitivity import WhatIfs
+
+_PRICE_KEYS = ("usd_per_gpu_hour", "price_provider", "price_as_of", "price_source")
+# Every answer has all of these, in the order of its CSV.
+_KEYS = (
+    *("feasible", "method", "gpus", "gpus_lo", "gpus_hi", "replicas", "gpu", "tp", "pp", "weight_dtype", "basis"),
+    *("basis_note", "limit", "obstacle", "effective_tokens_per_request", "demand", "operating_point", *_PRICE_KEYS),
+    *(*Cost._fields[1:], "command", "cache_saves_gpus", "cache_saves_usd_per_month", "calibrated"),
+)
+
+
+class OperatingPoint(NamedTuple):
+    """One replica's, at the peak, with the spares out of service."""
+
+    req_s: float
+    running: float
+    output_tok_s: float
+    output_tok_s_per_gpu: float
+    ttft_ms: float
+    tpot_ms: float | None
+    percentile: float | None  # of the two latencies; None is the mean
+    share_of_highest_load: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizedFleet:
+    """What has a default is unknown to arithmetic."""
+
+    gpu: str | None
+    tp: int
+    pp: int
+    weight_dtype: str | None = None
+    feasible: bool = True
+    gpus: int
+    gpus_lo: int | None
+    gpus_hi: int | None  # None where the targets are out of reach at the slow end
+    replicas: int
+    basis: str
+    basis_note: str | None = None
+    limit: str | None = None
+    operating_point: OperatingPoint | None = None
+    cost: Cost
+    price: Price | None
+    command: str | None = None
+
+    def as_row(self) -> dict[str, object]:
+        row = {name: value for name, value in vars(self).items() if name not in ("cost", "price", "command")}
+        price = dict(zip(_PRICE_KEYS, self.price or [None] * len(_PRICE_KEYS), strict=True))
+        return row | self.cost._asdict() | price | {"command": self.command}
+
+
+class Obstacle(NamedTuple):
+    """Why no fleet meets a demand."""
+
+    limit: str
+    obstacle: str  # a sentence, with what would lift the limit
+    gpu: str | None = None  # where one was named
+
+
+@dataclass(frozen=True)
+class Sizing:
+    method: str  # calibrated or arithmetic
+    effective_tokens_per_request: float | None
+    outcome: SizedFleet | Obstacle
+    notes: list[str]
+    working: Sequence[str] = ()
+    what_ifs: WhatIfs = field(default_factory=WhatIfs)
+    options: Sequence[SizedFleet] = ()  # cheapest first, where there was a choice
+    calibrated: "Sizing | None" = None  # the model's answer, beside that of arithmetic
+
+    def as_row(self) -> dict[str, object]:
+        outcome = self.outcome.as_row() if isinstance(self.outcome, SizedFleet) else self.outcome._asdict()
+        values = {"feasible": False} | outcome | self.what_ifs._asdict() | vars(self)
+        return {key: values.get(key) for key in (*_KEYS, "cache", "sensitivity", "options", "working", "notes")}
