@@ -26,7 +26,8 @@ from sweepfit.configs.models.lookup import load_model
 from sweepfit.configs.server import ServerSpec
 from sweepfit.predict.answer import means
 from sweepfit.predict.calibration.file import load_calibration
-from sweepfit.predict.deployment import Load, deployment_of
+from sweepfit.predict.deployment import deployment_of
+from sweepfit.predict.load import Load
 from sweepfit.predict.memory.vllm import weight_bytes
 
 # Cold starts on an H200 took 168 and 268 s. The others are round guesses.

@@ -12,7 +12,8 @@ from sweepfit.configs.workload import DEFAULT_TOKENS
 from sweepfit.predict.answer import means
 from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.calibration.intervals import most_informative
-from sweepfit.predict.deployment import Load, deployment_of
+from sweepfit.predict.deployment import deployment_of
+from sweepfit.predict.load import Load
 
 # Past this many points, the next teaches little more than any other.
 MAX_PICKS = 12

@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from sweepfit.bench.campaign.run import CampaignRun
+from sweepfit.commands.predict import Answer, PredictOptions, predict
 from sweepfit.common.errors import InputError, SweepfitError
 from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.results.point import Point
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 REPORT_MARK, REPORT_HEAD_BYTES = " · sweepfit</title>".encode(), 100_000
 
 
-def analyse(run: CampaignRun, points: list[Point]) -> tuple[str | None, object, str | None]:
+def analyse(run: CampaignRun, points: list[Point]) -> tuple[str | None, Answer | None, str | None]:
     """The results are safe by now, and no failure here may hide them or keep `on_finish` from running."""
     calibration = prediction = report = None
     if points:
@@ -47,7 +48,7 @@ def _not_ours(path: Path) -> InputError:
 
 
 def _fit(folder: Path, path: Path) -> str:
-    from sweepfit.commands.fit import fit
+    from sweepfit.commands.fit import FitOptions, fit
 
     log.info("Fitting.")
     with suppress(InputError):
@@ -55,7 +56,7 @@ def _fit(folder: Path, path: Path) -> str:
         path.unlink()  # an old one must not pass for this run's
     if path.exists():
         raise _not_ours(path)
-    fit(folder, out=path)
+    fit(FitOptions.of(paths=folder, out=path))
     return str(path)
 
 
@@ -69,15 +70,13 @@ def _report(folder: Path, path: Path, calibration: str | None) -> str:
     return str(path)
 
 
-def _predict_between(points: list[Point], calibration: str) -> object:
+def _predict_between(points: list[Point], calibration: str) -> Answer | None:
     """For a level that was not measured, in the middle of the first sweep that has room for one."""
-    from sweepfit.commands.predict import predict
-
     for sweep in sweeps(point for point in points if point.valid and point.concurrency):
         measured = sorted({point.concurrency or 0 for point in sweep})
         tried = {point.concurrency for point in points if point.sweep_id == sweep[0].sweep_id}
         if gaps := [users for low, high in pairwise(measured) if (users := (low + high) // 2) not in tried]:
             names = ("model", "gpu", "tp", "weight_dtype", "kv_dtype", "input_tokens", "output_tokens", "cache_hit")
             same = {name: getattr(sweep[0], name) for name in names}
-            return predict(**same, concurrency=gaps[len(gaps) // 2], calibration=calibration)[0]
+            return predict(PredictOptions.of(**same, concurrency=gaps[len(gaps) // 2], calibration=calibration))[0]
     return None

@@ -17,20 +17,20 @@ from sweepfit.results.point import Point
 
 if TYPE_CHECKING:
     from sweepfit.bench.campaign.plan import Plan
+    from sweepfit.commands.predict import Answer
     from sweepfit.configs.campaign import Campaign
 
 log = logging.getLogger(__name__)
 
 SHIPPED = "quickstart, calibration, gpt-oss-20b, gemma-3, cache-hit or long-protocol"
+BLANK_IS_NONE = BeforeValidator(lambda value: value or None)
 
 
 class RunOptions(Options):
     """What takes the place of a campaign's key is checked as that key is."""
 
     campaign: Annotated[str | Path, AS_GIVEN, Argument(f"a YAML file, or {SHIPPED}.")]
-    out: Annotated[Path | None, BeforeValidator(lambda out: out or None), Option("Results folder. [runs/CAMPAIGN]")] = (
-        None
-    )
+    out: Annotated[Path | None, BLANK_IS_NONE, Option("Results folder. [runs/CAMPAIGN]")] = None
     model: Annotated[str | None, Option("This model, in place of the campaign's.")] = None
     gpu: Annotated[str | None, Option("The GPU; deployments on others are left out.")] = None
     tp: Annotated[Whole | None, Option("This tensor-parallel size.")] = None
@@ -50,7 +50,7 @@ class RunResult:
     out: str
     points: list[Point]
     calibration: str | None  # the file's path, as is `report`
-    prediction: object  # for a level that was not measured
+    prediction: "Answer | None"  # for a level that was not measured
     report: str | None
     errors: list[str]
     notes: list[str]

@@ -15,6 +15,8 @@ import pytest
 from sweepfit import api
 from sweepfit.commands.run import measure_campaign
 from sweepfit.predict.calibration.file import load_calibration
+from sweepfit.results import store
+from sweepfit.results.point import Point
 from tests.support import SUPPORT
 from tests.support.campaigning import (
     engines_alive,
@@ -87,6 +89,24 @@ def test_only_our_own_calibration_and_report_are_replaced(tmp_path, out):
     for _ in range(2):
         assert api.run(campaign, out=out)["report"] == str(report)
     assert not calibration.exists() or calibration.read_text() != old
+
+
+@pytest.mark.slow
+def test_a_level_between_those_measured_is_predicted(tmp_path, out, cli):
+    path = write_campaign(tmp_path, workloads=[{"concurrency": [1, 4, 8, 16]}])
+    # A busy machine can spoil levels, so each is given the figures of an ideal server.
+    ideal = [
+        Point(
+            **{name: getattr(point, name) for name in ("point_id", "sweep_id", "model", "concurrency", "load_mode")},
+            **{"input_tokens": 16, "output_tokens": 8, "ttft_mean_ms": 20, "tpot_mean_ms": 10, "valid": True},
+            output_tok_s=point.concurrency * 8 / 0.09,
+        )
+        for point in measure_campaign(path, out)
+    ]
+    store.write_points(out, ideal)
+    prediction = api.run(path, out=out)["prediction"]
+    assert prediction["concurrency"] == 6 and prediction["pred_output_tok_s"] == pytest.approx(6 * 8 / 0.09, rel=0.1)
+    assert "A calibrated prediction" in cli("run", path, "--out", out).stdout
 
 
 @pytest.mark.parametrize(
