@@ -35,6 +35,7 @@ class Sorted(NamedTuple):
 def sort_points(points: Iterable[Point], source: str | None = None, offline: bool = True) -> Sorted:
     """`source` is given to the points that name none."""
     result = Sorted([], [], [])
+    unknown: dict[tuple[str | None, str | None], str] = {}  # a failed look-up is slow, and may ask the Hub
     for point in points:
         logs = np.log([getattr(point, name) or np.nan for name in FITTED_METRICS])
         if reason := _objection(point, logs):
@@ -43,9 +44,14 @@ def sort_points(points: Iterable[Point], source: str | None = None, offline: boo
         if point.engine == "llama.cpp":
             result.undescribed.append((point, "llama.cpp does not batch as the step-time model assumes."))
             continue
+        if reason := unknown.get((point.model, point.gpu)):
+            result.undescribed.append((point, reason))
+            continue
         try:
             deployment, load = deployment_of(point, offline), load_of(point)
         except InputError as error:
+            if error.field in ("model", "gpu"):
+                unknown[point.model, point.gpu] = str(error)
             result.undescribed.append((point, str(error)))
             continue
         deployment = replace(deployment, source=deployment.source or source)

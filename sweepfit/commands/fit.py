@@ -15,7 +15,6 @@ from sweepfit.predict.calibration.file import Curve, Measured, load_calibration
 
 class FitOptions(ResultFiles):
     out: Annotated[str | Path, Option("The calibration file to write.")] = "calibration.json"
-    rate: Annotated[float | str | None, Option("Requests a second, where a file lacks its load.")] = None  # type: ignore[assignment]  # TRANSITION
 
 
 class FitReport(NamedTuple):
@@ -38,11 +37,10 @@ def fit(options: FitOptions) -> FitReport:
     """Writes a calibration, and returns how the fit went. The other arguments fill in what a file does not say."""
     from sweepfit.fit.calibrate import fit_points
     from sweepfit.results.audit import audit
-    from sweepfit.results.load import load_points
 
     out = Path(options.out)
     _check_replaceable(out)
-    points = audit(load_points(**{name: getattr(options, name) for name in ResultFiles.model_fields}))
+    points = audit(options.load())
     calibration, fitted, findings = fit_points(points, validate=True, offline=False)
     if not fitted:
         raise InputError(

@@ -1,0 +1,46 @@
+"""What an answer says beside its figures."""
+
+import pytest
+
+from sweepfit.predict.answer import capacity
+from sweepfit.predict.load import Load
+from tests.support.predicting import SHIPPED, answer, deployment
+
+
+def test_warns_where_our_api_process_saturated():
+    assert "API process" in answer(Load(200, 200, 512), gpu="H200")["assumed"]
+    assert "API process" in answer(Load(1000, 1000, 256), gpu="H200")["assumed"]
+    assert answer(Load(1000, 1000, 64), gpu="H200")["assumed"] is None
+
+
+def test_past_capacity_an_open_load_is_unstable():
+    most = capacity(deployment(), Load(1000, 200, rate=1), SHIPPED)
+    below, above = (answer(Load(1000, 200, rate=most * share)) for share in (0.9, 1.1))
+    assert below["stable"]
+    assert below["pred_req_s"] == pytest.approx(0.9 * most)
+    assert not above["stable"]
+    assert above["pred_ttft_mean_ms"] is None
+    assert above["pred_req_s"] == pytest.approx(most) == above["capacity_req_s"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "load", "columns"),
+    [
+        ("weight bandwidth", Load(200, 200, 1), {}),
+        ("KV bandwidth", Load(4000, 8000, 40), {}),
+        ("compute", Load(8000, 20, 16), {}),
+        ("KV capacity", Load(8000, 1000, 200), {}),
+        ("scheduler cap", Load(1000, 1000, 64), {"max_num_seqs": 8}),
+        ("interconnect", Load(4000, 50, 16), {"gpu": "RTX 4090", "tp": 8}),
+        ("host", Load(20, 200, 512), {"model": "Qwen3-0.6B", "gpu": "B200"}),
+    ],
+)
+def test_names_the_limit(limit, load, columns):
+    assert answer(load, **columns)["limit"] == limit
+
+
+def test_random_arrivals_have_a_long_tail_and_one_user_has_none():
+    alone, crowd = answer(Load(4000, 200, 1), tails=True), answer(Load(4000, 200, rate=4), tails=True)
+    assert alone["pred_ttft_p99_ms"] == pytest.approx(alone["pred_ttft_mean_ms"], rel=0.02)
+    assert crowd["pred_ttft_p50_ms"] < crowd["pred_ttft_mean_ms"] < crowd["pred_ttft_p99_ms"] / 2
+    assert crowd == answer(Load(4000, 200, rate=4), tails=True)
