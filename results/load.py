@@ -103,7 +103,8 @@ def _points(runs: list[Run], labels: Labels, file: Path) -> list[Point]:
     one_model = len({str(run.point.model) for run in runs}) == 1
     for number, run in enumerate(runs, 1):
         point = checked(run.point.known(), f"{file}, point {number}" if len(runs) > 1 else file)
-        seen[content := digest(point)] += 1
+        has_id = (point.point_id or "").replace("-", "").isalnum()
+        seen[content := "" if has_id else digest(point)] += 1
         from_tool = point.source is not None and not (point.origin or point.point_id or point.sweep_id)
         if run.requests:
             try:
@@ -111,7 +112,7 @@ def _points(runs: list[Run], labels: Labels, file: Path) -> list[Point]:
             except (TypeError, ArithmeticError) as error:
                 raise InputError(f"{file}: a request's record is broken. Give it as its tool wrote it.") from error
         add_labels(point, labels, from_tool and one_model)
-        if not (point.point_id or "").replace("-", "").isalnum():
+        if not has_id:
             point.point_id, point.origin = imported_id(content, seen[content], point), point.origin or str(file)
         add_setup(point, run, labels)  # after the id, which must stay as version 0.1 made it
         points.append(point)

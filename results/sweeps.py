@@ -93,8 +93,11 @@ def sweeps(points: Iterable[Point]) -> list[list[Point]]:
 
 def levels(sweep: Iterable[Point], column: str) -> list[list[Point]]:
     """The repeats at each load that have a value in `column`, by rising load."""
-    known = (point for point in sweep if load_of(point) and figure(point, column))
-    return group(sorted(known, key=load_of), load_of)
+    by_load = defaultdict(list)
+    for point in sweep:
+        if figure(point, column) and (load := load_of(point)):
+            by_load[load].append(point)
+    return [by_load[load] for load in sorted(by_load)]
 
 
 def throughput_column(sweep: Sequence[Point]) -> str:

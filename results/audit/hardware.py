@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 
 from sweepfit.common.errors import InputError
@@ -26,12 +27,10 @@ MIN_SHARE_OF_NOMINAL = 0.8
 def beyond_hardware(point: Point) -> Iterator[Flag]:
     if not (point.model and point.gpu):
         return
-    point = replace(
-        point,
-        input_tokens=point.input_tokens_measured or point.input_tokens or _from_nominal(point, "nominal_input"),
-        output_tokens=point.output_tokens or _from_nominal(point, "nominal_output"),
-        cache_hit=max(point.cache_hit or 0, point.cache_hit_measured or 0),
-    )
+    point = copy(point)
+    point.input_tokens = point.input_tokens_measured or point.input_tokens or _from_nominal(point, "nominal_input")
+    point.output_tokens = point.output_tokens or _from_nominal(point, "nominal_output")
+    point.cache_hit = max(point.cache_hit or 0, point.cache_hit_measured or 0)
     if not (tokens := _tokens_per_s(point)):
         return
     point.input_tokens = point.input_tokens or KINDEST_INPUT_TOKENS

@@ -35,8 +35,9 @@ def read_own(path: Path, records: Sequence[dict[str, Any]]) -> list[Run]:
     """Our own Parquet or `--format json`."""
     runs = []
     for record in records:
-        extra = {name: record.pop(name) for name in list(record) if name not in COLUMNS}
-        runs.append(Run(Point(**record, extra=extra)))
+        columns = {name: value for name, value in record.items() if value is not None}
+        extra = {name: columns.pop(name) for name in list(columns) if name not in COLUMNS}
+        runs.append(Run(Point(**columns, extra=extra)))
     return runs
 
 
