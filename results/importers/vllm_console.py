@@ -49,10 +49,9 @@ _SERVERS = {
     "sglang.launch_server": "sglang",
     "trtllm-serve": "trtllm",
 }
-# A label is one capital word and plain ones, so whatever a log puts before it is passed over.
+# A label starts as a name does, unlike the INFO that a logger may put before it. Ray counts repeats after a line.
 _FIGURE = re.compile(
-    r"\b((?:[A-Z][a-z]+|P\d+)(?: [a-z]+| TTFT| TPOT| ITL| E2EL| E2E Latency){0,5}(?: \([\w/]+\))?):"
-    r" +(\d[\d.]*|inf|nan|sglang|vllm|trace)[\w-]*(?!\S)"
+    r"\b([A-Z][a-z\d][\w ()/-]{0,60}): +(\d[\d.]*|inf|nan|sglang|vllm|trace)[\w-]* *(?:\[repeated .*)?$", re.MULTILINE
 )
 
 

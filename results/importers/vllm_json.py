@@ -77,7 +77,7 @@ def _add_load(run: Run, result: dict[str, Any]) -> None:
             run.irregular = f"requests came in bursts (burstiness {burstiness:g})"
         elif burstiness > 1:
             run.remark = f"requests came more evenly than at random (burstiness {burstiness:g})"
-    elif cap or rate or point.num_requests == 1:
+    elif cap or rate > 0 or point.num_requests == 1:
         point.load_mode, point.concurrency, run.users_assumed = "closed", cap or point.num_requests, not cap
     if result.get("ramp_up_strategy"):
         first, last = (str(result.get(f"ramp_up_{end}_rps", "?"))[:20] for end in ("start", "end"))

@@ -97,6 +97,10 @@ def test_requests_are_not_taken_for_users_against_the_latencies(tmp_path):
     run = {name: value for name, value in json.loads(RAMP.read_text()).items() if "ramp" not in name}
     assert check(save(tmp_path, "r.json", run), concurrency=14)[0]["valid"]
     assert check(save(tmp_path, "r.json", run | {"request_rate": None}), rate=math.inf)[0]["concurrency"] is None
+    assert (
+        check(save(tmp_path, "r.json", tools.vllm_json(max_concurrency=None, request_rate=math.nan)))[0]["concurrency"]
+        is None
+    )
 
 
 def test_a_log_with_timestamps():
@@ -132,7 +136,9 @@ def test_what_a_collector_puts_before_each_line_changes_nothing(tmp_path, prefix
     assert check(save(tmp_path, "run.log", "".join(f"{prefix}{line}\n" for line in text.splitlines()))) == plain
 
 
-@pytest.mark.parametrize("prefix", ["INFO 10-01 10:00:00 [serve.py:12] ", "Oct 01 10:00:00 Host bench[12]: ", "0: "])
+@pytest.mark.parametrize(
+    "prefix", ["INFO 10-01 10:00:00 [serve.py:12] ", "Oct 01 10:00:00 Host bench[12]: ", "0: ", "INFO "]
+)
 def test_vllms_figures_are_found_behind_any_prefix(tmp_path, prefix):
     plain = check(save(tmp_path, "run.log", tools.VLLM_CONSOLE))
     assert check(save(tmp_path, "run.log", prefix + tools.VLLM_CONSOLE.replace("\n", f"\n{prefix}"))) == plain
