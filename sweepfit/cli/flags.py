@@ -2,12 +2,11 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal
 
 import click
-from pydantic.fields import FieldInfo
 
 from sweepfit.cli.output import Format
 from sweepfit.common.options import Argument, Option, Options
@@ -22,7 +21,7 @@ def click_command(name: str, handler: Handler) -> click.Command:
     """The annotation of the handler's `options` gives the flags, and its docstring the help."""
     options: type[Options] = handler.__annotations__["options"]
     marks = options.marks()
-    parameters = [_parameter(field, options.model_fields[field], mark) for field, mark in marks.items()]
+    parameters = [_parameter(options, field, mark) for field, mark in marks.items()]
     formats = click.Choice([format.value for format in Format])
     parameters.append(click.Option(["--format"], type=formats, default="table", help="How to print the answer."))
 
@@ -35,19 +34,16 @@ def click_command(name: str, handler: Handler) -> click.Command:
     return click.Command(name, params=parameters, callback=run, help=text)
 
 
-def flag_of(name: str, mark: Option) -> str:
-    return mark.flag or f"--{name.replace('_', '-')}"
-
-
-def _parameter(name: str, field: FieldInfo, mark: Option | Argument) -> click.Parameter:
+def _parameter(options: type[Options], name: str, mark: Option | Argument) -> click.Parameter:
+    field, types = options.model_fields[name], options.types(name)
     if isinstance(mark, Argument):
         return click.Argument([name], nargs=-1 if mark.many else 1, required=field.is_required())
-    names = [flag_of(name, mark), name]
-    if bool in set(_types(field.annotation)):
+    names = [mark.flag or f"--{name.replace('_', '-')}", name]
+    if bool in types:
         return click.Option(names, is_flag=True, default=None, help=mark.help)
     default = "" if field.is_required() or field.default in (None, ()) else f" [{field.default}]"
     return click.Option(
-        names, multiple=True, required=field.is_required(), metavar=_metavar(field), help=mark.help + default
+        names, multiple=True, required=field.is_required(), metavar=_metavar(types), help=mark.help + default
     )
 
 
@@ -63,14 +59,6 @@ def _value(parameter: click.Parameter, mark: Option | Argument, typed: Any) -> A
     return typed[-1]
 
 
-def _types(annotation: Any) -> Iterator[Any]:
-    yield get_origin(annotation) or annotation
-    for part in get_args(annotation):
-        if isinstance(part, type) or get_origin(part):
-            yield from _types(part)
-
-
-def _metavar(field: FieldInfo) -> str:
-    types = set(_types(field.annotation))
+def _metavar(types: set[object]) -> str:
     word = "NAME" if types & {str, Literal} else "PATH" if Path in types else "N"
     return f"{word},..." if tuple in types else word

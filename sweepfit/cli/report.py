@@ -1,53 +1,24 @@
-from pathlib import Path
-from typing import Annotated
+from sweepfit.cli.output import SOME_POINTS_INVALID, Format, print_data, print_table, say
+from sweepfit.commands.report import ReportOptions, report
 
-import typer
+_COLUMNS = {
+    "sweep": "title",
+    "load in": "load_unit",
+    "trusted to": "highest_trusted",
+    "knee": "knee",
+    "best": "best_load",
+    "tok/s there": "output_tok_s",
+    "$/M output": "usd_per_million_output_tokens",
+    "invalid": "invalid",
+}
 
-from sweepfit.cli.labels import Gpu, Model, Paths, Tp
-from sweepfit.cli.output import SOME_POINTS_INVALID, Format, FormatOption, print_csv, print_json, print_table, say
 
-Calibration = Annotated[Path | None, typer.Option(help="A file from `sweepfit fit`, for the model's curves.")]
-
-
-def command(
-    paths: Paths,
-    out: Annotated[Path | None, typer.Option(help="The file to write. Default: report.html, in the folder.")] = None,
-    title: Annotated[str | None, typer.Option(help="The report's heading.")] = None,
-    calibration: Calibration = None,
-    ttft_target_ms: Annotated[float | None, typer.Option(help="The longest TTFT. Default: the run's.")] = None,
-    tpot_target_ms: Annotated[float | None, typer.Option(help="The longest TPOT. Default: the run's.")] = None,
-    usd_per_gpu_hour: Annotated[float | None, typer.Option(help="Default: the run's price, or a listed one.")] = None,
-    model: Model = None,
-    gpu: Gpu = None,
-    tp: Tp = None,
-    format: FormatOption = Format.table,
-) -> None:
-    """Write one self-contained HTML report for one run or many."""
-    from sweepfit.commands.report import report
-
-    result = report(
-        paths,
-        out=out,
-        title=title,
-        calibration=calibration,
-        ttft_target_ms=ttft_target_ms,
-        tpot_target_ms=tpot_target_ms,
-        usd_per_gpu_hour=usd_per_gpu_hour,
-        model=model,
-        gpu=gpu,
-        tp=tp,
-    )
-    sweeps = result["sweeps"]
-    if format is Format.json:
-        print_json(result)
-    elif format is Format.csv:
-        print_csv(sweeps)
-    else:
-        keys = "title load_unit highest_trusted knee best_load output_tok_s usd_per_million_output_tokens invalid"
-        header = ["sweep", "load in", "trusted to", "knee", "best", "tok/s there", "$/M output", "invalid"]
-        print_table(header, ([sweep[key] for key in keys.split()] for sweep in sweeps))
-        for target in dict.fromkeys(sweep["target"] for sweep in sweeps):
+def command(options: ReportOptions, format: Format) -> int:
+    """Write one self-contained HTML report for one run or many. Exits 3 if a point is invalid."""
+    written = report(options)
+    if not print_data(written.sweeps if format is Format.csv else written, format):
+        print_table(list(_COLUMNS), ([getattr(sweep, name) for name in _COLUMNS.values()] for sweep in written.sweeps))
+        for target in dict.fromkeys(sweep.target for sweep in written.sweeps):
             say(f"Best is the most throughput with: {target}.")
-    say(f"Wrote {result['report']}")
-    if any(sweep["invalid"] for sweep in sweeps):
-        raise typer.Exit(SOME_POINTS_INVALID)
+    say(f"Wrote {written.report}")
+    return SOME_POINTS_INVALID if any(sweep.invalid for sweep in written.sweeps) else 0

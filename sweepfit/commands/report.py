@@ -1,65 +1,72 @@
 """`sweepfit report`: one HTML file that says what the results come to."""
 
-from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, NamedTuple
 
+from sweepfit.commands.shared import CalibrationFile, DeploymentLabels
 from sweepfit.common.errors import InputError
-from sweepfit.common.files import write_text
+from sweepfit.common.options import Argument, Option, command_line
 from sweepfit.predict.calibration.file import load_calibration
-from sweepfit.results.audit import audit
-from sweepfit.results.load import load_points
-from sweepfit.results.sweeps import is_open, load_of
-from sweepfit.web.findings import find
-from sweepfit.web.forms import command_line
-from sweepfit.web.page import report_page
-from sweepfit.web.verdict import Terms
+from sweepfit.predict.sizing.demand import usd_per_million
+from sweepfit.results.point import Point
+from sweepfit.results.sweeps import load_of, load_unit
+from sweepfit.web.page import report_page, write_report
+from sweepfit.web.verdict import Terms, verdict
 
 
-def report(
-    *paths: str | Path | Iterable[str | Path],
-    out: str | Path | None = None,
-    title: str | None = None,
-    calibration: str | Path | None = None,
-    ttft_target_ms: float | None = None,
-    tpot_target_ms: float | None = None,
-    usd_per_gpu_hour: float | None = None,
-    model: str | None = None,
-    gpu: str | None = None,
-    tp: int | None = None,
-) -> dict[str, Any]:
-    """Writes the report, and returns its path with the verdict on each sweep.
+class ReportOptions(DeploymentLabels, Terms):
+    paths: Annotated[object, Argument("results folders, CSVs, or other tools' files.", many=True, starred=True)]
+    out: Annotated[Path | None, Option("The file to write. [report.html, in the folder]")] = None
+    title: Annotated[str | None, Option("The report's heading.")] = None
+    calibration: CalibrationFile = None
 
-    `out` defaults to report.html, in the results folder where there is just one. `model`, `gpu` and `tp` fill in
-    what a file does not say.
-    """
-    sources = [Path(one) for path in paths for one in ([path] if isinstance(path, str | Path) else path)]
-    if not sources:
-        raise InputError("give at least one results folder or file.", "paths")
-    target = Path(out or (sources[0] if len(sources) == 1 and sources[0].is_dir() else "."))
+
+class SweepInBrief(NamedTuple):
+    sweep_id: str | None
+    title: str
+    load_unit: str
+    highest_trusted: float | None
+    knee: float | None
+    best_load: float | None
+    output_tok_s: float | None  # at the best load, as is the cost
+    usd_per_million_output_tokens: float | None
+    target: str
+    price: str | None
+    invalid: int
+    warned: int
+
+
+class Report(NamedTuple):
+    report: str  # its path
+    sweeps: list[SweepInBrief]
+
+
+def report(options: ReportOptions) -> Report:
+    """Writes the report, and returns its path with the verdict on each sweep."""
+    from sweepfit.results.audit import audit
+    from sweepfit.results.load import load_points, sources_of
+    from sweepfit.web.findings import find
+
+    sources = sources_of(options.paths)
+    paths = [source for source in sources if isinstance(source, Path)]
+    target = options.out or (paths[0] if len(sources) == len(paths) == 1 and paths[0].is_dir() else Path())
     if target.is_dir():
         target /= "report.html"
     if target.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"out takes a folder or a name that ends in .html, not {target}.", "out")
-    terms = Terms(ttft_target_ms, tpot_target_ms, usd_per_gpu_hour)
-    labels: dict[str, Any] = {"model": model, "gpu": gpu, "tp": tp}
-    points = audit(load_points(sources, **labels))
-    answer = find(points, sources, load_calibration(calibration) if calibration else None).judged(terms)
-    command = command_line("report", {"title": title, "calibration": calibration} | asdict(terms) | labels, *sources)
-    heading = title or f"Benchmark report: {', '.join(source.resolve().name for source in sources[:4])}"
-    write_text(target, report_page(heading, "results", answer, command=command))
-    return {"report": str(target), "sweeps": [_in_brief(sweep) for sweep in answer["sweeps"]]}
+    points = audit(load_points(sources, model=options.model, gpu=options.gpu, tp=options.tp))
+    findings = find(points, paths, load_calibration(options.calibration) if options.calibration else None)
+    title = options.title or f"Benchmark report: {', '.join(path.resolve().name for path in paths[:4]) or 'a table'}"
+    flags = {name: value for name, value in options if name not in ("paths", "out")}
+    command = command_line("report", flags, *paths)
+    write_report(target, report_page(title, "results", findings.judged(options), command=command))
+    return Report(str(target), [_in_brief(sweep.name, sweep.points, options) for sweep in findings.sweeps])
 
 
-def _in_brief(sweep: dict[str, Any]) -> dict[str, Any]:
-    first, best = sweep["points"][0], sweep["best"] or {}
-    loads = {"highest_trusted": sweep["trusted"], "knee": sweep["knee"], "best_load": best}
-    return {
-        "sweep_id": first["sweep_id"],
-        "title": sweep["name"],
-        "load_unit": "req/s" if is_open(first) else "users",
-        **{name: load_of(point or {}) or None for name, point in loads.items()},
-        **{name: best.get(name) for name in ("output_tok_s", "usd_per_million_output_tokens")},
-        **{name: sweep[name] for name in ("target", "price", "invalid", "warned")},
-    }
+def _in_brief(name: str, sweep: list[Point], terms: Terms) -> SweepInBrief:
+    found = verdict(sweep, terms)
+    trusted, knee, best = ((point and load_of(point)) or None for point in (found.trusted, found.knee, found.best))
+    tok_s = found.best.output_tok_s if found.best else None
+    cost = usd_per_million(tok_s, found.usd_per_hour) if tok_s and found.usd_per_hour else None
+    rest = found.target, found.price, found.invalid, found.warned
+    return SweepInBrief(sweep[0].sweep_id, name, load_unit(sweep[0]), trusted, knee, best, tok_s, cost, *rest)

@@ -7,36 +7,48 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
+from typing import Annotated, NamedTuple
 
-from aiohttp import web
+from pydantic import Field
 
+from sweepfit.commands.shared import CalibrationFile
 from sweepfit.common.errors import InputError
-from sweepfit.common.values import whole
-from sweepfit.web.server import application
-from sweepfit.web.views import Views
+from sweepfit.common.options import Argument, Option, Options
+from sweepfit.common.validation import Whole
 
 # The browser keeps saved configurations by address, so the port should be the same each time.
 USUAL_PORT = 8642
 
 
-def ui(
-    *paths: str | Path,
-    port: int | None = None,
-    calibration: str | Path | None = None,
-    no_browser: bool = False,
-    on_ready: Callable[[str], object] | None = None,
-) -> dict[str, str]:
-    """Serves until Ctrl-C or SIGTERM. `on_ready` gets the page's address; port 0 takes any free one."""
-    app = application(Views([Path(path) for path in paths], calibration))
-    with _listen(port) as listener:
+class UiOptions(Options):
+    paths: Annotated[tuple[Path, ...], Argument("results to browse.", many=True, starred=True)] = ()
+    port: Annotated[Whole | None, Field(ge=0, le=65535), Option("0 takes any. [8642, unless it is taken]")] = None
+    calibration: CalibrationFile = None
+    no_browser: Annotated[bool, Option("Only print the address.")] = False
+    on_ready: Callable[[str], object] | None = None  # gets the page's address
+
+
+class Page(NamedTuple):
+    url: str
+
+
+def ui(options: UiOptions) -> Page:
+    """Serves until Ctrl-C or SIGTERM."""
+    from aiohttp import web
+
+    from sweepfit.web.server import application
+    from sweepfit.web.views import Views
+
+    app = application(Views(options.paths, options.calibration))
+    with _listen(options.port) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
-        if on_ready:
-            on_ready(url)
-        if not no_browser:
+        if options.on_ready:
+            options.on_ready(url)
+        if not options.no_browser:
             # A browser in the terminal would not return.
             Thread(target=webbrowser.open, args=(url,), daemon=True).start()
         web.run_app(app, sock=listener, print=None, shutdown_timeout=1, auto_decompress=False)
-    return {"url": url}
+    return Page(url)
 
 
 def _listen(port: int | None) -> socket.socket:
@@ -44,7 +56,7 @@ def _listen(port: int | None) -> socket.socket:
         with suppress(OSError):
             return socket.create_server(("127.0.0.1", USUAL_PORT))
     try:
-        return socket.create_server(("127.0.0.1", whole("port", port or 0, 0, 65535)))
+        return socket.create_server(("127.0.0.1", port or 0))
     except OSError as error:
         reason = os.strerror(error.errno or 0)
         raise InputError(f"cannot listen on port {port}: {reason}. Choose another --port.", "port") from error

@@ -1,7 +1,9 @@
 """A command's options are one record. Its Python keywords, its flags and its form's fields are derived from that."""
 
+import shlex
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict
 
@@ -40,3 +42,24 @@ class Options(BaseModel):
     def marks(cls) -> dict[str, Option | Argument]:
         fields = cls.model_fields.items()
         return {name: mark for name, field in fields for mark in field.metadata if isinstance(mark, Option | Argument)}
+
+    @classmethod
+    def types(cls, name: str) -> set[object]:
+        """Those that a field's annotation is made of."""
+        return set(_parts(cls.model_fields[name].annotation))
+
+
+def _parts(annotation: object) -> Iterator[object]:
+    yield get_origin(annotation) or annotation
+    for part in get_args(annotation):
+        if isinstance(part, type) or get_origin(part):
+            yield from _parts(part)
+
+
+def command_line(name: str, given: Mapping[str, object], *paths: object) -> str:
+    """The command that gives these flags."""
+    words = ["sweepfit", name, *(f"./{path}" if str(path).startswith("-") else str(path) for path in paths)]
+    for flag, value in given.items():
+        for one in value if isinstance(value, list) else [value] * (value is not None):
+            words += [f"--{flag.replace('_', '-')}", str(one)]
+    return shlex.join(words)

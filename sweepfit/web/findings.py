@@ -1,21 +1,22 @@
-"""All that a report shows, as plain data."""
+"""All that a report shows."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from sweepfit.common.errors import InputError
-from sweepfit.fit.calibrate import calibrate
+from sweepfit.fit.calibrate import fit_points
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.rows import predict_rows
-from sweepfit.results.schema import POINTS, Point
-from sweepfit.results.sweeps import DEPLOYMENT, WORKLOAD, e2e_ms, is_open, load_of, sweeps, title
-from sweepfit.web.timeline import results_folders, timeline
-from sweepfit.web.verdict import Terms, verdict, workload_of
+from sweepfit.results.point import Point
+from sweepfit.results.sweeps import DEPLOYMENT, WORKLOAD, group, is_open, load_of, sweeps, title
+from sweepfit.web.shown import Shown, shown_point, shown_prediction
+from sweepfit.web.timeline import Timeline, results_folders, timeline
+from sweepfit.web.verdict import Terms, verdict, workload_setting
 
 CURVE_STEPS = 24
 _METHOD = (
@@ -26,121 +27,110 @@ _METHOD = (
 )
 
 
-@dataclass(frozen=True)
-class Findings:
+class SweepFindings(NamedTuple):
+    name: str
+    points: list[Point]  # by rising load
+    predictions: list[Shown]  # for each point, as are the timelines
+    timelines: list[Timeline | None]
+    curve: list[Shown]
+
+    def judged(self, terms: Terms) -> Shown:
+        found, points = verdict(self.points, terms), {}
+        for point, predicted, requests in zip(self.points, self.predictions, self.timelines, strict=True):
+            points[id(point)] = shown_point(point, found.usd_per_hour) | predicted | {"timeline": requests}
+        return {
+            "name": self.name,
+            "axis": _axis(self.points[0]) if load_of(self.points[-1]) else None,
+            "points": list(points.values()),
+            "curve": self.curve,
+            "method": _method(self.points),
+            "commands": list(dict.fromkeys(point.command for point in self.points if point.command)),
+            **{name: points.get(id(value), value) for name, value in found._asdict().items()},
+        }
+
+
+class Findings(NamedTuple):
     """The slow part, which no target or price changes."""
 
-    sweeps: list[dict[str, Any]]
-    model: str
+    sweeps: list[SweepFindings]
+    model: str  # what drew the curves, in words
     notes: list[str]
 
-    def judged(self, terms: Terms) -> dict[str, Any]:
-        sweeps = [sweep | {"points": [dict(point) for point in sweep["points"]]} for sweep in self.sweeps]
-        sweeps = [sweep | verdict(sweep["points"], terms) for sweep in sweeps]
-        return {"sweeps": sweeps, "model": self.model, "notes": self.notes}
+    def judged(self, terms: Terms) -> Shown:
+        return {"sweeps": [sweep.judged(terms) for sweep in self.sweeps], "model": self.model, "notes": self.notes}
 
 
 def find(points: list[Point], paths: Sequence[Path], calibration: Calibration | None) -> Findings:
     """From audited points. With no calibration, one is fitted to them. `paths` may hold their requests."""
     model, notes = "The calibrated model" if calibration else "The model fitted to these points", _cautions(points)
     try:
-        calibration = calibration or calibrate(points, validate=False)
+        calibration = calibration or fit_points(points).calibration
     except InputError as error:
         notes.append(f"No curve is fitted: {error}")
     ordered = sorted((sorted(sweep, key=load_of) for sweep in sweeps(points)), key=len, reverse=True)
-    described, folders = [], results_folders(paths)
+    found, folders = [], results_folders(paths)
+
+    def requests_of(point: Point) -> Timeline | None:
+        try:
+            return timeline(point.point_id, folders) if point.flags and point.point_id else None
+        except InputError as error:
+            notes.append(f"A timeline is missing: {error}")
+            return None
+
     for name, sweep in zip(_names(ordered), ordered, strict=True):
-        axis = ("request_rate" if is_open(sweep[0]) else "concurrency") if load_of(sweep[-1]) else None
-        predicted = predict_rows(sweep, calibration) if calibration else [{} for _ in sweep]
-        shown = [shown_point(point) | predictions(row) for point, row in zip(sweep, predicted, strict=True)]
-        for point in (point for point in shown if point["flags"]):
-            try:
-                point["timeline"] = timeline(point["point_id"], folders)
-            except InputError as error:
-                notes.append(f"A timeline is missing: {error}")
-        described.append(
-            {
-                "name": name,
-                "axis": axis,
-                "points": shown,
-                "curve": _curve(sweep, axis, calibration) if axis and calibration else [],
-                "method": _method(sweep),
-                "commands": list(dict.fromkeys(point["command"] for point in sweep if point.get("command"))),
-            }
-        )
-    return Findings(described, model, list(dict.fromkeys(notes)))
+        along = _along_curve(sweep)
+        rows = [*sweep, *along]
+        predicted = list(map(shown_prediction, predict_rows(rows, calibration) if calibration else [None] * len(rows)))
+        pairs = zip(along, predicted[len(sweep) :], strict=True)
+        curve = [{_axis(row): load_of(row)} | figures for row, figures in pairs if figures]
+        found.append(SweepFindings(name, sweep, predicted[: len(sweep)], list(map(requests_of, sweep)), curve))
+    return Findings(found, model, list(dict.fromkeys(notes)))
 
 
-def shown_point(point: Point) -> Point:
-    """The known columns, and what other tools leave out but their figures imply."""
-    shown = {name: value for name, value in point.as_row().items() if value is not None and name in POINTS.names}
-    if is_open(point):
-        shown.pop("concurrency", None)
-    if point.get("tpot_mean_ms"):
-        shown.setdefault("request_tok_s", 1000 / point["tpot_mean_ms"])
-    if "e2e_mean_ms" not in shown and e2e_ms(point):
-        shown |= {"e2e_mean_ms": e2e_ms(point), "latency_basis": "derived"}
-    if (total := point.get("num_requests")) and point.get("failed") is not None:
-        timeouts, unfinished = point.get("timeouts") or 0, point.get("unfinished") or 0
-        counts = {"timeouts": timeouts, "failed": point["failed"] - timeouts, "unfinished": unfinished}
-        counts["succeeded"] = max(0, total - sum(counts.values()))
-        shown["shares"] = {outcome: 100 * count / total for outcome, count in counts.items()}
-    if not shown["flags"]:
-        shown.pop("tokens_each_s", None)
-    return shown
+def _axis(point: Point) -> str:
+    return "request_rate" if is_open(point) else "concurrency"
 
 
-def predictions(row: dict[str, Any]) -> dict[str, Any]:
-    """To six digits, which keeps a report small."""
-    figures = {key: value and float(f"{value:.6g}") for key, value in row.items() if key.startswith("pred_")}
-    return figures | {"limit": row.get("limit")}
-
-
-def _curve(sweep: Sequence[Point], axis: str, calibration: Calibration) -> list[dict[str, Any]]:
+def _along_curve(sweep: Sequence[Point]) -> list[Point]:
     """Over the valid loads only: beyond them, the curve would lend its credit to the invalid ones."""
-    valid = [point for point in sweep if point["valid"] and load_of(point)]
+    valid = [point for point in sweep if point.valid and load_of(point)]
     if not valid:
         return []
-    steps = np.geomspace(load_of(valid[0]), load_of(valid[-1]), CURVE_STEPS)
-    loads = sorted({*map(load_of, valid), *(steps if axis == "request_rate" else steps.round().astype(int)).tolist()})
+    measured = np.array([load_of(point) for point in valid])
+    steps = np.geomspace(measured[0], measured[-1], CURVE_STEPS)
     rows = []
-    for load in loads:
-        near = min(valid, key=lambda point: abs(np.log(load_of(point) / load)))
-        requests = near.get("num_requests") and max(1, round(near["num_requests"] * load / load_of(near)))
-        rows.append(near | {axis: load, "num_requests": requests})
-    answers = zip(loads, predict_rows(rows, calibration), strict=True)
-    return [{axis: load} | predictions(row) for load, row in answers if not row.get("error")]
+    for load in np.union1d(measured, steps if is_open(valid[0]) else steps.round().astype(int)).tolist():
+        near = valid[abs(np.log(measured / load)).argmin()]
+        requests = near.num_requests and max(1, round(near.num_requests * load / load_of(near)))
+        rows.append(replace(near, num_requests=requests, **{_axis(near): load}))
+    return rows
 
 
 def _names(ordered: Sequence[Sequence[Point]]) -> list[str]:
     """Titles, with whatever more it takes to tell sweeps apart."""
-    names, seen = [], Counter[str]()
-    titles = [title(sweep) for sweep in ordered]
-    for own, sweep in zip(titles, ordered, strict=True):
-        alike = [other[0] for name, other in zip(titles, ordered, strict=True) if name == own]
-        differing = (key for key in (*DEPLOYMENT, *WORKLOAD) if len({point.get(key) for point in alike}) > 1)
-        name = ", ".join([own, *(f"{key} {sweep[0][key]}" for key in differing if sweep[0].get(key))])
-        seen[name] += 1
-        names.append(name + f" ({seen[name]})" * (seen[name] > 1))
-    return names
+    names, seen = {}, Counter[str]()
+    for alike in group(ordered, title):
+        differing = [key for key in (*DEPLOYMENT, *WORKLOAD) if len({getattr(one[0], key) for one in alike}) > 1]
+        for sweep in alike:
+            own = (f"{key} {value}" for key in differing if (value := getattr(sweep[0], key)))
+            seen[name := ", ".join([title(sweep), *own])] += 1
+            names[id(sweep)] = f"{name} ({seen[name]})" if seen[name] > 1 else name
+    return [names[id(sweep)] for sweep in ordered]
 
 
-def _method(sweep: Sequence[Point]) -> dict[str, Any]:
+def _method(sweep: Sequence[Point]) -> dict[str, str]:
     method = {}
     for column in _METHOD:
-        if values := sorted({point[column] for point in sweep if point.get(column) is not None}):
+        if values := sorted({getattr(point, column) for point in sweep} - {None}):
             ends = (f"{round(end, 2):,.10g}" if isinstance(end, float) else str(end) for end in (values[0], values[-1]))
             method[column] = " to ".join(dict.fromkeys(ends))
-    workload = workload_of(sweep[0])
-    return method | {key: str(workload[key]) for key in ("lengths", "start") if key in workload}
+    return method | {key: str(value) for key in ("lengths", "start") if (value := workload_setting(sweep[0], key))}
 
 
 def _cautions(points: Sequence[Point]) -> list[str]:
     cautions = []
-    if any(str(point.get("gpu")).lower().startswith("cpu") for point in points):
+    if any(str(point.gpu).lower().startswith("cpu") for point in points):
         cautions.append("Figures measured on a CPU say nothing about GPUs.")
-    if any(point.get("random_weights") for point in points):
-        cautions.append(
-            "Measured with random weights: a real model may route its experts and accept drafts differently."
-        )
+    if any(point.random_weights for point in points):
+        cautions.append("Measured with random weights: a real model may route experts and accept drafts differently.")
     return cautions

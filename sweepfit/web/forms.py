@@ -1,21 +1,30 @@
 """From what was typed into a form to a command's arguments, and to the command line that says the same."""
 
-import shlex
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Annotated, Any
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field
 
+from sweepfit.commands.memory import MemoryOptions
+from sweepfit.commands.predict import PredictOptions
+from sweepfit.commands.size import SizeOptions
 from sweepfit.common.errors import InputError
-from sweepfit.common.values import choice, number
+from sweepfit.common.options import Options
+from sweepfit.common.values import choice
 from sweepfit.configs.accelerators import Accelerator, load_accelerator
 from sweepfit.configs.models.lookup import ModelSpec, load_model
 from sweepfit.web.page import asset
+from sweepfit.web.verdict import Terms
 
-FORMS: dict[str, Any] = yaml.safe_load(asset("forms.yaml"))
+OPTIONS: dict[str, type[Options]] = {
+    "size": SizeOptions,
+    "predict": PredictOptions,
+    "memory": MemoryOptions,
+    "results": Terms,
+}
 Text = Annotated[str, Field(max_length=300)]
 
 
@@ -25,6 +34,20 @@ class Inputs(BaseModel):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, Text]
     cards: list[dict[str, Text]] = Field([], max_length=16)
+
+
+def _with_options(view: str, form: dict[str, Any]) -> dict[str, Any]:
+    """The file lays a form out. A field's help, and whether it is a number, come from its command's options."""
+    options = OPTIONS[view]
+    known = {
+        name: {"help": mark.help, "numeric": bool({int, float} & options.types(name))}
+        for name, mark in options.marks().items()
+    }
+    groups = [group | {"fields": [known.get(f["name"], {}) | f for f in group["fields"]]} for group in form["groups"]]
+    return form | {"groups": groups}
+
+
+FORMS = {view: _with_options(view, form) for view, form in yaml.safe_load(asset("forms.yaml")).items()}
 
 
 def fields(view: str, of_card: bool = False) -> list[dict[str, Any]]:
@@ -64,11 +87,6 @@ def flags(view: str, inputs: Inputs) -> dict[str, Any]:
     for field in fields(view):
         if not field.get("figure") and (text := typed.get(field["name"], "").strip()):
             given[field["name"]] = choice(field["name"], text, field["options"]) if field.get("options") else text
-            if field.get("numeric"):
-                # Such as 8K, which a flag may not take. The command itself says what is wrong with a bad one.
-                with suppress(InputError):
-                    value = number(field["name"], text, 0, 1e15)
-                    given[field["name"]] = int(value) if value.is_integer() else value
     if view in ("size", "predict"):
         if not given.keys() >= {"demand", "demand_unit"}:
             raise InputError("give an amount, and what it counts.", "demand_unit" if "demand" in given else "demand")
@@ -110,14 +128,6 @@ def arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     if gpu := given.get("gpu"):
         found["gpu"] = list(map(find_gpu, gpu)) if isinstance(gpu, list) else find_gpu(gpu)
     return found
-
-
-def command_line(name: str, given: Mapping[str, Any], *paths: object) -> str:
-    words = ["sweepfit", name, *(f"./{path}" if str(path).startswith("-") else str(path) for path in paths)]
-    for flag, value in given.items():
-        for one in value if isinstance(value, list) else [value] * (value is not None):
-            words += [f"--{flag.replace('_', '-')}", str(one)]
-    return shlex.join(words)
 
 
 @contextmanager

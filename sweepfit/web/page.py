@@ -4,17 +4,22 @@ import base64
 import hashlib
 import html
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from string import Template
 from typing import Any
 
 import pydantic_core
 
 from sweepfit import __version__
+from sweepfit.common.errors import InputError
+from sweepfit.common.files import write_text
 from sweepfit.common.records import plain
 
+_HEAD_BYTES = 1_000_000
 _LIBRARIES = {"vendor/d3.min.js": "vendor/d3.LICENSE", "vendor/plot.umd.min.js": "vendor/plot.LICENSE"}
 _VIEWS = ("dom", "table", "chart", "curves", "levels", "report", "size", "predict", "memory", "views")
 
@@ -29,6 +34,14 @@ def report_page(title: str, view: str, answer: Mapping[str, Any], **more: object
     made = f"Version {__version__}, {datetime.now(UTC):%Y-%m-%d}"
     data = {"title": title, "made": made, "view": view, "answer": answer, **more}
     return _page(title, data, ("document",), connect="'none'")
+
+
+def write_report(path: Path, page: str) -> None:
+    """Replaces only a report of ours, which page.html gives away by the end of its title."""
+    with suppress(OSError), path.open("rb") as file:
+        if (head := file.read(_HEAD_BYTES)).strip() and " · sweepfit</title>".encode() not in head:
+            raise InputError(f"{path} exists and is not a report. Move it, or give another --out.", "out")
+    write_text(path, page)
 
 
 def calculator_page(data: Mapping[str, Any]) -> str:

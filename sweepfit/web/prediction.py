@@ -1,18 +1,20 @@
 """The Predict view: a deployment at one load and along a curve, with the user's measurements of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sweepfit.commands.predict import predict
+from sweepfit.commands.predict import PredictOptions, predict
 from sweepfit.common.errors import InputError
+from sweepfit.configs.labels import Labels
 from sweepfit.predict.calibration.file import Calibration, Curve
 from sweepfit.predict.deployment import deployment_of
-from sweepfit.predict.rows import WORKLOAD
-from sweepfit.results.schema import Point
+from sweepfit.predict.load import WORKLOAD
+from sweepfit.predict.prediction import Prediction
+from sweepfit.results.point import Point
 from sweepfit.results.sweeps import is_open, load_of, sweeps, title
-from sweepfit.web.findings import predictions, shown_point
 from sweepfit.web.forms import arguments
 from sweepfit.web.runs import Run, hardware
+from sweepfit.web.shown import Shown, shown_point, shown_prediction
 
 USERS = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512]
 SHARES_OF_CAPACITY = [0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95]
@@ -20,36 +22,34 @@ SHARES_OF_CAPACITY = [0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0
 SAME_WORKLOAD = 0.05
 
 
-def prediction(given: dict[str, Any], calibration: Calibration, run: Run | None) -> dict[str, Any]:
+def prediction(given: dict[str, Any], calibration: Calibration, run: Run | None) -> Shown:
     flag, axis = ("rate", "request_rate") if "rate" in given else ("concurrency", "concurrency")
     regressions = _regressions(given, calibration)
     for name in (name for name in ("model", "gpu") if name not in given and not regressions):
         raise InputError(f"name the {name}.", name)
-    asked = dict(given) if regressions else arguments(given)
-    asked[flag] = [asked[flag]]
-    [row] = predict(**asked, calibration=calibration)
-    if regressions:
-        loads = [
-            load for curve in regressions if curve.axis == axis and _alike(curve.labels, row) for load in curve.levels
-        ]
-    else:
-        loads = [share * row["capacity_req_s"] for share in SHARES_OF_CAPACITY] if flag == "rate" else list(USERS)
-    asked[flag] = sorted({*loads, row[axis]})
-    rows = predict(**asked, calibration=calibration, tails=False)
+    options = PredictOptions.of(**(given if regressions else arguments(given)) | {flag: [given[flag]]})
+    [answer] = predict(options := options.model_copy(update={"calibration": calibration}))
+    assert isinstance(answer.prediction, Prediction)
+    loads: Sequence[float] = USERS
     found: list[list[Point]] = []
-    if run and regressions:
-        fitted = {curve.labels.get("sweep_id") for curve in regressions}
-        found = sweeps(point for point in run.points if point["sweep_id"] in fitted)
-    elif run:
-        found = run.by_hardware.get(hardware(deployment_of(asked)), [])
+    if regressions:
+        alike = [curve for curve in regressions if curve.axis == axis and _alike(curve.labels, answer.labels)]
+        loads, fitted = [load for curve in alike for load in curve.levels], {c.labels.sweep_id for c in regressions}
+        found = sweeps(point for point in run.points if point.sweep_id in fitted) if run else []
+    else:
+        if capacity := answer.prediction.capacity_req_s:
+            loads = [share * capacity for share in SHARES_OF_CAPACITY]
+        found = run.by_hardware.get(hardware(deployment_of(answer.labels)), []) if run else []
+    along = predict(options.model_copy(update={flag: sorted({*loads, load_of(answer.labels)}), "tails": False}))
+    stable = [one for one in along if isinstance(one.prediction, Prediction) and one.prediction.stable is not False]
     return {
-        "row": row,
+        "row": answer.as_row(),
         "axis": axis,
-        "curve": [{axis: one[axis]} | predictions(one) for one in rows if one.get("stable", True)],
+        "curve": [{axis: load_of(one.labels)} | shown_prediction(one.prediction) for one in stable],
         "measured": [
             {"name": f"Measured: {title(sweep)}", "points": list(map(shown_point, sorted(sweep, key=load_of)))}
             for sweep in found
-            if is_open(sweep[0]) == (flag == "rate") and _alike(sweep[0], row)
+            if is_open(sweep[0]) == (flag == "rate") and _alike(sweep[0], answer.labels)
         ],
     }
 
@@ -58,27 +58,28 @@ def own_example(calibration: Calibration) -> dict[str, str] | None:
     """The form, filled in with something that the user measured."""
     if calibration.measured:
         first = calibration.measured[0]
-        point = first.labels | first.points[len(first.points) // 8]
+        point = first.points[len(first.points) // 8] | first.labels
         names = ["model", "gpu", "tp", "pp", "weight_dtype", "kv_dtype", *WORKLOAD]
+        typed = {name: getattr(point, name) for name in names} | {"demand": load_of(point)}
+        typed["demand_unit"] = "rate" if is_open(point) else "concurrency"
     elif calibration.curves:
         curve = calibration.curves[0]
-        point, names = curve.labels | {curve.axis: curve.levels[len(curve.levels) // 2]}, ["model", "gpu", *WORKLOAD]
+        typed = {name: getattr(curve.labels, name) for name in ("model", "gpu", *WORKLOAD)}
+        typed |= {"demand": curve.levels[len(curve.levels) // 2], "demand_unit": curve.axis.removeprefix("request_")}
     else:
         return None
-    typed = {name: point.get(name) for name in names}
-    typed |= {"demand": load_of(point), "demand_unit": "rate" if is_open(point) else "concurrency"}
     return {name: value if isinstance(value, str) else f"{value:.6g}" for name, value in typed.items() if value}
 
 
 def _regressions(given: Mapping[str, Any], calibration: Calibration) -> list[Curve]:
     """The calibration's curves for a model or device with no description, if the form names it as they do."""
-    named = [c for c in calibration.curves if all(given.get(name) == c.labels.get(name) for name in ("model", "gpu"))]
+    named = [c for c in calibration.curves if (c.labels.model, c.labels.gpu) == (given.get("model"), given.get("gpu"))]
     # With any other setting no curve would match, and `predict` would look for the model in files and on the Hub.
     for name in sorted(given.keys() - {"model", "gpu", "concurrency", "rate", *WORKLOAD}) if named else ():
         raise InputError("this deployment has no description, so only what was measured can be asked. Clear it.", name)
     return named
 
 
-def _alike(measured: Mapping[str, Any], row: Mapping[str, Any]) -> bool:
-    pairs = ((measured.get(name) or 0, row.get(name) or 0) for name in WORKLOAD)
+def _alike(measured: Labels, asked: Labels) -> bool:
+    pairs = ((getattr(measured, name) or 0, getattr(asked, name) or 0) for name in WORKLOAD)
     return all(abs(theirs - ours) <= SAME_WORKLOAD * max(ours, 1) for theirs, ours in pairs)

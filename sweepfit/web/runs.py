@@ -7,12 +7,12 @@ from pathlib import Path
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import is_file, shown
-from sweepfit.predict.calibration.coefficients import hardware_name
 from sweepfit.predict.calibration.file import Calibration
+from sweepfit.predict.calibration.pooling import hardware_name
 from sweepfit.predict.deployment import Deployment, deployment_of
 from sweepfit.results.audit import audit
 from sweepfit.results.load import load_points
-from sweepfit.results.schema import Point
+from sweepfit.results.point import Point
 from sweepfit.results.store import POINTS_FILE
 from sweepfit.results.sweeps import sweeps
 from sweepfit.web.findings import Findings, find
@@ -69,8 +69,8 @@ def _run(paths: tuple[Path, ...], calibration: Calibration | None, changed: obje
 def _without_paths(point: Point) -> Point:
     """A model's or a GPU's label may name a file elsewhere, which the predictor would read."""
     for name in ("model", "gpu"):
-        label = point.get(name) or ""
+        label = getattr(point, name) or ""
         bare = ",".join(part for part in label.split(",") if "=" not in part).strip()
         if any(is_file(Path(path, inside)) for path in (label, bare) if path for inside in ("", "config.json")):
-            point = point | {name: f"{label}, not read"}
+            setattr(point, name, f"{label}, not read")
     return point

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,13 +17,18 @@ MAX_DRAWN = 200
 _COLUMNS = ("request", "outcome", "error", "sent_s", "first_token_s", "last_token_s", "end_s")
 
 
+class Timeline(NamedTuple):
+    requests: list[dict[str, object]]  # as the page draws them
+    total: int
+
+
 def results_folders(paths: Iterable[Path]) -> list[Path]:
     """Those among or below `paths`."""
     files = (file for path in paths for file in (sorted(path.rglob(store.POINTS_FILE)) if path.is_dir() else [path]))
     return [file.parent for file in files if file.name == store.POINTS_FILE]
 
 
-def timeline(point_id: str, folders: Iterable[Path]) -> dict[str, Any] | None:
+def timeline(point_id: str, folders: Iterable[Path]) -> Timeline | None:
     """None where no folder holds the point's requests. Raises InputError if their file is damaged."""
     path = next(filter(Path.is_file, (store.requests_path(folder, point_id) for folder in folders)), None)
     if path is None:
@@ -43,8 +48,8 @@ def timeline(point_id: str, folders: Iterable[Path]) -> dict[str, Any] | None:
         | {"failed": row["outcome"] in FAILURES, "error": (row["error"] or FAILURES.get(row["outcome"], ""))[:200]}
         for row in table.take(chosen).to_pylist()
     ]
-    return {"requests": requests, "total": len(table)} if requests else None
+    return Timeline(requests, len(table)) if requests else None
 
 
-def _evenly(indices: NDArray[np.intp], most: int) -> NDArray[np.intp]:
-    return indices.take(np.linspace(0, len(indices) - 1, min(most, len(indices))).round().astype(np.intp))
+def _evenly(indices: NDArray[np.intp], count: int) -> NDArray[np.intp]:
+    return indices.take(np.linspace(0, len(indices) - 1, min(count, len(indices))).round().astype(np.intp))

@@ -5,15 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sweepfit.commands.memory import memory
-from sweepfit.commands.size import size
+from sweepfit.commands.memory import MemoryOptions, memory
+from sweepfit.commands.size import SizeOptions, size
 from sweepfit.common.errors import InputError
+from sweepfit.common.options import command_line
+from sweepfit.common.records import plain
 from sweepfit.configs.accelerators import shipped_accelerators
 from sweepfit.configs.models.lookup import shipped_models
 from sweepfit.configs.models.spec import BITS
 from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.memory.vllm import KV_BYTES
-from sweepfit.web.forms import FORMS, Inputs, arguments, blaming, command_line, example, flags
+from sweepfit.web.forms import FORMS, Inputs, arguments, blaming, example, flags
 from sweepfit.web.prediction import own_example, prediction
 from sweepfit.web.runs import Runs
 from sweepfit.web.verdict import Terms
@@ -54,7 +56,7 @@ class Views:
             return reply
 
     def _size(self, given: dict[str, Any]) -> Answer:
-        answer = size(**arguments(given), calibration=self.calibration)
+        answer = plain(size(SizeOptions.of(**arguments(given), calibration=self.calibration)))
         return {"answer": answer, "command": command_line("size", given | self.calibration_flag)}
 
     def _options(self, given: dict[str, Any]) -> Answer:
@@ -64,8 +66,8 @@ class Views:
     def _memory(self, given: dict[str, Any]) -> Answer:
         if not given["gpu"] and "ram_gib" not in given:
             raise InputError("add a card, or give the RAM for the CPU alone.", "ram_gib")
-        answer = memory(**arguments(given), calibration=self.calibration)
-        used = self.calibration_flag if answer["engine"] == "vllm" else {}
+        answer = memory(MemoryOptions.of(**arguments(given), calibration=self.calibration))
+        used = self.calibration_flag if answer.engine == "vllm" else {}
         return {"answer": answer, "command": command_line("memory", given | used)}
 
     def _predict(self, given: dict[str, Any]) -> Answer:
@@ -76,4 +78,4 @@ class Views:
     def _results(self, given: dict[str, Any]) -> Answer:
         run = self.runs.open(given.pop("run", ""))
         command = command_line("report", given | self.calibration_flag, *run.paths)
-        return {"answer": run.findings.judged(Terms(**given)), "command": command}
+        return {"answer": run.findings.judged(Terms.of(**given)), "command": command}

@@ -4,6 +4,7 @@ import json
 import re
 import xml.etree.ElementTree as ET
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -11,6 +12,7 @@ from playwright.sync_api import expect
 
 from sweepfit.api import InputError, report
 from sweepfit.results import store
+from sweepfit.results.point import Point
 from sweepfit.results.schema import REQUESTS
 from sweepfit.web.timeline import MAX_DRAWN, timeline
 from tests.support.browser import NARROW, chromium, downloaded, overflows, watched_page
@@ -33,7 +35,7 @@ def level(users, tpot_ms, failed, **labels):
 
 
 def write_run(folder, levels=LEVELS, **labels):
-    store.write_points(folder, [level(*one, **labels) for one in levels])
+    store.write_points(folder, [Point(**level(*one, **labels)) for one in levels])
     return folder
 
 
@@ -95,8 +97,8 @@ def test_a_price_is_the_flags_then_the_runs_then_a_listed_one_with_its_date(tmp_
 def test_a_timeline_keeps_rare_failures_and_a_damaged_one_is_named(tmp_path):
     path = write_requests(write_run(tmp_path, model="mine"), "p256", 5000, {7, 2501, 4998})
     found = timeline("p256", [tmp_path])
-    assert (len(found["requests"]), found["total"]) == (MAX_DRAWN, 5000)
-    assert [request["request"] for request in found["requests"] if request["failed"]] == [7, 2501, 4998]
+    assert (len(found.requests), found.total) == (MAX_DRAWN, 5000)
+    assert [request["request"] for request in found.requests if request["failed"]] == [7, 2501, 4998]
     path.write_bytes(path.read_bytes()[:100])
     report(tmp_path)
     assert "p256.parquet" in embedded(tmp_path / "report.html")["notes"][0]
@@ -114,10 +116,27 @@ def test_bad_arguments_are_named_and_write_nothing(tmp_path, monkeypatch, flags)
     assert len(store.read_points(tmp_path)) == len(LEVELS)
 
 
-def test_the_command_reports_many_runs_and_exits_3_for_invalid_points(sweepfit, tmp_path):
+def test_only_a_report_of_ours_is_replaced(tmp_path):
+    write_run(tmp_path, LEVELS[:1], model="mine")
+    report(tmp_path, title="first")
+    report(tmp_path, title="second")
+    assert "<title>second" in (tmp_path / "report.html").read_text()
+    (tmp_path / "report.html").write_text("<p>My notes")
+    with pytest.raises(InputError, match="not a report"):
+        report(tmp_path)
+    assert (tmp_path / "report.html").read_text() == "<p>My notes"
+
+
+def test_a_frame_is_reported_as_its_file_is(tmp_path):
+    frame = pd.DataFrame([level(*one) for one in LEVELS])
+    by_frame, by_file = report(frame, out=tmp_path / "a.html"), report(write_run(tmp_path), out=tmp_path / "b.html")
+    assert by_frame["sweeps"] == by_file["sweeps"]
+
+
+def test_the_command_reports_many_runs_and_exits_3_for_invalid_points(cli, tmp_path):
     write_run(tmp_path / "a", model="one")
     write_run(tmp_path / "b", LEVELS[:3], model="one", kv_dtype="fp8", ttft_mean_ms=101)
-    result = json.loads(sweepfit("report", "a", "b", "--format", "json", status=3).stdout)
+    result = json.loads(cli("report", "a", "b", "--format", "json", status=3).stdout)
     assert [sweep["title"].endswith("kv_dtype fp8") for sweep in result["sweeps"]] == [False, True]
     assert (tmp_path / result["report"]).is_file()
 

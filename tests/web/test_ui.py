@@ -68,9 +68,9 @@ def ask(views, view, **changes):
     [(view, example(view)) for view in ("size", "predict", "memory")]
     + [(saved["view"], saved["inputs"]) for saved in CONFIGURATIONS if saved["view"] != "results"],
 )
-def test_the_command_that_a_view_shows_gives_the_same_answer(sweepfit, views, view, inputs):
+def test_the_command_that_a_view_shows_gives_the_same_answer(cli, views, view, inputs):
     reply = views.answer(view, Inputs(**inputs))
-    done = sweepfit(*shlex.split(reply["command"])[1:], "--format", "json")
+    done = cli(*shlex.split(reply["command"])[1:], "--format", "json")
     assert json.loads(done.stdout) == json.loads(
         to_json([reply["answer"]["row"]] if view == "predict" else reply["answer"])
     )

@@ -12,7 +12,7 @@ function form(spec, inputs, { changed, preset }) {
     const value = values[field.name] ?? "";
     if (options && !Object.hasOwn(offered, value)) options.push(el("option", { value }, value));
     const input = options ? el("select", common, options) : el("input", {
-      ...common, placeholder: field.placeholder, list: field.list, maxlength: LIMITS.characters, spellcheck: "false",
+      ...common, placeholder: field.placeholder, title: field.help, list: field.list, maxlength: LIMITS.characters, spellcheck: "false",
       inputmode: field.numeric && "decimal",
     });
     input.value = value;

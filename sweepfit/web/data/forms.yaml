@@ -1,5 +1,6 @@
 # The calculator's forms. A field's name is its command's flag, and links and saved configurations hold it: never
 # rename one. `example` is the worked example, and `placeholder` says what a blank field means.
+# `numeric` picks a phone's keypad, where that is not the one for the option's type.
 # A `figure` edits the model or the card that its preset named; `fills` marks that preset.
 
 size:
@@ -13,38 +14,38 @@ size:
           label: Of
           example: rate
           options: {rate: requests/s, concurrency: users at once, tokens_per_day: tokens a day, tokens_per_month: tokens a month}
-        - &input {name: input_tokens, label: Prompt tokens, numeric: true, example: "2500"}
-        - &output {name: output_tokens, label: Output tokens, numeric: true, example: "300"}
-        - &cache {name: cache_hit, label: "Cache hit rate, 0 to 1", numeric: true, placeholder: "0", example: "0.7"}
+        - &input {name: input_tokens, label: Prompt tokens, example: "2500"}
+        - &output {name: output_tokens, label: Output tokens, example: "300"}
+        - &cache {name: cache_hit, label: "Cache hit rate, 0 to 1", placeholder: "0", example: "0.7"}
         - {name: tokens, label: “Tokens” counts, options: {"": in and out, output: output only}}
     - title: Deployment
       fields:
         - &model {name: model, label: Model, list: models, wide: true, placeholder: "A name, or a size such as 30B-A3B", example: meta-llama/Llama-3.3-70B-Instruct}
         - {name: gpu, label: GPU, list: gpus, placeholder: the cheapest, example: H100 SXM}
-        - {name: tp, label: Tensor parallelism, numeric: true, placeholder: the cheapest}
+        - {name: tp, label: Tensor parallelism, placeholder: the cheapest}
         - &weights {name: weight_dtype, label: Weights, list: precisions, placeholder: as published, example: fp8}
         - &kv {name: kv_dtype, label: KV cache, list: kv_precisions, placeholder: auto}
     - title: Latency target
       fields:
-        - {name: ttft_target_ms, label: "TTFT, ms", numeric: true, placeholder: any, example: "1000"}
-        - {name: tpot_target_ms, label: "TPOT, ms", numeric: true, placeholder: any, example: "50"}
+        - {name: ttft_target_ms, label: "TTFT, ms", placeholder: any, example: "1000"}
+        - {name: tpot_target_ms, label: "TPOT, ms", placeholder: any, example: "50"}
         - {name: percentile, label: Judged at, options: {"": the mean, "50": P50, "95": P95, "99": P99}}
     - title: Headroom, price and more
       folded: true
       fields:
-        - {name: utilization, label: "Utilisation, 0 to 1", numeric: true, placeholder: "1"}
-        - {name: peak_to_mean, label: Peak over mean, numeric: true, placeholder: "1"}
-        - {name: spares, label: Spare replicas, numeric: true, placeholder: "0"}
-        - {name: usd_per_gpu_hour, label: $ a GPU-hour, numeric: true, placeholder: listed price}
-        - {name: pp, label: Pipeline parallelism, numeric: true, placeholder: the cheapest}
-        - {name: tokens_per_gpu_s, label: Own tokens/s a GPU, numeric: true, placeholder: predicted}
+        - {name: utilization, label: "Utilisation, 0 to 1", placeholder: "1"}
+        - {name: peak_to_mean, label: Peak over mean, placeholder: "1"}
+        - {name: spares, label: Spare replicas, placeholder: "0"}
+        - {name: usd_per_gpu_hour, label: $ a GPU-hour, placeholder: listed price}
+        - {name: pp, label: Pipeline parallelism, placeholder: the cheapest}
+        - {name: tokens_per_gpu_s, label: Own tokens/s a GPU, placeholder: predicted}
     - &speculation
       title: Speculative decoding
       folded: true
       fields:
         - {name: draft_model, label: "Draft model, or mtp", list: models, wide: true, placeholder: none}
-        - {name: draft_tokens, label: Drafted tokens, numeric: true, placeholder: typical}
-        - {name: acceptance, label: "Acceptance, 0 to 1", numeric: true, placeholder: typical}
+        - {name: draft_tokens, label: Drafted tokens, placeholder: typical}
+        - {name: acceptance, label: "Acceptance, 0 to 1", placeholder: typical}
 
 predict:
   title: Predict
@@ -54,7 +55,7 @@ predict:
       fields:
         - {<<: *model, example: meta-llama/Llama-3.1-8B}
         - {name: gpu, label: GPU, list: gpus, example: H200 SXM}
-        - {name: tp, label: Tensor parallelism, numeric: true, placeholder: "1"}
+        - {name: tp, label: Tensor parallelism, placeholder: "1"}
         - {<<: *weights, example: ""}
         - *kv
     - title: Load
@@ -67,10 +68,10 @@ predict:
     - title: Scheduler and replicas
       folded: true
       fields:
-        - {name: pp, label: Pipeline parallelism, numeric: true, placeholder: "1"}
-        - {name: dp, label: Replicas, numeric: true, placeholder: "1"}
-        - {name: max_num_seqs, label: Sequences a step, numeric: true, placeholder: vLLM's default}
-        - {name: max_num_batched_tokens, label: Tokens a step, numeric: true, placeholder: vLLM's default}
+        - {name: pp, label: Pipeline parallelism, placeholder: "1"}
+        - {name: dp, label: Replicas, placeholder: "1"}
+        - {name: max_num_seqs, label: Sequences a step, placeholder: vLLM's default}
+        - {name: max_num_batched_tokens, label: Tokens a step, placeholder: vLLM's default}
 
 memory:
   title: Will it fit
@@ -81,8 +82,8 @@ memory:
         - {<<: *model, label: Preset, fills: model, placeholder: "None: give the figures below", example: meta-llama/Llama-3.3-70B-Instruct}
         - {<<: *weights, example: q4_k_m}
         - *kv
-        - {name: context, label: "Context, tokens", placeholder: "8192", example: "8192"}
-        - {name: sequences, label: Sequences, numeric: true, placeholder: "1"}
+        - {name: context, label: "Context, tokens", numeric: false, placeholder: "8192", example: "8192"}
+        - {name: sequences, label: Sequences, placeholder: "1"}
     - title: The model's figures
       folded: true
       note: A blank figure is the preset's. With no preset, it is a typical one for the size.
@@ -116,16 +117,16 @@ memory:
         - {name: pcie_gb_s, label: "PCIe link, GB/s", figure: true, numeric: true}
     - title: CPU and RAM
       fields:
-        - {name: ram_gib, label: "RAM for the model, GiB", numeric: true, placeholder: none, example: "32"}
-        - {name: ram_gb_s, label: "RAM bandwidth, GB/s", numeric: true, placeholder: typical}
-        - {name: cpu_tflops, label: CPU TFLOPS, numeric: true, placeholder: typical}
+        - {name: ram_gib, label: "RAM for the model, GiB", placeholder: none, example: "32"}
+        - {name: ram_gb_s, label: "RAM bandwidth, GB/s", placeholder: typical}
+        - {name: cpu_tflops, label: CPU TFLOPS, placeholder: typical}
     - title: Engine
       folded: true
       fields:
         - {name: engine, label: Engine, options: {"": to suit, llama.cpp: llama.cpp, vllm: vLLM}}
-        - {name: tp, label: Tensor parallelism, numeric: true, placeholder: "1"}
-        - {name: pp, label: Pipeline parallelism, numeric: true, placeholder: "1"}
-        - {name: gpu_memory_utilization, label: "Memory share, 0 to 1", numeric: true, placeholder: vLLM's default}
+        - {name: tp, label: Tensor parallelism, placeholder: "1"}
+        - {name: pp, label: Pipeline parallelism, placeholder: "1"}
+        - {name: gpu_memory_utilization, label: "Memory share, 0 to 1", placeholder: vLLM's default}
     - *speculation
 
 results:
@@ -137,6 +138,6 @@ results:
         - {name: run, label: Folder or file, wide: true, runs: true}
     - title: Target and price
       fields:
-        - {name: ttft_target_ms, label: "TTFT, ms", numeric: true, placeholder: the run's}
-        - {name: tpot_target_ms, label: "TPOT, ms", numeric: true, placeholder: the run's}
-        - {name: usd_per_gpu_hour, label: $ a GPU-hour, numeric: true, placeholder: the run's}
+        - {name: ttft_target_ms, label: "TTFT, ms", placeholder: the run's}
+        - {name: tpot_target_ms, label: "TPOT, ms", placeholder: the run's}
+        - {name: usd_per_gpu_hour, label: $ a GPU-hour, placeholder: the run's}
