@@ -49,10 +49,6 @@ def fit_points(points: Iterable[Point], validate: bool = False, offline: bool = 
     return Fit(replace(calibration, about=about, measured=measured), fitted, findings)
 
 
-def calibrate(points: Iterable[Point], validate: bool = False) -> Calibration:  # TRANSITION
-    return fit_points(points, validate).calibration
-
-
 def _broke_at(measured: Measured, points: Sequence[Point]) -> int | None:
     """The fewest users, past all that were fitted, at which a point of this deployment had to be left out."""
     highest = max(point.concurrency or 0 for point in measured.points)

@@ -12,11 +12,6 @@ from sweepfit.configs.engine import Engine
 from sweepfit.configs.labels import Labels
 from sweepfit.configs.models.lookup import load_model, with_precision
 from sweepfit.configs.models.spec import ModelSpec
-from sweepfit.predict.load import MAX_TOKENS as MAX_TOKENS  # TRANSITION
-from sweepfit.predict.load import MAX_USERS as MAX_USERS  # TRANSITION
-from sweepfit.predict.load import Load as Load  # TRANSITION
-from sweepfit.predict.load import as_labels
-from sweepfit.predict.load import load_of as load_of  # TRANSITION
 from sweepfit.predict.memory.draft import Draft
 from sweepfit.predict.memory.vllm import KV_BYTES, check_parallel
 
@@ -111,7 +106,6 @@ _named_accelerator = lru_cache(maxsize=512)(load_accelerator)
 
 def deployment_of(labels: Labels, offline: bool = True) -> Deployment:
     """GPUs beyond `tp * pp` are taken as replicas. From Python, `model` and `gpu` may be any description."""
-    labels = as_labels(labels)  # TRANSITION
     if not (labels.model and labels.gpu):
         name = "gpu" if labels.model else "model"
         raise InputError(f"{name} is not given. Name it, with --{name} or in a column.", name)

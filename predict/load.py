@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import choice, number
@@ -46,13 +45,8 @@ class Load:
         return self.num_requests if self.mode == "open" else None
 
 
-def as_labels(row: Any) -> Labels:  # TRANSITION: for callers that still pass a dict
-    return row if isinstance(row, Labels) else Labels() | row
-
-
 def load_of(labels: Labels) -> Load:
     """With no `load_mode`, a concurrency is steady. Raises InputError for a load outside the model's domain."""
-    labels = as_labels(labels)  # TRANSITION
     input_tokens = _length("input", labels.input_tokens, labels.extra.get("nominal_input"))
     output_tokens = _length("output", labels.output_tokens, labels.extra.get("nominal_output"))
     mode = choice("load_mode", labels.load_mode or "steady", ("steady", "closed", "open", "offline_batch", "burst"))

@@ -1,7 +1,7 @@
 """What the predictor says of one deployment under one load."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 BASES = {
     "measured": "you measured this deployment at this load",
@@ -10,20 +10,6 @@ BASES = {
     "transferred": "you did not measure this deployment: your measurements of others adjust the shipped efficiencies",
     "specifications": "specifications alone, with efficiencies fitted to public measurements and none of yours",
 }
-
-
-class _AsRow:  # TRANSITION: for callers that still take an answer for a dict
-    def __getitem__(self: Any, name: str) -> Any:
-        return self.as_row()[name]
-
-    def __contains__(self: Any, name: str) -> bool:
-        return name in self.as_row()
-
-    def get(self: Any, name: str, default: Any = None) -> Any:
-        return self.as_row().get(name, default)
-
-    def items(self: Any) -> Any:
-        return self.as_row().items()
 
 
 class Estimate(NamedTuple):
@@ -35,7 +21,7 @@ class Estimate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Prediction(_AsRow):
+class Prediction:
     # By the column of a point that each predicts, such as `ttft_mean_ms`. None has no finite value.
     figures: dict[str, Estimate | None]
     basis: str  # a key of BASES
@@ -68,7 +54,7 @@ class Prediction(_AsRow):
 
 
 @dataclass(frozen=True)
-class Unanswered(_AsRow):
+class Unanswered:
     error: str
     field: str | None = None  # the label to blame
 

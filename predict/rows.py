@@ -17,8 +17,7 @@ from sweepfit.predict.answer import answers
 from sweepfit.predict.calibration.file import Calibration, Curve
 from sweepfit.predict.calibration.pooling import shape_name
 from sweepfit.predict.deployment import HARDWARE, IDENTITY, Deployment, deployment_of
-from sweepfit.predict.load import WORKLOAD as WORKLOAD  # TRANSITION: the re-export
-from sweepfit.predict.load import Load, as_labels, load_of
+from sweepfit.predict.load import WORKLOAD, Load, load_of
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.prediction import BASES, Estimate, Prediction, Unanswered
 
@@ -38,7 +37,6 @@ def predict_rows(
     found: dict[int, Prediction | Unanswered] = {}
     loads: dict[Deployment, dict[int, Load]] = defaultdict(dict)
     for index, row in enumerate(rows):
-        row = as_labels(row)  # TRANSITION
         try:
             if curve := find_curve(row, calibration):
                 found[index] = _from_curve(curve, row)

@@ -9,8 +9,7 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
-from sweepfit.predict.model.number import Array as Array  # TRANSITION
-from sweepfit.predict.model.number import Number
+from sweepfit.predict.model.number import Array, Number
 
 _SATURATED = 30  # an offset past this is at its bound, and would overflow exp
 
@@ -96,9 +95,3 @@ def values_at(offsets: Array) -> Array:
     """The coefficients' values, in the order of NAMES along the last axis, as the offsets are."""
     values: Array = _LOW + (_HIGH - _LOW) / (1 + _ODDS_AGAINST * np.exp(-np.clip(offsets, -_SATURATED, _SATURATED)))
     return values
-
-
-def __getattr__(name: str) -> Any:  # TRANSITION
-    if name not in ("hardware_name", "shape_name"):
-        raise AttributeError(name)
-    return getattr(__import__("importlib").import_module("sweepfit.predict.calibration.pooling"), name)

@@ -43,9 +43,6 @@ class MeasuredPoint(Labels):
     def __post_init__(self) -> None:
         load_of(self)
 
-    def __ror__(self, other: Any) -> Any:  # TRANSITION: for `measured.labels | point`
-        return self | other
-
 
 @dataclass(frozen=True)
 class Measured:

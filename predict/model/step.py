@@ -2,7 +2,7 @@
 
 from typing import Generic, NamedTuple
 
-from sweepfit.predict.calibration.coefficients import Coefficients as Coefficients  # TRANSITION: the re-export
+from sweepfit.predict.calibration.coefficients import Coefficients
 from sweepfit.predict.model.number import Number, maximum, smoothmax
 
 _ATTENTION_SHARPNESS = 2  # of the smoothmax of reading the KV cache and computing on it

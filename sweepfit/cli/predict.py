@@ -1,11 +1,11 @@
 from collections.abc import Sequence
-from typing import Any
 
 from sweepfit.cli.output import Format, cell, print_data, print_line, print_table, say
 from sweepfit.commands.predict import Answer, PredictOptions, predict
 from sweepfit.common.errors import InputError
 from sweepfit.configs.labels import Labels
 from sweepfit.predict.prediction import Estimate, Prediction, Unanswered
+from sweepfit.results.sweeps import describe_load
 
 _FIGURES = {
     "output_tok_s": "output tokens/s",
@@ -30,20 +30,12 @@ def command(options: PredictOptions, format: Format) -> None:
         say(f"{len(errors):,} of {len(answers):,} rows could not be answered: see `error`.")
 
 
-def _from_row(row: Any) -> Answer:  # TRANSITION: for callers that still hold a dict
-    names = [name[5:-3] for name in row if name.endswith("_lo")]
-    figures = {n: row[f"pred_{n}"] and Estimate(*(row[f"pred_{n}{e}"] for e in ("", "_lo", "_hi"))) for n in names}
-    rest = {name: row.get(name) for name in ("basis", "basis_note", "stable", "limit", "assumed", "capacity_req_s")}
-    return Answer(Labels() | row, row, Prediction(figures, **rest))
-
-
-def print_answers(answers: Sequence[Any]) -> None:
-    answers = [_from_row(answer) if isinstance(answer, dict) else answer for answer in answers]  # TRANSITION
+def print_answers(answers: Sequence[Answer]) -> None:
     if len(answers) == 1 and isinstance(answers[0].prediction, Prediction):
         return _print_one(answers[0].labels, answers[0].prediction)
     subjects = [_subject(answer.labels) for answer in answers]
     header = ["deployment", "load", *(f"{_FIGURES[name]} (80%)" for name in _IN_BRIEF), "limit", "basis"]
-    table = [[_subject(labels), _load(labels), *_in_brief(prediction)] for labels, _, prediction in answers]
+    table = [[_subject(labels), describe_load(labels), *_in_brief(prediction)] for labels, _, prediction in answers]
     if len(set(subjects)) == 1:
         print_line(f"{subjects[0]}\n")
         header, table = header[1:], [row[1:] for row in table]
@@ -61,7 +53,7 @@ def _in_brief(prediction: Prediction | Unanswered) -> list[str | None]:
 
 
 def _print_one(labels: Labels, prediction: Prediction) -> None:
-    print_line(f"{_subject(labels)}, {_load(labels)}\n")
+    print_line(f"{_subject(labels)}, {describe_load(labels)}\n")
     figures = prediction.figures
     tails = [tail for tail in _TAILS if f"e2e_{tail}_ms" in figures]
     table = []
@@ -92,12 +84,6 @@ def _subject(labels: Labels) -> str:
     if labels.cache_hit:
         parts.append(f"{labels.cache_hit:.0%} cached")
     return ", ".join(parts)
-
-
-def _load(labels: Labels) -> str:
-    if labels.concurrency:
-        return "1 user" if labels.concurrency == 1 else f"{labels.concurrency} users"
-    return f"{cell(labels.request_rate)} req/s" if labels.request_rate else "-"
 
 
 def _ranged(estimate: Estimate | None) -> str:

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from sweepfit.commands.predict import also_by_keyword
 from sweepfit.commands.shared import ResultFiles
 from sweepfit.common.errors import InputError
 from sweepfit.common.files import write_text
@@ -32,7 +31,6 @@ class FitReport(NamedTuple):
         return {**counts, "deployments": deployments, "curves": curves, **vars(self.findings)}
 
 
-@also_by_keyword  # TRANSITION
 def fit(options: FitOptions) -> FitReport:
     """Writes a calibration, and returns how the fit went. The other arguments fill in what a file does not say."""
     from sweepfit.fit.calibrate import fit_points

@@ -1,31 +1,27 @@
 """`sweepfit predict`: throughput and latency of a deployment under a load, with intervals."""
 
-import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, wraps
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
 from sweepfit.commands.shared import AtLeastOne, CalibrationFile, Gpu, Model, WeightDtype
-from sweepfit.commands.speculation import SpeculationOptions
+from sweepfit.commands.speculation import SpeculationOptions, warn_of_no_effect
 from sweepfit.common.errors import InputError
 from sweepfit.common.options import Option
-from sweepfit.common.records import plain
 from sweepfit.common.validation import AS_GIVEN, LISTED, Number, Share, Whole
 from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.labels import Labels
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.predict.calibration.file import CURVE_LABELS, Calibration, load_calibration
-from sweepfit.predict.deployment import MAX_GPUS, Deployment, deployment_of, speculation_of
+from sweepfit.predict.deployment import MAX_GPUS, Deployment, deployment_of
 from sweepfit.predict.load import MAX_RATE, MAX_TOKENS, MAX_USERS, MIN_RATE
 from sweepfit.predict.memory.budget import with_draft_counted
 from sweepfit.predict.prediction import Prediction, Unanswered
 from sweepfit.predict.rows import find_curve, implied, predict_rows
-
-log = logging.getLogger(__name__)
 
 DEFAULTS = {"input_tokens": 1000, "output_tokens": 1000, "kv_dtype": "auto"}
 MAX_LOADS = 1000
@@ -70,11 +66,6 @@ class PredictOptions(SpeculationOptions):
     points: Annotated[Path | None, AS_GIVEN, Option("Answer each row of a table, or of a results folder.")] = None
     tails: Annotated[bool | None, Option("Percentiles. [not for --points]", "--tails/--no-tails")] = None
 
-    @classmethod
-    def of(cls, **given: Any) -> Self:
-        speculation_of(given.get("spec_decode"))  # its errors blame their own field, which pydantic would lose
-        return super().of(**given)
-
     def stated(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if name in self.model_fields_set}
 
@@ -89,17 +80,6 @@ class Answer(NamedTuple):
         return cells | self.prediction.as_row()
 
 
-def also_by_keyword(command: Any) -> Any:  # TRANSITION: for callers that still pass keywords, and take dicts
-    kind = command.__annotations__["options"]
-
-    @wraps(command)
-    def either(first: Any = None, **keywords: Any) -> Any:
-        return command(first) if isinstance(first, kind) else plain(command(kind.of(paths=first, **keywords)))
-
-    return either
-
-
-@also_by_keyword  # TRANSITION
 def predict(options: PredictOptions) -> list[Answer]:
     """A row for each load asked, or for each row of `points`, whose blanks the other arguments fill.
 
@@ -108,8 +88,6 @@ def predict(options: PredictOptions) -> list[Answer]:
     loads = options.concurrency or options.rate
     if options.concurrency and options.rate:
         raise InputError("give concurrency (users) or rate (requests a second), not both.", "rate")
-    if options.spec_decode and options.draft_model:
-        raise InputError("give spec_decode (the draft's figures) or draft_model (the draft), not both.", "draft_model")
     if len(loads) > MAX_LOADS:
         raise InputError(f"give at most {MAX_LOADS:,} loads, or use points.", "concurrency")
     if loads and options.points is not None:
@@ -117,8 +95,7 @@ def predict(options: PredictOptions) -> list[Answer]:
     if not loads and options.points is None:
         raise InputError("give a load: --concurrency (users), --rate (requests a second) or --points.", "concurrency")
     answers = (_for_loads if loads else _for_points)(options, load_calibration(options.calibration))
-    for name, reason in _without_effect(options, answers):
-        log.warning(f"{name} has no effect: {reason}.")
+    _name_what_is_ignored(options, answers)
     return answers
 
 
@@ -168,29 +145,24 @@ def _predictions(
     return predict_rows(rows, calibration, tails, describe)
 
 
-def _without_effect(options: PredictOptions, answers: list[Answer]) -> Iterator[tuple[str, str]]:
-    """The options that bear on no answer, each with why."""
-    rows = [answer.labels for answer in answers if isinstance(answer.prediction, Prediction)]
+def _name_what_is_ignored(options: PredictOptions, answers: list[Answer]) -> None:
+    answered = [(row, prediction) for row, _, prediction in answers if isinstance(prediction, Prediction)]
+    rows = [row for row, prediction in answered if not prediction.from_curve]
     if not rows:
-        return
-    if all(answer.prediction.from_curve for answer in answers if isinstance(answer.prediction, Prediction)):
-        for name, value in options.stated(("num_requests", "max_num_batched_tokens", "tails", *_DRAFT)).items():
-            if value:
-                yield name, "a regression curve answers only for what was swept"
-        return
-    for name, value in options.stated(_LABELS).items():
-        if all(getattr(row, name) != value for row in rows):
-            yield name, "every row of points has its own"
-    if options.draft_model and all(row.spec_decode for row in rows):
-        yield "draft_model", "every row of points has its own spec_decode"
-    if options.cache_hit is not None and all(row.cache_hit_measured is not None for row in rows):
-        yield "cache_hit", "every row of points has a measured one"
-    if options.rate and (options.load_mode or "open").lower() != "open":
-        yield "load_mode", "a rate is an open load"
-    if options.num_requests and all(row.concurrency and (row.load_mode or "steady") == "steady" for row in rows):
-        yield "num_requests", "a steady load never ends. Give load_mode closed too"
-    if 1 < (options.ep or 1) <= (options.tp or 1) and not any(_has_experts(row) for row in rows):
-        yield "ep", "the model has no experts"
+        unused = ["num_requests", "max_num_batched_tokens", *_DRAFT, *(["tails"] if options.tails else [])]
+        return warn_of_no_effect(options, unused if answered else [], "on a regression curve")
+    overridden = [name for name in _LABELS if all(getattr(row, name) != getattr(options, name) for row, _ in answered)]
+    if all(row.spec_decode for row in rows):
+        overridden.append("draft_model")
+    if all(row.cache_hit_measured is not None for row in rows) and "cache_hit" not in overridden:
+        overridden.append("cache_hit")
+    warn_of_no_effect(options, overridden, "where every row of points has its own")
+    if options.rate and options.load_mode in ("steady", "closed"):
+        warn_of_no_effect(options, ["load_mode"], "with a rate, which is an open load")
+    if all(row.concurrency and row.load_mode in (None, "steady") for row in rows):
+        warn_of_no_effect(options, ["num_requests"], "on a steady load, which never ends. Give load_mode closed too")
+    if 1 < (options.ep or 1) <= (options.tp or 1) and not any(map(_has_experts, rows)):
+        warn_of_no_effect(options, ["ep"], "on a model with no experts")
 
 
 def _has_experts(row: Labels) -> bool:
