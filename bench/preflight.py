@@ -1,18 +1,21 @@
 """Fitting a workload to a server, and proving with one request that it does as it is asked."""
 
 import asyncio
+from contextlib import aclosing
 from dataclasses import replace
 from secrets import randbits
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from sweepfit.bench.client.http import Request, open_session, send
+from sweepfit.bench.client.http import Call
 from sweepfit.bench.client.server import Server, key_error
 from sweepfit.bench.prompts import JITTER, Plan, RequestMaker
 from sweepfit.common.errors import InputError, SweepfitError
-from sweepfit.configs.traces import Line, read_prompts, read_trace, trace_rate
+from sweepfit.configs.prompts import read_prompts
+from sweepfit.configs.recorded import RecordedRequest
+from sweepfit.configs.traces import read_trace, trace_rate
 from sweepfit.configs.workload import DEFAULT_TOKENS, Level, Workload
-from sweepfit.results.schema import FAILURES
+from sweepfit.results.request import FAILURES, Outcome, Request
 
 OUTPUT_TOKENS = 16
 PATIENCE_STALLS = 3  # a cold server is slow to answer its first request
@@ -29,29 +32,28 @@ class Preflight(NamedTuple):
     prompt_tokens: int
 
 
-def read_script(workload: Workload) -> list[Line]:
+def read_recorded(workload: Workload) -> list[RecordedRequest]:
     if workload.trace:
-        script = read_trace(workload.trace)
-        if workload.rate and not trace_rate(script):
+        recorded = read_trace(workload.trace)
+        if workload.rate and not trace_rate(recorded):
             raise InputError(f"all of {workload.trace} comes at one moment, so it has no rate to change.", "rate")
-        return script
-    script = read_prompts(workload.prompts) if workload.prompts else []
-    if workload.endpoint != "chat" and any(isinstance(line.prompt, list) for line in script):
+        return recorded
+    recorded = read_prompts(workload.prompts) if workload.prompts else []
+    if workload.endpoint != "chat" and any(isinstance(line.prompt, list) for line in recorded):
         raise InputError(f"{workload.prompts} holds chat messages. Add --endpoint chat.", "endpoint")
-    return script
+    return recorded
 
 
-def choose_lengths(workload: Workload, script: list[Line], limit: int | None) -> tuple[int, int]:
+def choose_lengths(workload: Workload, recorded: list[RecordedRequest], limit: int | None) -> tuple[int, int]:
     """The mean prompt and output, in tokens."""
     input_tokens, output_tokens = workload.input_tokens, workload.output_tokens
     if workload.trace:
-        longest = max(line.input_tokens + (line.output_tokens or 0) for line in script)
+        longest = max(line.input_tokens + (line.output_tokens or 0) for line in recorded)
         _check_room(f"the longest request of {workload.trace} has {longest:,} tokens", longest, limit)
-        return round(fmean(line.input_tokens for line in script)), round(
-            fmean(line.output_tokens or 0 for line in script)
-        )
+        prompts, outputs = [line.input_tokens for line in recorded], [line.output_tokens or 0 for line in recorded]
+        return round(fmean(prompts)), round(fmean(outputs))
     room = limit or 10 * DEFAULT_TOKENS + (input_tokens or 0) + (output_tokens or 0)
-    if script:  # the prompts' lengths are not known yet
+    if recorded:  # the prompts' lengths are not known yet
         return 0, output_tokens or min(DEFAULT_TOKENS, room // 2)
     if not (input_tokens or output_tokens) and room < 2 * DEFAULT_TOKENS:
         input_tokens = output_tokens = max(1, int(room / (2 + JITTER)))
@@ -70,58 +72,59 @@ def _check_room(what: str, tokens: int, limit: int | None) -> None:
         )
 
 
-async def preflight(server: Server, workload: Workload, script: list[Line]) -> Preflight:
-    lengths = choose_lengths(workload, script, server.max_model_len)
-    url = f"{server.url}/v1/{'chat/' * (workload.endpoint == 'chat')}completions"
+async def preflight(server: Server, workload: Workload, recorded: list[RecordedRequest]) -> Preflight:
+    lengths = choose_lengths(workload, recorded, server.max_model_len)
+    url = f"{server.url}/v1/{'chat/completions' if workload.endpoint == 'chat' else 'completions'}"
     standard = _STANDARD_FIELDS | {"model": server.model}
-    can_take_ids = workload.endpoint == "completions" and not workload.prompts
     # A server that refuses token ids, or vLLM's own fields, is asked again without them.
-    forms = [(True, standard | _VLLM_FIELDS)] * can_take_ids + [(False, standard | _VLLM_FIELDS), (False, standard)]
+    forms = [(False, standard | _VLLM_FIELDS), (False, standard)]
+    if workload.endpoint == "completions" and not workload.prompts:
+        forms.insert(0, (True, standard | _VLLM_FIELDS))
     refusals = []
     for token_ids, fields in forms:
         limit = server.max_model_len and server.max_model_len - (0 if token_ids else TEXT_MARGIN_TOKENS)
-        plan = Plan(url, fields, workload, *lengths, token_ids, limit, script=script)
-        request = _trial(plan)
-        row = await _run(plan, request)
-        if row["outcome"] == "ok":
-            return _learn(plan, row)
-        refusals.append(row)
-        if row["http_status"] not in (400, 422) and not (token_ids and row["outcome"] == "error_event"):
+        plan = Plan(url, fields, workload, *lengths, token_ids, limit, recorded=recorded)
+        request = await _send(server, plan, _trial(plan))
+        if request.outcome is Outcome.OK:
+            return _learn(plan, request)
+        refusals.append(request)
+        if request.http_status not in (400, 422) and not (token_ids and request.outcome is Outcome.ERROR_EVENT):
             break
-    raise _explain(server, refusals[-1] if refusals[-1]["http_status"] == 200 else refusals[0])
+    raise _explain(server, refusals[-1] if refusals[-1].http_status == 200 else refusals[0])
 
 
-def _trial(plan: Plan) -> Request:
+def _trial(plan: Plan) -> Call:
     output_tokens = min(OUTPUT_TOKENS, plan.output_tokens)
     if plan.workload.prompts:
-        line = plan.script[0]._replace(output_tokens=plan.script[0].output_tokens and output_tokens)
-        return RequestMaker(replace(plan, script=[line], output_tokens=output_tokens), Level(), randbits(64)).make(0)
+        line = plan.recorded[0]._replace(output_tokens=plan.recorded[0].output_tokens and output_tokens)
+        return RequestMaker(replace(plan, recorded=[line], output_tokens=output_tokens), Level(), randbits(64)).make(0)
     # Until the template's length is known, leave it room.
     room = plan.limit_tokens and not plan.token_ids and (plan.limit_tokens - output_tokens) // 2
     return RequestMaker(plan, Level(), randbits(64)).generated(min(plan.input_tokens, room or 1 << 30), output_tokens)
 
 
-async def _run(plan: Plan, request: Request) -> dict[str, Any]:
+async def _send(server: Server, plan: Plan, call: Call) -> Request:
     patience_s = PATIENCE_STALLS * plan.workload.stall_s
-    async with open_session() as session:
+    async with aclosing(server.transport()) as transport:
         try:
-            await asyncio.wait_for(send(session, plan.url, request), patience_s)
+            await asyncio.wait_for(transport.send(plan.url, call), patience_s)
         except TimeoutError:
-            if not request.stream.done_s:
-                request.stream.fail("stalled", f"not done after {patience_s:g} s")
-    return request.row(request.sent_s)
+            if not call.stream.done_s:
+                call.stream.fail(Outcome.STALLED, f"not done after {patience_s:g} s")
+    return call.record(call.sent_s)
 
 
-def _learn(plan: Plan, row: dict[str, Any]) -> Preflight:
-    added = (row["input_tokens"] or 0) - row["asked_input_tokens"]
+def _learn(plan: Plan, request: Request) -> Preflight:
+    added = (request.input_tokens or 0) - request.asked_input_tokens
     if not plan.token_ids and not plan.workload.prompts and 0 < added < MAX_TEMPLATE_TOKENS:
         plan = replace(plan, template_tokens=added)
-    tpot_s = (row["last_token_s"] - row["first_token_s"]) / max(1, row["output_tokens"] - 1)
-    return Preflight(plan, row["first_token_s"], tpot_s, row["asked_input_tokens"] or row["input_tokens"] or 1)
+    ttft_s, last_s = request.chunk_times_s[[0, -1]].tolist()
+    tpot_s = (last_s - ttft_s) / max(1, request.output_tokens - 1)
+    return Preflight(plan, ttft_s, tpot_s, request.asked_input_tokens or request.input_tokens or 1)
 
 
-def _explain(server: Server, row: dict[str, Any]) -> SweepfitError:
-    outcome, status, detail = row["outcome"], row["http_status"], row["error"].rstrip(".")
+def _explain(server: Server, request: Request) -> SweepfitError:
+    outcome, status, detail = request.outcome, request.http_status, (request.error or "").rstrip(".")
     if status in (401, 403):
         return key_error(server.url, status)
     if status in (404, 405):
@@ -129,9 +132,9 @@ def _explain(server: Server, row: dict[str, Any]) -> SweepfitError:
     if status in (400, 413, 422):
         return InputError(f"{server.url} refused the test request ({detail}). Check the lengths and --endpoint.")
     advice = {
-        "short": "It must honour ignore_eos for a set length; or give --prompts of your own, and no --output-tokens",
-        "clipped": "Ask for fewer tokens, or start the server with a larger --max-model-len",
-        "unproven": "It must honour stream_options.include_usage",
-        "stalled": "See the server's log, or raise --stall if it is only slow",
+        Outcome.SHORT: "It must honour ignore_eos for a set length; or give your own --prompts, and no --output-tokens",
+        Outcome.CLIPPED: "Ask for fewer tokens, or start the server with a larger --max-model-len",
+        Outcome.UNPROVEN: "It must honour stream_options.include_usage",
+        Outcome.STALLED: "See the server's log, or raise --stall if it is only slow",
     }.get(outcome, "See the server's log")
     return SweepfitError(f"the test request failed: {FAILURES[outcome]} ({detail}). {advice}.")

@@ -1,61 +1,81 @@
 """A line on the terminal that says how the level is going, and how long is left."""
 
 import math
-import shutil
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
-from sweepfit.bench.window import MIN_WINDOW_S, SETTLE_S, Window
-from sweepfit.results.schema import Point
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 
-# Where stderr is a log, a line now and then.
-LOG_EVERY_S = 30.0
+from sweepfit.bench.window import MIN_WINDOW_S, SETTLE_S, Window
+from sweepfit.configs.workload import Level
+from sweepfit.results.point import Point
+
+REDRAW_EVERY_S = 0.5
+LOG_EVERY_S = 30.0  # where stderr is no terminal
+
+
+class _Terminal(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # rich would exit
 
 
 class Progress:
-    def __init__(self, levels: int) -> None:
-        self.levels = levels
-        self._took_s: list[float] = []
-        self._began_s = self._shown_s = monotonic()
-        self._live = sys.stderr.isatty()
+    """Errors in writing are ignored: a terminal that has gone away must not stop the measuring."""
+
+    def __init__(self, levels: int, now_s: Callable[[], float] = monotonic) -> None:
+        self.levels, self._now_s = levels, now_s
+        self._finished, self._last_took_s = 0, 0.0
+        self._began_s = self._shown_s = self._now_s()
+        # It is redrawn between ticks, as a thread of its own would hold up the streams.
+        self._live = Live(console=_Terminal(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
 
     def update(self, window: Window, now_s: float) -> None:
-        if monotonic() - self._shown_s < (0.5 if self._live else LOG_EVERY_S):
+        on_terminal = sys.stderr.isatty() or self._live.is_started
+        if self._now_s() - self._shown_s < (REDRAW_EVERY_S if on_terminal else LOG_EVERY_S):
             return
-        self._shown_s = monotonic()
+        self._shown_s, workload = self._now_s(), window.workload
         phase = "warming up" if now_s < window.start_s else "measuring" if now_s < window.end_s else "finishing"
-        workload = window.workload
         planned_s = (workload.warmup_s or SETTLE_S) + (workload.duration_s or 1.5 * MIN_WINDOW_S) + workload.cooldown_s
-        each_s = self._took_s[-1] if self._took_s else planned_s
+        each_s = self._last_took_s or planned_s
         this_s = window.end_s if workload.duration_s and window.end_s < math.inf else each_s
-        left = "" if workload.trace else self._left(max(this_s - now_s, 1) + each_s * (self._to_go() - 1))
-        line = f"{self._count(1)} {window.level}: {phase}, {now_s:.0f} s, {window.tokens_per_s():,.0f} tok/s{left}"
-        self._print(line[: shutil.get_terminal_size().columns - 1], end="" if self._live else "\n")
+        left_s = 0 if workload.trace else max(this_s - now_s, 1) + each_s * (self.levels - self._finished - 1)
+        line = self._line(window.level, f"{phase}, {now_s:.0f} s, {window.tokens_per_s():,.0f} tok/s", left_s)
+        if not on_terminal:
+            return self.say(line)
+        with suppress(OSError):
+            self._live.start()
+            self._live.update(Text(line, no_wrap=True, overflow="ellipsis"), refresh=True)
 
-    def finished(self, level: object, point: Point) -> None:
-        now_s = monotonic()
-        self._took_s.append(now_s - self._began_s)
-        self._began_s = self._shown_s = now_s
-        figures = [f"{point['output_tok_s']:,.0f} tok/s"]
-        figures += [f"{name.upper()} {ms:,.1f} ms" for name in ("ttft", "tpot") if (ms := point.get(f"{name}_mean_ms"))]
-        figures += [f"{point['failed']:,} failed"] * bool(point["failed"]) + ["INVALID"] * (not point["valid"])
-        left = self._left(self._took_s[-1] * self._to_go()) if self._to_go() > 0 else ""
-        self._print(f"{self._count(0)} {level}: {', '.join(figures)}{left}")
+    def clear(self) -> None:
+        with suppress(OSError):
+            self._live.stop()
+
+    def finished(self, level: Level, point: Point) -> None:
+        now_s = self._now_s()
+        self._last_took_s, self._began_s, self._shown_s = now_s - self._began_s, now_s, now_s
+        latencies_ms = {"TTFT": point.ttft_mean_ms, "TPOT": point.tpot_mean_ms}
+        figures = [
+            f"{point.output_tok_s:,.0f} tok/s",
+            *(f"{name} {ms:,.1f} ms" for name, ms in latencies_ms.items() if ms),
+        ]
+        if point.failed:
+            figures.append(f"{point.failed:,} failed")
+        if not point.valid:
+            figures.append("INVALID")
+        self.say(self._line(level, ", ".join(figures), self._last_took_s * (self.levels - self._finished - 1)))
+        self._finished += 1
 
     def say(self, message: str) -> None:
-        self._print(message)
+        with suppress(OSError):
+            print(message, file=sys.stderr, flush=True)
 
-    def _to_go(self) -> int:
-        return self.levels - len(self._took_s)
-
-    def _count(self, running: int) -> str:
-        number = len(self._took_s) + running
-        return f"[{number}/{max(number, self.levels)}]"
-
-    def _left(self, seconds: float) -> str:
-        return f"; about {seconds:.0f} s left" if seconds < 90 else f"; about {seconds / 60:.0f} min left"
-
-    def _print(self, line: str, end: str = "\n") -> None:
-        with suppress(OSError):  # a terminal that has gone away must not stop the measuring
-            print("\r\x1b[K" * self._live + line, end=end, file=sys.stderr, flush=True)
+    def _line(self, level: Level, state: str, left_s: float) -> str:
+        number = self._finished + 1
+        line = f"[{number}/{max(number, self.levels)}] {level}: {state}"
+        if left_s <= 0:
+            return line
+        return f"{line}; about {left_s:.0f} s left" if left_s < 90 else f"{line}; about {left_s / 60:.0f} min left"

@@ -9,9 +9,10 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from sweepfit.bench.client.http import Request
+from sweepfit.bench.client.http import Call
 from sweepfit.bench.client.stream import Stream
-from sweepfit.configs.traces import TRACE_BLOCK_TOKENS, Line, trace_rate
+from sweepfit.configs.recorded import RecordedRequest
+from sweepfit.configs.traces import TRACE_BLOCK_TOKENS, trace_rate
 from sweepfit.configs.workload import Level, Workload
 
 # Ordinary tokens in any vocabulary: past the special ones, and short of the smallest in use.
@@ -43,7 +44,7 @@ class Plan:
     token_ids: bool  # or else text
     limit_tokens: int | None = None
     template_tokens: int = 0  # what the server adds to a text
-    script: list[Line] = field(default_factory=list)
+    recorded: list[RecordedRequest] = field(default_factory=list)  # the user's prompts or trace
 
 
 class RequestMaker:
@@ -57,33 +58,32 @@ class RequestMaker:
             *TOKEN_IDS, round(plan.workload.cache_hit * plan.input_tokens)
         )
 
-    def make(self, number: int) -> Request:
-        """The level's request of this number: a line of the script, if there is one."""
-        if self.plan.script:
-            return self._scripted(number)
-        input_tokens, output_tokens = self._lengths()
-        return self.generated(input_tokens, output_tokens)
+    def make(self, number: int) -> Call:
+        """The level's request of this number: a recorded one, if there are any."""
+        if self.plan.recorded:
+            return self._recorded(number)
+        return self.generated(*self._lengths())
 
-    def make_part_way(self, number: int, share_left: float) -> Request:
+    def make_part_way(self, number: int, share_left: float) -> Call:
         """A request caught in mid-answer: what it has already said is part of its prompt."""
-        if self.plan.script:
-            request = self._scripted(number, share_left)
+        if self.plan.recorded:
+            call = self._recorded(number, share_left)
         else:
             # A long request is likelier to be caught running than a short one.
             draws = [self._lengths() for _ in range(1 if self.plan.workload.lengths in ("fixed", "jitter") else 16)]
             input_tokens, output_tokens = max(draws, key=lambda draw: draw[1] / self.lengths_rng.exponential())
             left = max(1, round(output_tokens * share_left))
-            request = self.generated(input_tokens + output_tokens - left, left)
-        request.part_way = True
-        return request
+            call = self.generated(input_tokens + output_tokens - left, left)
+        call.part_way = True
+        return call
 
-    def generated(self, input_tokens: int, output_tokens: int, prefix: NDArray[np.int64] | None = None) -> Request:
+    def generated(self, input_tokens: int, output_tokens: int, prefix: NDArray[np.int64] | None = None) -> Call:
         plan = self.plan
         length = max(1, input_tokens - plan.template_tokens)
         prefix = (self.prefix if prefix is None else prefix)[:length]
         ids = np.concatenate([prefix, self.tokens_rng.integers(*TOKEN_IDS, length - len(prefix))])
         prompt = ids if plan.token_ids else " ".join(WORDS[ids % len(WORDS)].tolist())
-        return self._request(prompt, input_tokens, output_tokens)
+        return Call(self._body(plan.fields, prompt, output_tokens), input_tokens, Stream(output_tokens))
 
     def _lengths(self) -> tuple[int, int]:
         plan, rng = self.plan, self.lengths_rng
@@ -102,38 +102,30 @@ class RequestMaker:
             input_tokens, output_tokens = input_tokens * shrink, output_tokens * shrink
         return max(1, round(input_tokens)), max(1, round(output_tokens))
 
-    def _scripted(self, number: int, share_left: float = 1.0) -> Request:
+    def _recorded(self, number: int, share_left: float = 1.0) -> Call:
         plan = self.plan
-        lap, index = divmod(number, len(plan.script))
-        line = plan.script[index]
+        lap, index = divmod(number, len(plan.recorded))
+        line = plan.recorded[index]
         output_tokens = max(1, round((line.output_tokens or plan.output_tokens) * share_left))
         if line.prompt is None:
             blocks = [np.random.default_rng([self.nonce, 2, block]) for block in line.blocks]
             prefix = [rng.integers(*TOKEN_IDS, TRACE_BLOCK_TOKENS) for rng in blocks]
             return self.generated(line.input_tokens, output_tokens, np.concatenate(prefix) if prefix else None)
+        fields = dict(plan.fields)
+        if "ignore_eos" in fields:  # vLLM: the salt keeps a prompt that comes round again out of its prefix cache
+            fields["cache_salt"] = f"{self.nonce:x}-{lap}"
         exact = bool(line.output_tokens or plan.workload.output_tokens)
-        # The salt keeps a prompt that comes round again out of vLLM's prefix cache.
-        salt = {"cache_salt": f"{self.nonce:x}-{lap}"} if "ignore_eos" in plan.fields else {}
-        return self._request(line.prompt, 0, output_tokens, exact, salt)
+        if not exact:
+            fields.pop("ignore_eos", None)
+        return Call(self._body(fields, line.prompt, output_tokens), 0, Stream(output_tokens, exact))
 
-    def _request(
-        self,
-        prompt: Any,
-        input_tokens: int,
-        output_tokens: int,
-        exact: bool = True,
-        extra: dict[str, str] | None = None,
-    ) -> Request:
-        body = self.plan.fields | {"max_tokens": output_tokens} | (extra or {})
+    def _body(self, fields: dict[str, Any], prompt: object, output_tokens: int) -> bytes:
+        body = fields | {"max_tokens": output_tokens}
         if self.plan.workload.endpoint == "completions":
             body["prompt"] = prompt
         else:
             body["messages"] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if not exact:
-            body.pop("ignore_eos", None)
-        return Request(
-            orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY), input_tokens, Stream(output_tokens, exact)
-        )
+        return orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def shares_left(users: int, offset: float) -> list[float]:
@@ -146,8 +138,8 @@ def arrivals_s(plan: Plan, level: Level) -> Iterator[float]:
     """When each request of an open loop is due."""
     rate = level.request_rate
     if plan.workload.trace:
-        stretch = trace_rate(plan.script) / rate if rate else 1
-        yield from (line.at_s * stretch for line in plan.script)
+        stretch = trace_rate(plan.recorded) / rate if rate else 1
+        yield from (line.at_s * stretch for line in plan.recorded)
         return
     assert rate
     if plan.workload.arrivals == "constant":

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from sweepfit.configs.workload import Level
-from sweepfit.results.schema import Point
+from sweepfit.results.point import Point
 
 MEETING_SHARE = 0.95
 GROWING_QUEUE_DRIFT = 0.25
@@ -13,12 +13,12 @@ MAX_STEPS = 8
 
 def meets_target(point: Point) -> bool:
     """The point is valid, its queue is not growing, and 95% of its requests were within the targets."""
-    growing = point.get("request_rate") and (point.get("ttft_drift") or 0) > GROWING_QUEUE_DRIFT
-    goodput, req_s = point.get("goodput_req_s"), point.get("req_s")
-    return bool(point["valid"] and goodput and req_s and goodput >= MEETING_SHARE * req_s and not growing)
+    growing = point.request_rate and (point.ttft_drift or 0) > GROWING_QUEUE_DRIFT
+    met = point.goodput_req_s and point.req_s and point.goodput_req_s >= MEETING_SHARE * point.req_s
+    return bool(point.valid and met and not growing)
 
 
-def search(levels: Sequence[Level], measure: Callable[[Level], Point]) -> None:
+def search_levels(levels: Sequence[Level], measure: Callable[[Level], Point]) -> None:
     """Climbs `levels` until one misses the target, then halves the step between it and the last that met it."""
     closed = levels[0].concurrency is not None
     low, high = 0.0, None
@@ -28,7 +28,7 @@ def search(levels: Sequence[Level], measure: Callable[[Level], Point]) -> None:
             break
         low = level.load
     for _ in range(MAX_STEPS):
-        if high is None or high - low <= max(RESOLUTION * low, closed):
+        if high is None or high - low <= max(RESOLUTION * low, 1 if closed else 0):
             return
         middle = (low + high) / 2
         level = Level(int(middle)) if closed else Level(request_rate=float(f"{middle:.3g}"))

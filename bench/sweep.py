@@ -11,14 +11,14 @@ from pathlib import Path
 from secrets import randbits
 from statistics import fmean
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import IO
 
 from sweepfit import __version__
 from sweepfit.bench.client.generator import Job, raise_file_limit
-from sweepfit.bench.client.server import Server, generates, run_async
+from sweepfit.bench.client.server import Server, generates
 from sweepfit.bench.engine.telemetry import GpuSampler, gpu_labels
 from sweepfit.bench.level import LevelRun, OutOfTime
-from sweepfit.bench.preflight import preflight, read_script
+from sweepfit.bench.preflight import preflight, read_recorded
 from sweepfit.bench.progress import Progress
 from sweepfit.bench.window import SETTLE_S
 from sweepfit.common.errors import InputError
@@ -30,13 +30,13 @@ from sweepfit.results import store
 from sweepfit.results.audit import audit
 from sweepfit.results.metrics.figures import summarize
 from sweepfit.results.point import Point
-
-__all__ = ["OutOfTime", "Sweep"]
+from sweepfit.results.request import Request
 
 BUSY_CPU_SHARE = 0.8
 SPARE_FILES = 64
 # These describe a run, and change nothing that it measures.
 _NOT_IDENTITY = ("command", "note", "usd_per_gpu_hour")
+_PAUSED = "the server paused, as it does while it compiles kernels"
 
 
 class Sweep:
@@ -48,13 +48,14 @@ class Sweep:
         self.workload, self.progress = workload, progress
         self.labels = Point() | labels
         self.processes, self.may_spread = processes or 1, processes is None
-        self.script = read_script(workload)
+        self.recorded = read_recorded(workload)
+        self.script = self.recorded  # TRANSITION
         # A setting at its default stays out, so that one added later leaves the ids of old results as they are.
         settings = workload.model_dump(
             exclude={"concurrency", "rate", "repeats", "prompts", "trace"}, exclude_defaults=True
         )
         deployment = {name: value for name, value in self.labels.known().items() if name not in _NOT_IDENTITY}
-        identity = json.dumps([deployment, settings, bool(workload.rate), self.script], sort_keys=True, default=str)
+        identity = json.dumps([deployment, settings, bool(workload.rate), self.recorded], sort_keys=True, default=str)
         self.sweep_id = hashlib.sha256(identity.encode()).hexdigest()[:12]
 
     def point_id(self, level: Level) -> str:
@@ -66,17 +67,17 @@ class Sweep:
         if users / self.processes + SPARE_FILES > files:
             raise InputError(f"{users:,} users need more than the {files:,} open files allowed. Raise `ulimit -Hn`.")
         self.server = server
-        self.trial = run_async(preflight(server, self.workload, self.script))
+        self.trial = server.clock.run(preflight(server, self.workload, self.recorded))
         self.prompt_token_s = self.trial.ttft_s / self.trial.prompt_tokens
         self.deployment = Point() | (gpu_labels() if server.is_local else Labels()) | server.labels | self.labels
-        if not self.script:
+        if not self.recorded:
             plan = self.trial.plan
             self.say(f"Measuring {server.model!r} at {plan.input_tokens:,} tokens in and {plan.output_tokens:,} out.")
 
-    def measure(self, level: Level, folder: Path, deadline: float | None = None) -> Point:
-        """Saves the level in `folder`, which the caller has locked. `deadline` is a time.monotonic()."""
-        point = self._measure_once(level, folder, deadline, None)
-        while reason := self._reason_to_repeat(point):
+    def measure(self, level: Level, folder: Path, deadline: float = math.inf) -> Point:
+        """Saves the level in `folder`, which the caller has locked. `deadline` is by the server's clock."""
+        point, reason = self._measure_once(level, folder, deadline, None), None
+        while reason := self._reason_to_repeat(point, paused_before=reason is _PAUSED):
             self.say(f"{level}: {reason}; measuring it again")
             try:
                 point = self._measure_once(level, folder, deadline, f"measured again: {reason}")
@@ -90,9 +91,9 @@ class Sweep:
         """Whether the level that gave `point` left the server unable to generate. Only a troubled level asks it."""
         return bool(point.failed or not point.output_tok_s) and not generates(self.server)
 
-    def measure_cold_levels_again(self, levels: list[Level], folder: Path, deadline: float | None = None) -> None:
+    def measure_cold_levels_again(self, levels: list[Level], folder: Path, deadline: float = math.inf) -> None:
         """Once, for those of `levels` that a jump to the next has shown to be slow. A given duration is exact."""
-        slow = {point["point_id"] for point in store.read_points(folder) if _has_error(point, "slow_level")}
+        slow = {point.point_id for point in store.read_points(folder) if _has_error(point, "slow_level")}
         for level in levels:
             if self.point_id(level) in slow and self.workload.duration_s is None:
                 self.say(f"{level}: slower than the next level allows, as after a cold start; measuring it again")
@@ -102,66 +103,65 @@ class Sweep:
         if self.progress:
             self.progress.say(message)
 
-    def _reason_to_repeat(self, point: Point) -> str | None:
-        if point["failed"]:
+    def _reason_to_repeat(self, point: Point, paused_before: bool) -> str | None:
+        if point.failed:
             return None
         # A server on this machine needs cores too.
         cores = (os.cpu_count() or 1) // (2 if self.server.is_local else 1)
-        if self.may_spread and point["client_cpu_share"] > BUSY_CPU_SHARE and self.processes < cores:
+        if self.may_spread and (point.client_cpu_share or 0) > BUSY_CPU_SHARE and self.processes < cores:
             self.processes = min(2 * self.processes, cores)
             return f"the client was short of CPU, and now has {self.processes} processes"
-        first_pause = _has_error(point, "server_pauses") and "paused" not in (point["note"] or "")
-        if first_pause and self.workload.duration_s is None:
-            return "the server paused, as it does while it compiles kernels"
+        if _has_error(point, "server_pauses") and not paused_before and self.workload.duration_s is None:
+            return _PAUSED
         return None
 
-    def _measure_once(self, level: Level, folder: Path, deadline: float | None, note: str | None) -> Point:
-        point: Point = self._describe(level) | {"note": note or self.labels.get("note")}
-        path = store.requests_path(folder, point["point_id"])
-        gpus = GpuSampler(self.deployment.get("gpu_count"))
+    def _measure_once(self, level: Level, folder: Path, deadline: float, note: str | None) -> Point:
+        point = self._describe(level) | Point(note=note)
+        with store.staging(folder, self.point_id(level)) as path:
+            point |= self._run(level, point, folder, path, deadline)
+            figures = summarize(path, point, self.workload, self.prompt_token_s)
+            figures.client_lag_ms = max(figures.client_lag_ms or 0.0, point.client_lag_ms or 0.0)
+            point |= figures
+            point.input_tokens = point.input_tokens or point.input_tokens_measured
+            if point.power_w and point.output_tok_s:
+                point.joules_per_token = point.power_w / point.output_tok_s
+            # A new level can change the verdict on its neighbours, so the whole folder is audited again.
+            others = [old for old in store.read_points(folder) if old.point_id != point.point_id]
+            store.write_points(folder, audit([*others, point]))
+        # The test request ran cold, so a level may show prompts to be quicker.
+        if point.ttft_p50_ms and point.input_tokens and not (self.recorded or self.workload.cache_hit):
+            self.prompt_token_s = min(self.prompt_token_s, point.ttft_p50_ms / 1e3 / point.input_tokens)
+        return store.read_points(folder)[-1]
+
+    def _run(self, level: Level, point: Point, folder: Path, path: Path, deadline: float) -> Point:
+        """Writes the level's requests to `path`, and returns what else was seen."""
+        gpus = GpuSampler(self.deployment.gpu_count)
         try:
-            # Rows wait on disk: memory stays flat, and no Parquet is encoded while streams are being timed.
+            # Requests wait on disk: memory stays flat, and no Parquet is encoded while streams are being timed.
             with TemporaryFile(dir=folder) as spool:
-                run = LevelRun(
-                    self._job(level),
-                    f"{self.server.url}/metrics",
-                    keep_rows=lambda rows: pickle.dump(rows, spool),
-                    show=self.progress.update if self.progress else lambda *_: None,
-                    deadline=deadline or math.inf,
-                )
+                run = LevelRun(self._job(level), lambda ended: pickle.dump(ended, spool), self.progress, deadline)
                 if self.server.is_local:
                     gpus.start()
-                window = run_async(run.run())
-                ours = {"point_id": point["point_id"], "concurrency": level.concurrency}
-                store.write_requests(path, (row | ours | {"request": n} for n, row in enumerate(_unspool(spool))))
+                self.server.clock.run(run.run())
+                store.write_requests(path, point, _unspool(spool))
         except OSError as error:
             raise write_error(folder, error) from error
         finally:
             gpus.stop()
-        point |= {"warmup_s": window.start_s, "duration_s": window.end_s - window.start_s}
-        point |= (evidence := run.evidence(window))
-        figures = summarize(path, point, self.workload, self.prompt_token_s)
-        point |= {name: value for name, value in figures.items() if value is not None}
-        point["client_lag_ms"] = max(figures["client_lag_ms"], evidence["client_lag_ms"])
-        point["input_tokens"] = point["input_tokens"] or point.get("input_tokens_measured")
-        point |= gpus.summary(run.epoch_s + window.start_s, run.epoch_s + window.end_s)
-        if point.get("power_w") and point["output_tok_s"]:
-            point["joules_per_token"] = point["power_w"] / point["output_tok_s"]
-        if point.get("ttft_p50_ms") and not (self.script or self.workload.cache_hit):  # the test request ran cold
-            self.prompt_token_s = min(self.prompt_token_s, point["ttft_p50_ms"] / 1e3 / point["input_tokens"])
-        return _save(folder, point)
+        return run.evidence() | gpus.summary(run.epoch_s + run.window.start_s, run.epoch_s + run.window.end_s)
 
     def _job(self, level: Level) -> Job:
         plan, workload, users = self.trial.plan, self.workload, level.concurrency or 0
         shared_tokens = workload.cache_hit * plan.input_tokens
         each_tokens = (plan.input_tokens or self.trial.prompt_tokens) - shared_tokens + plan.output_tokens / 2
-        room = max(1, (self.deployment.get("kv_cache_tokens", math.inf) - shared_tokens) / each_tokens)
-        admitted = int(min(users, room, self.deployment.get("max_num_seqs", math.inf) * self.deployment.get("dp", 1)))
+        room = max(1, ((self.deployment.kv_cache_tokens or math.inf) - shared_tokens) / each_tokens)
+        admitted = int(min(users, room, (self.deployment.max_num_seqs or math.inf) * (self.deployment.dp or 1)))
         # The first user finishes soon after the window opens, so that even one slow user yields a TTFT.
         first_end_s = (SETTLE_S if workload.warmup_s is None else workload.warmup_s) + 0.5
         offset = min(0.5 if admitted > 1 else 1, admitted * first_end_s / (self.trial.tpot_s * plan.output_tokens or 1))
-        longest_prompt = max([line.input_tokens for line in self.script] or [plan.input_tokens])
+        longest_prompt = max([line.input_tokens for line in self.recorded] or [plan.input_tokens])
         return Job(
+            self.server,
             plan,
             level,
             nonce=randbits(64),
@@ -173,41 +173,34 @@ class Sweep:
 
     def _describe(self, level: Level) -> Point:
         plan, workload = self.trial.plan, self.workload
-        lengths = [line.output_tokens or workload.output_tokens or 0 for line in self.script] or [plan.output_tokens]
+        lengths = [line.output_tokens or workload.output_tokens or 0 for line in self.recorded] or [plan.output_tokens]
         generated = "random_ids" if plan.token_ids else "random_text"
-        return self.deployment | {
-            "load_mode": "steady" if level.concurrency else "open",
-            "endpoint": workload.endpoint,
-            "prompt_source": "trace" if workload.trace else "file" if workload.prompts else generated,
-            "input_tokens": plan.input_tokens or None,
-            "output_tokens": fmean(lengths) if all(lengths) else None,
-            "cache_hit": None if self.script else workload.cache_hit,
-            "concurrency": level.concurrency,
-            "request_rate": level.request_rate or (workload.trace and trace_rate(self.script)) or None,
-            "repeat": level.repeat,
-            "point_id": self.point_id(level),
-            "sweep_id": self.sweep_id,
-            "source": "sweepfit",
-            "date": datetime.now(UTC).isoformat(timespec="seconds"),
-            "client_version": __version__,
-            "workload": workload.model_dump_json(),
-            "seed": workload.seed,
-        }
+        return self.deployment | Point(
+            load_mode="steady" if level.concurrency else "open",
+            endpoint=workload.endpoint,
+            prompt_source="trace" if workload.trace else "file" if workload.prompts else generated,
+            input_tokens=plan.input_tokens or None,
+            output_tokens=fmean(lengths) if all(lengths) else None,
+            cache_hit=None if self.recorded else workload.cache_hit,
+            concurrency=level.concurrency,
+            request_rate=level.request_rate or (trace_rate(self.recorded) if workload.trace else None) or None,
+            repeat=level.repeat,
+            point_id=self.point_id(level),
+            sweep_id=self.sweep_id,
+            source="sweepfit",
+            date=datetime.now(UTC).isoformat(timespec="seconds"),
+            client_version=__version__,
+            workload=workload.model_dump_json(),
+            seed=workload.seed,
+        )
 
 
 def _has_error(point: Point, code: str) -> bool:
-    return any((flag["code"], flag["severity"]) == (code, "error") for flag in point["flags"] or ())
+    return any((flag.code, flag.severity) == (code, "error") for flag in point.flags or ())
 
 
-def _unspool(spool: IO[bytes]) -> Iterator[dict[str, Any]]:
+def _unspool(spool: IO[bytes]) -> Iterator[Request]:
     size = spool.tell()
     spool.seek(0)
     while spool.tell() < size:
         yield from pickle.load(spool)
-
-
-def _save(folder: Path, point: Point) -> Point:
-    """A new level can change the verdict on its neighbours, so the whole folder is audited again."""
-    others = [old for old in store.read_points(folder) if old["point_id"] != point["point_id"]]
-    store.write_points(folder, audit([*others, point]))
-    return store.read_points(folder)[-1]

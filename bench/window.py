@@ -8,6 +8,7 @@ import numpy as np
 from sweepfit.bench.client.generator import Status
 from sweepfit.configs.workload import Level, Workload
 from sweepfit.results.metrics import intervals
+from sweepfit.results.request import FAILURES
 
 SETTLE_S = 2.0
 MIN_WINDOW_S = 10.0
@@ -82,8 +83,8 @@ class Window:
         return self._ended > 0 and settled
 
     def _is_dead(self, now_s: float, status: Status) -> bool:
-        failed = sum(row["outcome"] not in ("ok", "unfinished") for row in status.rows)
-        self._ended += len(status.rows)
+        failed = sum(request.outcome in FAILURES for request in status.ended)
+        self._ended += len(status.ended)
         self._failed += failed
         if status.last_token_s > self._heard_s:
             self._heard_s, self._failed_since_token = status.last_token_s, 0

@@ -23,7 +23,7 @@ SEEDS = range(1, 6)
 
 def measure(server, users, **settings):
     with tempfile.TemporaryDirectory() as folder:
-        return simulate(Engine(**server), Path(folder), concurrency=[users], **settings)[0]
+        return simulate(Engine(**server), Path(folder), concurrency=[users], **settings)[0].as_row()
 
 
 print("server  users  seconds  worst error of 5 seeds, %: tok/s TPOT TTFT   intervals that held: tok/s TPOT")
@@ -34,7 +34,7 @@ for name, server in SERVERS.items():
         worst = [max((100 * (run[m] / truth[m] - 1) for run in runs), key=abs) for m in METRICS]
         held = [sum(run[f"{m}_lo"] <= truth[m] <= run[f"{m}_hi"] for run in runs) for m in METRICS[:2]]
         figures = " ".join(f"{error:+6.1f}" for error in worst)
-        note = f"{runs[0]['latency_basis']}{', KV cache full' * bool(truth['preemptions'])}"
+        note = f"{runs[0]['latency_basis']}{', KV cache full' if truth['preemptions'] else ''}"
         print(
             f"{name:>6} {users:6} {fmean(run['spent_s'] for run in runs):8.0f}  {figures}   {held}  {note}", flush=True
         )

@@ -3,18 +3,28 @@
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
+
+from sweepfit.common.options import Option, Options
+from sweepfit.common.validation import ANY_CASE, LISTED, Number, Share, Whole
 
 DEFAULT_LEVELS = (1, 4, 8, 16, 32, 64, 128, 256, 512)
 DEFAULT_TOKENS = 1000
 MAX_USERS = 65_536
 
-Users = Annotated[int, Field(ge=1, le=MAX_USERS)]
-Rate = Annotated[float, Field(gt=0, le=100_000)]
-Tokens = Annotated[int, Field(ge=1, le=10_000_000)]
-Seconds = Annotated[float, Field(gt=0, le=86_400)]
-Pause = Annotated[float, Field(ge=0, le=86_400)]
-Milliseconds = Annotated[float, Field(gt=0)]
+Users = Annotated[Whole, Field(ge=1, le=MAX_USERS)]
+Rate = Annotated[Number, Field(gt=0, le=100_000)]
+Tokens = Annotated[Whole, Field(ge=1, le=10_000_000)]
+Seconds = Annotated[Number, Field(gt=0, le=86_400)]
+Pause = Annotated[Number, Field(ge=0, le=86_400)]
+Milliseconds = Annotated[Number, Field(gt=0)]
+Arrivals = Annotated[Literal["poisson", "constant", "bursty"], ANY_CASE]
+Endpoint = Annotated[Literal["completions", "chat"], ANY_CASE]
+# jitter: exact prompts, and outputs within 10%. uniform and lognormal spread both widely.
+Lengths = Annotated[Literal["jitter", "fixed", "uniform", "lognormal"], ANY_CASE]
+Start = Annotated[Literal["equilibrium", "together"], ANY_CASE]
+UserLevels = Annotated[tuple[Users, ...], Field(max_length=200), LISTED]
+RateLevels = Annotated[tuple[Rate, ...], Field(max_length=200), LISTED]
 
 
 class Level(NamedTuple):
@@ -31,44 +41,39 @@ class Level(NamedTuple):
 
     def __str__(self) -> str:
         if self.concurrency:
-            load = f"{self.concurrency} user{'s' * (self.concurrency > 1)}"
+            load = "1 user" if self.concurrency == 1 else f"{self.concurrency} users"
         else:
             load = f"{self.request_rate:g} req/s" if self.request_rate else "trace"
-        return load + f" (repeat {self.repeat + 1})" * (self.repeat > 0)
+        return f"{load} (repeat {self.repeat + 1})" if self.repeat else load
 
 
-class Workload(BaseModel):
+class Workload(Options):
     """The `bench` flags, and a workload of a campaign file."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    concurrency: Annotated[UserLevels, Option("Users at each level. [1,4,8,16,32,64,128,256,512]")] = ()
+    rate: Annotated[RateLevels, Option("An open loop instead: requests a second at each level.")] = ()
+    arrivals: Annotated[Arrivals, Option("poisson, constant or bursty.")] = "poisson"
+    repeats: Annotated[Whole, Field(ge=1, le=100), Option("Times to measure each level.")] = 1
 
-    concurrency: tuple[Users, ...] = Field((), max_length=200)
-    rate: tuple[Rate, ...] = Field((), max_length=200)
-    arrivals: Literal["poisson", "constant", "bursty"] = "poisson"
-    repeats: int = Field(1, ge=1, le=100)
+    endpoint: Annotated[Endpoint, Option("completions or chat.")] = "completions"
+    input_tokens: Annotated[Tokens | None, Option("Prompt length. [1000, or what fits]")] = None
+    output_tokens: Annotated[Tokens | None, Option("Output length. [1000, or what fits]")] = None
+    lengths: Annotated[Lengths, Option("jitter, fixed, uniform or lognormal.")] = "jitter"
+    cache_hit: Annotated[Share, Option("Share of each prompt that is a common prefix.")] = 0.0
+    prompts: Annotated[Path | None, Option("Your own prompts, as JSON lines.")] = None
+    trace: Annotated[Path | None, Option("Replay an Azure or Mooncake trace.")] = None
+    seed: Annotated[Whole, Field(ge=0, lt=2**63), Option("For lengths and arrivals.")] = 0
 
-    endpoint: Literal["completions", "chat"] = "completions"
-    # Left out, each is DEFAULT_TOKENS, or less where the model's limit demands it.
-    input_tokens: Tokens | None = None
-    output_tokens: Tokens | None = None
-    # jitter: exact prompts, and outputs within 10%. uniform and lognormal spread both widely.
-    lengths: Literal["jitter", "fixed", "uniform", "lognormal"] = "jitter"
-    cache_hit: float = Field(0.0, ge=0, le=1)
-    prompts: Path | None = None
-    trace: Path | None = None
-    seed: int = Field(0, ge=0, lt=2**63)
+    start: Annotated[Start, Option("equilibrium or together.")] = "equilibrium"
+    duration_s: Annotated[Seconds | None, Option("An exact window in seconds, with no stop rule.", "--duration")] = None
+    max_duration_s: Annotated[Seconds, Option("The stop rule's limit, in seconds.", "--max-duration")] = 60.0
+    warmup_s: Annotated[Pause | None, Option("Minimum seconds of warm-up. [until steady]", "--warmup")] = None
+    cooldown_s: Annotated[Pause, Option("Seconds of load after the window.", "--cooldown")] = 0.0
+    timeout_s: Annotated[Seconds, Option("Seconds allowed for a request.", "--timeout")] = 3600.0
+    stall_s: Annotated[Seconds, Option("Seconds allowed for a silence.", "--stall")] = 30.0
 
-    start: Literal["equilibrium", "together"] = "equilibrium"
-    # A duration that is given is exact. Otherwise the stop rule ends the window, by max_duration_s at the latest.
-    duration_s: Seconds | None = None
-    max_duration_s: Seconds = 60.0
-    warmup_s: Pause | None = None
-    cooldown_s: Pause = 0.0
-    timeout_s: Seconds = 3600.0
-    stall_s: Seconds = 30.0
-
-    ttft_target_ms: Milliseconds | None = None
-    tpot_target_ms: Milliseconds | None = None
+    ttft_target_ms: Annotated[Milliseconds | None, Option("Count goodput under this TTFT.")] = None
+    tpot_target_ms: Annotated[Milliseconds | None, Option("Count goodput under this TPOT.")] = None
 
     @model_validator(mode="after")
     def _one_kind_of_load(self) -> Self:
@@ -79,6 +84,10 @@ class Workload(BaseModel):
         if self.cache_hit and (self.trace or self.prompts):
             raise ValueError("cache_hit needs generated prompts: a trace or a prompt file has its own hit rate")
         return self
+
+    @property
+    def has_target(self) -> bool:
+        return bool(self.ttft_target_ms or self.tpot_target_ms)
 
     def levels(self) -> list[Level]:
         """Each load once, in the order given, and then again for each repeat."""

@@ -2,18 +2,33 @@
 
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from sweepfit.configs.labels import Labels
-from sweepfit.results.schema import Point
+from sweepfit.results.point import Point
 
-# A reading of the metrics; `at_s` is when it was taken.
-Reading = dict[str, float]
+
+@dataclass
+class Reading:
+    """Summed over data-parallel engines. None is not exported."""
+
+    at_s: float
+    running: float | None = None  # requests
+    waiting: float | None = None
+    kv_usage: float | None = None  # a share, so the engines' mean
+    output_tokens: float | None = None  # this and the next four count up from the server's start
+    preemptions: float | None = None
+    cache_queries: float | None = None  # prompt tokens
+    cache_hits: float | None = None
+    api_cpu_s: float | None = None
+    started_s: float | None = None  # Unix time
+
 
 _NAMES = {
     "vllm:num_requests_running": "running",
@@ -41,14 +56,13 @@ def _samples(text: str, names: Sequence[str]) -> list[tuple[str, dict[str, str],
     return [(s.name, s.labels, s.value) for family in families for s in family.samples if math.isfinite(s.value)]
 
 
-def parse_reading(text: str) -> Reading:
-    """Sums over data-parallel engines. Releases that export both an old and a new name count once."""
-    totals: dict[str, float] = {}
-    series: Counter[str] = Counter()
+def parse_reading(text: str, at_s: float) -> Reading | None:
+    """Releases that export both an old and a new name count once."""
+    series = defaultdict(list)
     for name, _, value in _samples(text, list(_NAMES)):
-        totals[name] = totals.get(name, 0.0) + value
-        series[name] += 1
-    return {_NAMES[name]: total / (series[name] if name.endswith("_perc") else 1) for name, total in totals.items()}
+        series[name].append(value)
+    totals = {_NAMES[name]: fmean(values) if name.endswith("_perc") else sum(values) for name, values in series.items()}
+    return Reading(at_s, **totals) if totals else None
 
 
 def parse_cache_config(text: str) -> Labels:
@@ -68,33 +82,36 @@ def parse_cache_config(text: str) -> Labels:
 
 def summarize_readings(readings: Sequence[Reading], start_s: float, end_s: float) -> Point:
     """The server's side of a point. The first reading is from before the level, and the last from after it."""
-    inside = [reading for reading in readings if start_s <= reading["at_s"] <= end_s]
-    counts = [reading["output_tokens"] for reading in readings if "output_tokens" in reading]
-    starts_s = [reading["started_s"] for reading in readings if "started_s" in reading]
+    inside = [reading for reading in readings if start_s <= reading.at_s <= end_s]
+    counts = [reading.output_tokens for reading in readings if reading.output_tokens is not None]
+    starts_s = [reading.started_s for reading in readings if reading.started_s is not None]
     restarted = counts != sorted(counts) or any(after - before > 2 for before, after in pairwise(starts_s))
+    point = Point(
+        engine_running=_mean([reading.running for reading in inside]),
+        engine_waiting=_mean([reading.waiting for reading in inside]),
+        kv_usage=_mean([reading.kv_usage for reading in inside]),
+        server_restarted=restarted if readings else None,
+    )
+    if restarted or len(readings) < 2:
+        return point
+    first, last = readings[0], readings[-1]
+    point.preemptions = _growth(first.preemptions, last.preemptions)
+    if first.at_s <= 0 and last.at_s >= end_s:
+        point.server_output_tokens = _growth(first.output_tokens, last.output_tokens)
+    if len(inside) > 1:
+        first, last = inside[0], inside[-1]
+        hits, queries = _growth(first.cache_hits, last.cache_hits), _growth(first.cache_queries, last.cache_queries)
+        if hits is not None and queries:
+            point.cache_hit_measured = hits / queries
+        if first.api_cpu_s is not None and last.api_cpu_s is not None:
+            point.api_cpu_share = (last.api_cpu_s - first.api_cpu_s) / (last.at_s - first.at_s)
+    return point
 
-    def mean(name: str) -> float | None:
-        values = [reading[name] for reading in inside if name in reading]
-        return fmean(values) if values else None
 
-    def growth(name: str, span: Sequence[Reading]) -> float | None:
-        if restarted or len(span) < 2 or name not in span[0] or name not in span[-1]:
-            return None
-        return span[-1][name] - span[0][name]
+def _mean(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
 
-    def ratio(above: str, below: str) -> float | None:
-        top, bottom = growth(above, inside), growth(below, inside)
-        return top / bottom if top is not None and bottom else None
 
-    whole_level = readings if readings and readings[0]["at_s"] <= 0 and readings[-1]["at_s"] >= end_s else []
-    tokens, preemptions = growth("output_tokens", whole_level), growth("preemptions", readings)
-    return {
-        "engine_running": mean("running"),
-        "engine_waiting": mean("waiting"),
-        "kv_usage": mean("kv_usage"),
-        "api_cpu_share": ratio("api_cpu_s", "at_s"),
-        "cache_hit_measured": ratio("cache_hits", "cache_queries"),
-        "server_output_tokens": None if tokens is None else round(tokens),
-        "preemptions": None if preemptions is None else round(preemptions),
-        "server_restarted": restarted if readings else None,
-    }
+def _growth(before: float | None, after: float | None) -> int | None:
+    return None if before is None or after is None else round(after - before)

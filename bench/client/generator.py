@@ -7,12 +7,12 @@ import resource
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
-from time import monotonic, process_time
-from typing import Any
 
-from sweepfit.bench.client.http import Request, open_session, send
+from sweepfit.bench.client.http import Call
+from sweepfit.bench.client.server import Server
 from sweepfit.bench.prompts import Plan, RequestMaker, arrivals_s, shares_left
 from sweepfit.configs.workload import Level
+from sweepfit.results.request import FAILURES, Outcome, Request
 
 LAG_PROBE_S = 0.02
 TIMER_RESOLUTION_S = 0.001
@@ -26,6 +26,7 @@ USERS_STARTED_AT_ONCE = 32
 
 @dataclass(frozen=True)
 class Job:
+    server: Server
     plan: Plan
     level: Level
     nonce: int
@@ -49,7 +50,7 @@ class Orders:
 class Status:
     """From a generator to the level. The totals only grow."""
 
-    rows: list[dict[str, Any]] = field(default_factory=list)  # of requests that ended since the last tick
+    ended: list[Request] = field(default_factory=list)  # since the last tick
     first_tokens: list[tuple[float, float]] = field(default_factory=list)  # when, and the TTFT in seconds
     tokens: int = 0
     last_token_s: float = 0.0
@@ -72,14 +73,14 @@ def raise_file_limit() -> int:
 
 class Generator:
     def __init__(self, job: Job, process: int = 0) -> None:
-        self.job, self.process = job, process
+        self.job, self.process, self.now_s = job, process, job.server.clock.now_s
         self.maker = RequestMaker(job.plan, job.level, job.nonce, process)
         self.numbers = count(process, job.processes)
         self.orders = Orders()
-        self.active: dict[Request, asyncio.Task[None]] = {}
-        self.unanswered: set[Request] = set()
+        self.active: dict[Call, asyncio.Task[None]] = {}
+        self.unanswered: set[Call] = set()
         self.unread = len(range(process, job.admitted, job.processes))
-        self.shortened: set[Request] = set()
+        self.shortened: set[Call] = set()
         self.status = Status()
         self.ended_tokens = 0
         self.newest_answered_s = 0.0
@@ -87,7 +88,7 @@ class Generator:
     async def start(self, epoch_s: float) -> None:
         raise_file_limit()
         gc.freeze()  # a full collection of the imported modules would hold up the streams
-        self.epoch_s, self.session = epoch_s, open_session()
+        self.epoch_s, self.transport = epoch_s, self.job.server.transport()
         self.load = asyncio.create_task(self._closed_loop() if self.job.level.concurrency else self._open_loop())
         self.probe = asyncio.create_task(self._probe_lag())
 
@@ -95,33 +96,33 @@ class Generator:
         for task in (self.load, self.probe):
             task.cancel()
         await asyncio.gather(self.load, self.probe, return_exceptions=True)
-        await self.session.close()
+        await self.transport.aclose()
         gc.unfreeze()
 
     async def tick(self, orders: Orders) -> Status:
         """Ends the requests that must end, and reports."""
         if self.load.done():
             self.load.result()
-        self.orders, now_s = orders, monotonic()
-        for request in [request for request in self.unanswered if request.stream.times_s]:
-            self._note_answer(request)
+        self.orders, now_s = orders, self.now_s()
+        for call in [call for call in self.unanswered if call.stream.times_s]:
+            self._note_answer(call)
         tokens, last_token_s = self.ended_tokens, 0.0
-        for request, task in self.active.items():
-            if times_s := request.stream.times_s:
-                tokens += request.stream.received_tokens()
+        for call, task in self.active.items():
+            if times_s := call.stream.times_s:
+                tokens += call.stream.received_tokens()
                 last_token_s = max(last_token_s, times_s[-1])
-            if self._must_end(request, now_s):
+            if self._must_end(call, now_s):
                 task.cancel()
         status = self.status
         self.status = Status(last_token_s=status.last_token_s, lag_squares_s2=status.lag_squares_s2)
         status.last_token_s = max(status.last_token_s, last_token_s - self.epoch_s)
-        status.tokens, status.unread_prompts, status.cpu_s = tokens, self.unread, process_time()
+        status.tokens, status.unread_prompts, status.cpu_s = tokens, self.unread, self.job.server.clock.cpu_s()
         status.streaming = len(self.active) - len(self.unanswered)
         status.done = not self.active and (self.load.done() or not self._is_sending())
         return status
 
-    def _must_end(self, request: Request, now_s: float) -> bool:
-        stream, orders, stall_s = request.stream, self.orders, self.job.stall_s
+    def _must_end(self, call: Call, now_s: float) -> bool:
+        stream, orders, stall_s = call.stream, self.orders, self.job.stall_s
         stop_s, heard_s, times_s = self.epoch_s + orders.stop_s, self.epoch_s + orders.last_token_s, stream.times_s
         if stream.done_s:
             return now_s - stream.done_s > BODY_END_GRACE_S
@@ -131,48 +132,49 @@ class Generator:
             healthy = times_s[-1] > stop_s and (stream.counts_as_it_goes or times_s[0] > stop_s)
         else:
             # While others stream it is queued, not stalled. If later ones were served first, wait and see.
-            silent_s = now_s - max(request.sent_s, heard_s)
-            healthy = heard_s > stop_s and request.sent_s > self.newest_answered_s - OVERTAKEN_AFTER_S
-            healthy |= orders.requeue and request in self.shortened
+            silent_s = now_s - max(call.sent_s, heard_s)
+            healthy = heard_s > stop_s and call.sent_s > self.newest_answered_s - OVERTAKEN_AFTER_S
+            healthy |= orders.requeue and call in self.shortened
         if silent_s > stall_s or orders.abandon:
-            stream.fail("stalled", f"silent for {silent_s:.1f} s after {stream.received_tokens()} tokens")
-        elif now_s - request.sent_s > self.job.plan.workload.timeout_s:
-            stream.fail("timeout", f"not done after {self.job.plan.workload.timeout_s:g} s")
+            stream.fail(Outcome.STALLED, f"silent for {silent_s:.1f} s after {stream.received_tokens()} tokens")
+        elif now_s - call.sent_s > self.job.plan.workload.timeout_s:
+            stream.fail(Outcome.TIMEOUT, f"not done after {self.job.plan.workload.timeout_s:g} s")
         elif healthy and not stream.finish_reason:
-            stream.fail("unfinished", "")
+            stream.fail(Outcome.UNFINISHED, "")
         return stream.failure is not None
 
     def _is_sending(self) -> bool:
-        return monotonic() - self.epoch_s < self.orders.stop_s
+        return self.now_s() - self.epoch_s < self.orders.stop_s
 
-    def _note_answer(self, request: Request) -> None:
-        self.unanswered.discard(request)
-        if request in self.shortened:
-            self.shortened.remove(request)
+    def _note_answer(self, call: Call) -> None:
+        self.unanswered.discard(call)
+        if call in self.shortened:
+            self.shortened.remove(call)
             self.unread -= 1
-        if times_s := request.stream.times_s:
-            self.newest_answered_s = max(self.newest_answered_s, request.sent_s)
-            if not request.part_way:
-                ttft_s = times_s[0] - (request.scheduled_s or request.sent_s)
+        if times_s := call.stream.times_s:
+            self.newest_answered_s = max(self.newest_answered_s, call.sent_s)
+            if not call.part_way:
+                ttft_s = times_s[0] - (call.scheduled_s or call.sent_s)
                 self.status.first_tokens.append((times_s[0] - self.epoch_s, ttft_s))
 
-    async def _run(self, request: Request) -> str:
-        task = self.active[request] = asyncio.create_task(send(self.session, self.job.plan.url, request))
-        self.unanswered.add(request)
+    async def _run(self, call: Call) -> Outcome:
+        call.sent_s = self.now_s()
+        task = self.active[call] = asyncio.create_task(self.transport.send(self.job.plan.url, call))
+        self.unanswered.add(call)
         try:
             await task
         except asyncio.CancelledError:
             if self.load.cancelling():
                 raise
-        request.end_s = request.end_s or monotonic()
-        del self.active[request]
-        if request in self.unanswered:
-            self._note_answer(request)
-        row = request.row(self.epoch_s)
-        self.status.rows.append(row)
-        self.status.last_token_s = max(self.status.last_token_s, row["last_token_s"] or 0.0)
-        self.ended_tokens += row["output_tokens"]
-        return str(row["outcome"])
+        call.end_s = call.end_s or self.now_s()
+        del self.active[call]
+        if call in self.unanswered:
+            self._note_answer(call)
+        request = call.record(self.epoch_s)
+        self.status.ended.append(request)
+        self.status.last_token_s = max(self.status.last_token_s, request.last_token_s or 0.0)
+        self.ended_tokens += request.output_tokens
+        return request.outcome
 
     async def _closed_loop(self) -> None:
         job = self.job
@@ -190,32 +192,32 @@ class Generator:
         joins_at_start = self.job.admitted > 0
         while self._is_sending():
             if share_left is None:
-                request = self.maker.make(next(self.numbers))
-                request.part_way = joins_at_start
+                call = self.maker.make(next(self.numbers))
+                call.part_way = joins_at_start
             else:
-                request = self.maker.make_part_way(next(self.numbers), share_left)
-                self.shortened.add(request)
-            outcome = await self._run(request)
-            share_left, joins_at_start = None, outcome == "unfinished"
-            if outcome not in ("ok", "unfinished"):
+                call = self.maker.make_part_way(next(self.numbers), share_left)
+                self.shortened.add(call)
+            outcome = await self._run(call)
+            share_left, joins_at_start = None, outcome is Outcome.UNFINISHED
+            if outcome in FAILURES:
                 await asyncio.sleep(RETRY_AFTER_FAILURE_S)
 
     async def _open_loop(self) -> None:
         job = self.job
         async with asyncio.TaskGroup() as requests:
             for due_s in islice(arrivals_s(job.plan, job.level), self.process, None, job.processes):
-                request = self.maker.make(next(self.numbers))
-                request.scheduled_s = self.epoch_s + due_s
+                call = self.maker.make(next(self.numbers))
+                call.scheduled_s = self.epoch_s + due_s
                 await asyncio.sleep(0)
-                while (wait_s := request.scheduled_s - monotonic()) > 0:  # uvloop's timers can fire early
+                while (wait_s := call.scheduled_s - self.now_s()) > 0:  # uvloop's timers can fire early
                     await asyncio.sleep(wait_s)
                 if not self._is_sending():
                     break
-                requests.create_task(self._run(request))
+                requests.create_task(self._run(call))
 
     async def _probe_lag(self) -> None:
         while True:
-            due_s = monotonic() + LAG_PROBE_S + TIMER_RESOLUTION_S
+            due_s = self.now_s() + LAG_PROBE_S + TIMER_RESOLUTION_S
             await asyncio.sleep(LAG_PROBE_S)
-            lag_s = max(0.0, monotonic() - due_s)
+            lag_s = max(0.0, self.now_s() - due_s)
             self.status.lag_squares_s2 += lag_s**2

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import monotonic
 from types import SimpleNamespace
 from typing import Any, cast
@@ -14,9 +14,11 @@ import numpy as np
 
 from sweepfit.bench.client.stream import MAX_ERROR_CHARACTERS, MAX_TOKENS, Stream, error_message
 from sweepfit.common.errors import InputError
+from sweepfit.results.request import Outcome, Request
 
 KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
 MAX_ERROR_BYTES = 64 << 10
+MAX_PAGE_BYTES = 16 << 20
 CONNECT_TIMEOUT_S = 30
 HTTP_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
@@ -37,15 +39,15 @@ def without_key(text: str) -> str:
     return text[:MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
 
 
-def open_session() -> aiohttp.ClientSession:
+def _open_session() -> aiohttp.ClientSession:
     async def note_reuse(_session: object, context: SimpleNamespace, _params: object) -> None:
         if context.trace_request_ctx:
             context.trace_request_ctx.reused_connection = True
 
     async def note_write(_session: object, context: SimpleNamespace, _params: object) -> None:
         # On an open connection, any wait before the write was ours and not the server's.
-        if (request := context.trace_request_ctx) and request.reused_connection and not request.reconnected:
-            request.sent_s = monotonic()
+        if (call := context.trace_request_ctx) and call.reused_connection and not call.reconnected:
+            call.sent_s = monotonic()
 
     tracing = aiohttp.TraceConfig()
     tracing.on_request_chunk_sent.append(note_write)
@@ -79,48 +81,50 @@ async def read_error(response: aiohttp.ClientResponse) -> str:
 
 
 @dataclass(slots=True, eq=False)
-class Request:
+class Call:
+    """A request on its way. Times are the clock's own."""
+
     body: bytes
     input_tokens: int
     stream: Stream
     part_way: bool = False
     scheduled_s: float = 0.0
-    sent_s: float = field(default_factory=monotonic)
+    sent_s: float = 0.0
     end_s: float = 0.0
     http_status: int | None = None
     reused_connection: bool = False
     reconnected: bool = False
 
-    def row(self, epoch_s: float) -> dict[str, Any]:
-        """The request as it is stored, with times counted from `epoch_s`."""
+    def record(self, epoch_s: float) -> Request:
+        """With times counted from `epoch_s`."""
         stream = self.stream
         outcome, error = stream.verdict()
         times_s = np.frombuffer(stream.times_s) - epoch_s
-        tokens = stream.asked_tokens if outcome == "ok" and not stream.tokens else stream.received_tokens()
+        tokens = stream.asked_tokens if outcome is Outcome.OK and not stream.tokens else stream.received_tokens()
         if stream.counts_as_it_goes and stream.totals:
             totals = np.array([0, *stream.totals[:-1], tokens])
         else:  # only the sum is known: share it out evenly
             totals = np.arange(len(times_s) + 1) * tokens // max(len(times_s), 1)
-        return {
-            "outcome": outcome,
-            "error": without_key(error) if error else None,
-            "finish_reason": stream.finish_reason and without_key(stream.finish_reason),
-            "scheduled_s": (self.scheduled_s or self.sent_s) - epoch_s,
-            "sent_s": self.sent_s - epoch_s,
-            "first_token_s": float(times_s[0]) if len(times_s) else None,
-            "last_token_s": float(times_s[-1]) if len(times_s) else None,
-            "end_s": (stream.done_s or self.end_s) - epoch_s,
-            "http_status": self.http_status,
-            "asked_input_tokens": self.input_tokens,
-            "asked_output_tokens": stream.asked_tokens,
-            "input_tokens": _count(stream.usage, "prompt_tokens"),
-            "output_tokens": tokens,
-            "cached_tokens": _count(stream.usage.get("prompt_tokens_details"), "cached_tokens"),
-            "part_way": self.part_way,
-            "reconnected": self.reconnected,
-            "chunk_times_s": times_s,
-            "chunk_tokens": (totals[1:] - totals[:-1]).astype(np.int32),
-        }
+        return Request(
+            outcome=outcome,
+            error=without_key(error) if error else None,
+            finish_reason=stream.finish_reason and without_key(stream.finish_reason),
+            scheduled_s=(self.scheduled_s or self.sent_s) - epoch_s,
+            sent_s=self.sent_s - epoch_s,
+            first_token_s=float(times_s[0]) if len(times_s) else None,
+            last_token_s=float(times_s[-1]) if len(times_s) else None,
+            end_s=(stream.done_s or self.end_s) - epoch_s,
+            http_status=self.http_status,
+            asked_input_tokens=self.input_tokens,
+            asked_output_tokens=stream.asked_tokens,
+            input_tokens=_count(stream.usage, "prompt_tokens"),
+            output_tokens=tokens,
+            cached_tokens=_count(stream.usage.get("prompt_tokens_details"), "cached_tokens"),
+            part_way=self.part_way,
+            reconnected=self.reconnected,
+            chunk_times_s=times_s,
+            chunk_tokens=(totals[1:] - totals[:-1]).astype(np.int32),
+        )
 
 
 def _count(usage: object, name: str) -> int | None:
@@ -128,43 +132,59 @@ def _count(usage: object, name: str) -> int | None:
     return value if type(value) is int and 0 <= value < MAX_TOKENS else None
 
 
-async def send(session: aiohttp.ClientSession, url: str, request: Request) -> None:
-    """Runs the request to its end. Whatever the server does is recorded in it, not raised."""
-    stream = request.stream
-    try:
-        request.sent_s = monotonic()
+class Transport:
+    """The connections to a server. A simulation brings its own, with the same methods."""
+
+    def __init__(self) -> None:
+        self.session = _open_session()
+
+    async def aclose(self) -> None:
+        await self.session.close()
+
+    async def page(self, url: str, timeout_s: float, body: bytes | None = None) -> str:
+        """The answer to a GET, or to a POST of `body`. It is empty if none comes, or an error does."""
+        asking = self.session.request("POST" if body else "GET", url, data=body, allow_redirects=False)
+        with suppress(*HTTP_ERRORS):
+            async with asyncio.timeout(timeout_s), asking as response:
+                if response.status == 200:
+                    return (await read_body(response, MAX_PAGE_BYTES)).decode(errors="replace")
+        return ""
+
+    async def send(self, url: str, call: Call) -> None:
+        """Runs the call to its end. Whatever the server does is recorded in it, not raised."""
+        stream = call.stream
         try:
-            await _exchange(session, url, request)
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
-            if request.http_status or not request.reused_connection:
-                raise
-            # The server closed an idle connection as we took it. The pool's others may be as stale.
-            async with open_session() as fresh:
-                request.reconnected, request.sent_s = True, monotonic()
-                await _exchange(fresh, url, request)
-    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-        stream.fail("unreachable", str(error))
-    except aiohttp.ClientResponseError as error:  # its repr would show our headers
-        stream.fail("malformed", f"not valid HTTP: {error_message(error.message)}")
-    except HTTP_ERRORS as error:
-        if stream.done_s is None:
-            stream.fail("dropped", f"after {stream.received_tokens()} tokens: {type(error).__name__}")
-    finally:
-        request.end_s, request.body = monotonic(), b""
+            call.sent_s = monotonic()
+            try:
+                await _exchange(self.session, url, call)
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
+                if call.http_status or not call.reused_connection:
+                    raise
+                # The server closed an idle connection as we took it. The pool's others may be as stale.
+                async with _open_session() as fresh:
+                    call.reconnected, call.sent_s = True, monotonic()
+                    await _exchange(fresh, url, call)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            stream.fail(Outcome.UNREACHABLE, str(error))
+        except aiohttp.ClientResponseError as error:  # its repr would show our headers
+            stream.fail(Outcome.MALFORMED, f"not valid HTTP: {error_message(error.message)}")
+        except HTTP_ERRORS as error:
+            if stream.done_s is None:
+                stream.fail(Outcome.DROPPED, f"after {stream.received_tokens()} tokens: {type(error).__name__}")
+        finally:
+            call.end_s, call.body = monotonic(), b""
 
 
-async def _exchange(session: aiohttp.ClientSession, url: str, request: Request) -> None:
-    context = cast(Any, request)
-    async with session.post(url, data=request.body, allow_redirects=False, trace_request_ctx=context) as response:
-        request.http_status = response.status
+async def _exchange(session: aiohttp.ClientSession, url: str, call: Call) -> None:
+    async with session.post(url, data=call.body, allow_redirects=False, trace_request_ctx=cast(Any, call)) as response:
+        call.http_status = response.status
         if response.status != 200:
-            request.stream.fail(
-                "refused" if response.status in (429, 503) else "http_error", await read_error(response)
-            )
+            outcome = Outcome.REFUSED if response.status in (429, 503) else Outcome.HTTP_ERROR
+            call.stream.fail(outcome, await read_error(response))
         elif response.content_type == "application/json":
-            request.stream.fail("malformed", f"a JSON body, not a stream: {await read_error(response)}")
+            call.stream.fail(Outcome.MALFORMED, f"a JSON body, not a stream: {await read_error(response)}")
         else:
-            await _Tap(response, request.stream).read()
+            await _Tap(response, call.stream).read()
 
 
 class _Tap(asyncio.Protocol):

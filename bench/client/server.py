@@ -4,23 +4,23 @@ import asyncio
 import ipaddress
 import json
 import re
-from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
 import orjson
-import uvloop
 
+from sweepfit.bench.client.clock import Clock
 from sweepfit.bench.client.counters import parse_cache_config
 from sweepfit.bench.client.http import (
     HTTP_ERRORS,
     KEY_VARIABLES,
+    MAX_PAGE_BYTES,
+    Transport,
     api_key,
-    open_session,
     read_body,
     read_error,
     without_key,
@@ -28,10 +28,8 @@ from sweepfit.bench.client.http import (
 from sweepfit.common.errors import InputError, SweepfitError
 from sweepfit.configs.labels import Labels
 
-MAX_PAGE_BYTES = 16 << 20
 PAGE_TIMEOUT_S = 10
 ALIVE_TIMEOUT_S = 15
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,8 @@ class Server:
     model: str  # the name that requests use
     max_model_len: int | None
     labels: Labels  # the columns of a point that the server itself tells
+    clock: Clock = Clock()  # noqa: RUF009 (it has no state)
+    transport: Callable[[], Transport] = Transport
 
     @property
     def is_local(self) -> bool:
@@ -48,14 +48,6 @@ class Server:
             return ipaddress.ip_address(host).is_loopback
         except ValueError:
             return host == "localhost"
-
-
-def run_async(work: Coroutine[Any, Any, T]) -> T:
-    """Runs on uvloop; in a thread where a loop is running already, as in a notebook."""
-    if asyncio._get_running_loop() is None:
-        return uvloop.run(work)
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(lambda: uvloop.run(work)).result()
 
 
 def base_url(url: str) -> str:
@@ -78,23 +70,15 @@ def key_error(url: str, status: int) -> InputError:
     return InputError(f"{url} {problem} (HTTP {status}). Put the right one in {' or '.join(KEY_VARIABLES)}.")
 
 
-async def get_page(session: aiohttp.ClientSession, url: str, timeout_s: float = PAGE_TIMEOUT_S) -> str:
-    """A page that the server need not have: empty if it does not come."""
-    with suppress(*HTTP_ERRORS):
-        async with asyncio.timeout(timeout_s), session.get(url, allow_redirects=False) as response:
-            if response.status == 200:
-                return (await read_body(response, MAX_PAGE_BYTES)).decode(errors="replace")
-    return ""
-
-
 def connect(url: str, model: str | None = None) -> Server:
-    return run_async(_connect(base_url(url), model))
+    return Clock().run(_connect(base_url(url), model))
 
 
 async def _connect(url: str, model: str | None) -> Server:
-    async with open_session() as session:
-        entry = _choose_model(url, await _list_models(session, url, needed=model is None), model)
-        version, metrics = await asyncio.gather(*(get_page(session, url + page) for page in ("/version", "/metrics")))
+    async with aclosing(Transport()) as transport:
+        entry = _choose_model(url, await _list_models(transport.session, url, needed=model is None), model)
+        pages = (transport.page(url + page, PAGE_TIMEOUT_S) for page in ("/version", "/metrics"))
+        version, metrics = await asyncio.gather(*pages)
     limit = entry.get("max_model_len")
     limit = limit if type(limit) is int and 1 < limit < 2**31 else None
     # `root` is the Hub id behind a served alias, or else a path on the server.
@@ -145,7 +129,7 @@ def _choose_model(url: str, models: list[dict[str, Any]], wanted: str | None) ->
 
 def generates(server: Server) -> bool:
     """Whether the engine is alive. `/health` stays 200 on a frozen one, so ask for a token."""
-    return run_async(_generates(server))
+    return server.clock.run(_generates(server))
 
 
 async def _generates(server: Server) -> bool:
@@ -153,11 +137,10 @@ async def _generates(server: Server) -> bool:
         "completions": {"prompt": "Hi"},
         "chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
     }
-    with suppress(*HTTP_ERRORS):
-        async with asyncio.timeout(ALIVE_TIMEOUT_S), open_session() as session:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(ALIVE_TIMEOUT_S), aclosing(server.transport()) as transport:
             for route, prompt in prompts.items():
                 body = orjson.dumps({"model": server.model, "max_tokens": 1, "stream": True, **prompt})
-                async with session.post(f"{server.url}/v1/{route}", data=body, allow_redirects=False) as response:
-                    if response.status == 200 and b'"choices"' in await read_body(response, MAX_PAGE_BYTES):
-                        return True
+                if '"choices"' in await transport.page(f"{server.url}/v1/{route}", ALIVE_TIMEOUT_S, body):
+                    return True
     return False

@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 
 from sweepfit.bench.client.event_shape import shape_of
+from sweepfit.results.request import Outcome
 
 MAX_EVENT_BYTES = 1 << 20
 MAX_BYTES_PER_TOKEN = 16 << 10
@@ -40,7 +41,7 @@ class Stream:
         self.usage: dict[str, Any] = {}
         self.finish_reason: str | None = None
         self.done_s: float | None = None
-        self.failure: tuple[str, str] | None = None
+        self.failure: tuple[Outcome, str] | None = None
         self._room_bytes = 2 * MAX_EVENT_BYTES + MAX_BYTES_PER_TOKEN * asked_tokens
         self._shape: re.Pattern[bytes] | None = None
         self._shapes_left = MAX_SHAPES
@@ -50,7 +51,7 @@ class Stream:
     def feed(self, data: bytes, now_s: float) -> None:
         self._room_bytes -= len(data)
         if self._room_bytes < 0:
-            self.fail("malformed", "the body is far larger than the tokens asked for explain")
+            self.fail(Outcome.MALFORMED, "the body is far larger than the tokens asked for explain")
         elif self._shape and (match := self._shape.fullmatch(data)) and (tokens := int(match[1])) > self.tokens:
             self.tokens = tokens  # one more event like the last: nearly every call
             self.times_s.append(now_s)
@@ -61,7 +62,7 @@ class Stream:
             self._shape = None
             self._read_lines(data, now_s)
 
-    def fail(self, outcome: str, detail: str) -> None:
+    def fail(self, outcome: Outcome, detail: str) -> None:
         self.failure, self._shape = self.failure or (outcome, detail), None
 
     def close(self, now_s: float) -> None:
@@ -73,29 +74,29 @@ class Stream:
         """The server's count; until it gives one, the chunks, which are a lower bound."""
         return self.tokens if self.counts_as_it_goes else max(self.tokens, len(self.times_s))
 
-    def verdict(self) -> tuple[str, str | None]:
+    def verdict(self) -> tuple[Outcome, str | None]:
         """The outcome of a response that has ended, and what was seen if it is not `ok`."""
         if self.failure:
             return self.failure
         tokens, reason = self.received_tokens(), self.finish_reason
         seen = f"{tokens} of {self.asked_tokens} tokens, finish reason {reason}"
         if reason in ("abort", "error"):
-            return "aborted", seen
+            return Outcome.ABORTED, seen
         if not self.times_s:
-            return "empty", seen
+            return Outcome.EMPTY, seen
         if reason is None or self.done_s is None:
-            return "cut", seen + ", no [DONE]" * (self.done_s is None)
+            return Outcome.CUT, seen if self.done_s else f"{seen}, no [DONE]"
         if tokens > self.asked_tokens:
-            return "overrun", seen
+            return Outcome.OVERRUN, seen
         if reason not in ("length", "stop", "tool_calls") or (
             self.exact and reason != "length" and tokens < self.asked_tokens
         ):
-            return "short", seen
+            return Outcome.SHORT, seen
         if not self.tokens:
             # With no count, only a chunk for each token proves the length. A chunk with no text may hold one.
             proven = reason == "length" and tokens + self.blank_chunks >= self.asked_tokens
-            return ("ok", None) if proven else ("unproven", seen)
-        return ("clipped", seen) if reason == "length" and tokens < self.asked_tokens else ("ok", None)
+            return (Outcome.OK, None) if proven else (Outcome.UNPROVEN, seen)
+        return (Outcome.CLIPPED, seen) if reason == "length" and tokens < self.asked_tokens else (Outcome.OK, None)
 
     def _read_whole_event(self, data: bytes, now_s: float) -> None:
         self._first_line, self._shape, chunks = False, None, len(self.totals)
@@ -120,16 +121,16 @@ class Stream:
                 self._end_event(now_s)
         if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
             self._line = self._data = b""
-            self.fail("malformed", f"an event is over {MAX_EVENT_BYTES} bytes")
+            self.fail(Outcome.MALFORMED, f"an event is over {MAX_EVENT_BYTES} bytes")
         self._between_events = not (self._line or self._data or self._event_name or self._after_cr)
 
     def _end_event(self, now_s: float) -> None:
         data, name = self._data, self._event_name
         self._data = self._event_name = b""
         if len(data) > MAX_EVENT_BYTES:
-            self.fail("malformed", f"an event is over {MAX_EVENT_BYTES} bytes")
+            self.fail(Outcome.MALFORMED, f"an event is over {MAX_EVENT_BYTES} bytes")
         elif name == b"error":
-            self.fail("error_event", data.decode(errors="replace").strip())
+            self.fail(Outcome.ERROR_EVENT, data.decode(errors="replace").strip())
         elif name in (b"", b"message") or b'"choices"' in data:  # other named events, such as pings, are not ours
             self._read_event(data, now_s)
 
@@ -146,12 +147,12 @@ class Stream:
                 event = json.loads(data.decode(errors="replace"))  # half a character is legal, and orjson refuses it
             self._read_chunk(event, now_s)
         except (ValueError, TypeError, AttributeError, LookupError, OverflowError, RecursionError):
-            self.fail("malformed", f"not a completion chunk: {data.strip().decode(errors='replace')}")
+            self.fail(Outcome.MALFORMED, f"not a completion chunk: {data.strip().decode(errors='replace')}")
 
     def _read_chunk(self, event: dict[str, Any], now_s: float) -> None:
         choices, usage = event.get("choices"), event.get("usage")
         if event.get("error") or (not choices and event.get("object") == "error"):
-            self.fail("error_event", error_message(event))
+            self.fail(Outcome.ERROR_EVENT, error_message(event))
             return
         tokens = 0
         if usage:

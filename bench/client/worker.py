@@ -1,72 +1,69 @@
 """A generator in a process of its own, for loads that one core cannot read."""
 
 import asyncio
-import pickle
+import os
+import subprocess
 import sys
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any
 
-import uvloop
-
+import sweepfit
+from sweepfit.bench.client.clock import Clock
 from sweepfit.bench.client.generator import Generator, Job, Orders, Status
 from sweepfit.common.errors import SweepfitError
 
 
 class Worker:
-    """Has the methods of a Generator, and calls them in the child over its pipes."""
+    """Has the methods of a Generator, and calls them in the child.
 
-    child: asyncio.subprocess.Process
+    The child is no `multiprocessing.Process`, which would run the user's script again. Its own session keeps Ctrl-C
+    for the parent. It ends when its connection closes, however the parent dies.
+    """
 
-    async def launch(self, job: Job, process: int) -> None:
-        pipe = asyncio.subprocess.PIPE
-        # Its own session keeps Ctrl-C for the parent. It ends when its input closes, however the parent dies.
-        self.child = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", "-m", __name__, stdin=pipe, stdout=pipe, start_new_session=True
-        )
-        await self._call(job, process)
+    def __init__(self) -> None:
+        self.connection, theirs = Pipe()
+        path = os.pathsep.join([*sys.path, str(Path(sweepfit.__file__).parents[1])])  # we may not be installed
+        with theirs:
+            self.child = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                stdin=theirs.fileno(),
+                env=os.environ | {"PYTHONPATH": path},
+                start_new_session=True,
+            )
+
+    async def prepare(self, job: Job, process: int) -> None:
+        await asyncio.to_thread(self._call, job, process)
 
     async def start(self, epoch_s: float) -> None:
-        await self._call("start", epoch_s)
+        await asyncio.to_thread(self._call, Generator.start, epoch_s)
 
     async def tick(self, orders: Orders) -> Status:
-        status: Status = await self._call("tick", orders)
+        status: Status = await asyncio.to_thread(self._call, Generator.tick, orders)
         return status
 
-    async def stop(self) -> None:
-        if self.child.returncode is None:
-            self.child.kill()
-        await self.child.wait()
+    def close(self) -> None:
+        self.child.kill()
+        self.child.wait()
 
-    async def _call(self, *message: object) -> Any:
-        assert self.child.stdin and self.child.stdout
+    def _call(self, *message: object) -> Any:
         try:
-            self.child.stdin.write(_framed(message))
-            return await _read(self.child.stdout)
-        except (asyncio.IncompleteReadError, OSError, RuntimeError):
+            self.connection.send(message)
+            return self.connection.recv()
+        except (EOFError, OSError):
             raise SweepfitError("a client process died, perhaps for want of memory. Run again to go on.") from None
 
 
-def _framed(message: object) -> bytes:
-    data = pickle.dumps(message)
-    return len(data).to_bytes(4) + data
-
-
-async def _read(reader: asyncio.StreamReader) -> Any:
-    return pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(4))))
-
-
-async def _serve() -> None:
-    reader = asyncio.StreamReader()
-    await asyncio.get_running_loop().connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), sys.stdin)
-    generator, reply = Generator(*await _read(reader)), None
+async def _serve(parent: Connection) -> None:
+    generator, reply = Generator(*parent.recv()), None
     while True:
         try:
-            sys.stdout.buffer.write(_framed(reply))
-            sys.stdout.buffer.flush()
-            method, argument = await _read(reader)
-        except (asyncio.IncompleteReadError, BrokenPipeError):
+            parent.send(reply)
+            method, argument = await asyncio.to_thread(parent.recv)
+        except (EOFError, OSError):
             return await generator.stop()
-        reply = await getattr(generator, method)(argument)
+        reply = await method(generator, argument)
 
 
 if __name__ == "__main__":
-    uvloop.run(_serve())
+    Clock().run(_serve(Connection(sys.stdin.fileno())))

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 import urllib.request
+from contextlib import aclosing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import openai
@@ -14,9 +15,9 @@ import pytest
 from pytest import approx
 
 from sweepfit import api
+from sweepfit.bench.client.clock import Clock
 from sweepfit.bench.client.counters import parse_reading
-from sweepfit.bench.client.http import Request, open_session, send
-from sweepfit.bench.client.server import run_async
+from sweepfit.bench.client.http import Call, Transport
 from sweepfit.bench.client.stream import Stream
 from tests.support.vllm_engine import cpu_vllm
 
@@ -63,12 +64,12 @@ def test_our_reading_equals_the_openai_sdks(vllm, chat):
             super().feed(data, now_s)
 
     async def ask():
-        async with open_session() as session:
-            await send(session, f"{vllm.url}/v1/{'chat/' * chat}completions", request)
+        async with aclosing(Transport()) as transport:
+            await transport.send(f"{vllm.url}/v1/{'chat/' * chat}completions", request)
 
-    request = Request(json.dumps(body | {"ignore_eos": True}).encode(), 0, Recording(40))
-    run_async(ask())
-    row = request.row(0)
+    request = Call(json.dumps(body | {"ignore_eos": True}).encode(), 0, Recording(40))
+    Clock().run(ask())
+    row = request.record(0)
 
     class Replay(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -83,10 +84,10 @@ def test_our_reading_equals_the_openai_sdks(vllm, chat):
         threading.Thread(target=replay.handle_request, daemon=True).start()
         same_bytes = read(f"http://127.0.0.1:{replay.server_port}")
     totals = sorted({chunk.usage.completion_tokens for chunk in same_bytes} - {0})
-    assert list(row["chunk_tokens"].cumsum()) == totals
+    assert list(row.chunk_tokens.cumsum()) == totals
     for *_, last, final in (same_bytes, read(vllm.url)):
         theirs = ("ok", final.usage.prompt_tokens, final.usage.completion_tokens, last.choices[0].finish_reason)
-        assert (row["outcome"], row["input_tokens"], row["output_tokens"], row["finish_reason"]) == theirs
+        assert (row.outcome, row.input_tokens, row.output_tokens, row.finish_reason) == theirs
 
 
 def test_no_level_repeat_or_run_hits_the_prefix_cache(vllm, tmp_path):
@@ -98,7 +99,7 @@ def test_no_level_repeat_or_run_hits_the_prefix_cache(vllm, tmp_path):
     assert points[-1]["input_tokens_measured"] == 200
     # The counters are read as differences, and nothing is left running for the next level.
     assert points[-1]["server_output_tokens"] == approx(points[-1]["client_output_tokens"], abs=16)
-    assert parse_reading(page(vllm.url))["running"] == 0
+    assert parse_reading(page(vllm.url), 0).running == 0
 
 
 def test_a_shared_prefix_hits_as_asked(vllm, tmp_path):
@@ -149,7 +150,7 @@ def test_a_frozen_engine_and_a_killed_one_spoil_the_level_and_end_the_run(sweepf
         (core,) = [child for child in children if "EngineCor" in child.name()]
 
         def strike_in_mid_level(how):
-            while parse_reading(page(server.url))["running"] < 5:
+            while parse_reading(page(server.url), 0).running < 5:
                 time.sleep(0.1)
             time.sleep(1)
             core.send_signal(how)
@@ -174,5 +175,5 @@ def test_a_frozen_engine_and_a_killed_one_spoil_the_level_and_end_the_run(sweepf
             assert outcome in {row["outcome"] for row in struck["outcomes"]}
             if how == signal.SIGSTOP:
                 core.resume()
-                while parse_reading(page(server.url))["running"]:
+                while parse_reading(page(server.url), 0).running:
                     time.sleep(0.1)

@@ -4,11 +4,14 @@ import pytest
 
 from sweepfit.common.errors import InputError, SweepfitError
 from sweepfit.results import store
+from sweepfit.results.point import Point
+from sweepfit.results.schema import POINTS, REQUESTS
+from tests.support import SAMPLES
 
 
 def test_a_truncated_file_is_named(tmp_path):
-    store.write_points(tmp_path, [{"model": "m", "concurrency": 4}])
-    assert store.read_points(tmp_path)[0]["concurrency"] == 4
+    store.write_points(tmp_path, [Point(model="m", concurrency=4)])
+    assert store.read_points(tmp_path)[0].concurrency == 4
     path = tmp_path / "points.parquet"
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(InputError, match=r"points\.parquet: it is truncated"):
@@ -25,6 +28,20 @@ def test_someone_elses_points_are_not_written_over(tmp_path):
     pq.write_table(pa.table({"req_s": [1.0]}), tmp_path / "points.parquet")
     with pytest.raises(InputError, match="not written by sweepfit"):
         store.read_points(tmp_path)
+
+
+def test_the_schemas_are_those_of_version_1():
+    folder = SAMPLES / "results-v1"
+    assert list(POINTS) == list(pq.read_schema(folder / "points.parquet"))[: len(POINTS)]
+    assert pq.read_schema(next(folder.glob("requests/*"))).equals(REQUESTS)
+
+
+def test_requests_of_version_1_are_matched_to_their_point():
+    folder = SAMPLES / "results-v1"
+    (point,) = store.read_points(folder)
+    assert store.damaged_requests(folder, point) is None
+    assert "another measurement" in store.damaged_requests(folder, point | Point(mean_in_flight=0.9))
+    assert store.damaged_requests(folder, point | Point(point_id="elsewhere", origin="their.csv")) is None
 
 
 def test_one_writer_at_a_time(tmp_path):

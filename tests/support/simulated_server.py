@@ -4,33 +4,39 @@ Only the socket is replaced, so a quarter of an hour of load takes seconds, and 
 """
 
 import asyncio
-import itertools
+import math
 import selectors
 from collections import deque
-from contextlib import ExitStack
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from unittest import mock
 
 from sweepfit.bench.client.server import Server
 from sweepfit.bench.sweep import Sweep
+from sweepfit.configs.labels import Labels
 from sweepfit.configs.workload import Workload
 
 
 class SkippingLoop(asyncio.SelectorEventLoop):
-    """Jumps to the next timer instead of waiting for it."""
+    """Jumps to the next timer instead of waiting for it. It serves as the sweep's Clock."""
 
     def __init__(self):
-        self.now_s = 1.0
+        self.time_s = 1.0
         selector = selectors.SelectSelector()
         selector.select = self._skip
         super().__init__(selector)
 
     def _skip(self, seconds):
-        self.now_s += seconds or 0
+        self.time_s += seconds or 0
         return []
 
     def time(self):
-        return self.now_s
+        return self.time_s
+
+    now_s = time
+    run = asyncio.SelectorEventLoop.run_until_complete
+
+    def cpu_s(self):
+        return 0.0
 
 
 @dataclass(eq=False)
@@ -43,7 +49,10 @@ class Sequence:
 
 @dataclass
 class Engine:
-    """First come first served, chunked prefill, and preemption by recomputing. The default is about an 8B model."""
+    """First come first served, chunked prefill, and preemption by recomputing. The default is about an 8B model.
+
+    It serves as the sweep's Transport.
+    """
 
     weights_ms: float = 6.0
     token_ms: float = 0.027
@@ -57,7 +66,10 @@ class Engine:
         self.waiting, self.running, self.stepping = deque(), [], None
         self.output_tokens = self.preemptions = 0
 
-    async def send(self, _session, _url, request):
+    async def aclose(self):
+        pass
+
+    async def send(self, _url, request):
         loop = asyncio.get_running_loop()
         request.sent_s, request.http_status = loop.time(), 200
         self.waiting.append(sequence := Sequence(request, loop.create_future(), request.input_tokens))
@@ -68,7 +80,9 @@ class Engine:
         finally:
             request.end_s = loop.time()
 
-    async def metrics(self, *_, **__):
+    async def page(self, _url, _timeout_s, body=None):
+        if body:
+            return '{"choices": []}'
         values = {
             "num_requests_running": len(self.running),
             "num_requests_waiting": len(self.waiting),
@@ -121,30 +135,25 @@ class Engine:
         return work
 
 
-def simulate(engine, folder, deadline=None, **settings):
-    """The points of a workload, each with `spent_s`, the simulated time that it took."""
-    loop = SkippingLoop()
-    patches = {
-        **{f"{module}.monotonic": loop.time for module in ("client.generator", "level")},
-        **{f"{module}.send": engine.send for module in ("client.generator", "preflight")},
-        "client.generator.process_time": lambda: 0.0,
-        "client.generator.LAG_PROBE_S": 10.0,
-        "level.get_page": engine.metrics,
-        "sweep.run_async": loop.run_until_complete,
-        "sweep.randbits": lambda _, nonces=itertools.count(): next(nonces),  # noqa: B008
-    }
+@contextmanager
+def serving(engine):
+    """The engine as a Server."""
+    with closing(SkippingLoop()) as loop:
+        labels = Labels(model="simulated", kv_cache_tokens=engine.kv_cache_tokens)
+        try:
+            yield Server("http://simulated.invalid", "simulated", None, labels, clock=loop, transport=lambda: engine)
+        finally:
+            loop.run(engine.stepping or asyncio.sleep(0))
+
+
+def simulate(engine, folder, deadline=math.inf, **settings):
+    """The points of a workload. Each has `spent_s` among its extras: the simulated time that it took."""
     folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        for name, value in patches.items():
-            stack.enter_context(mock.patch(f"sweepfit.bench.{name}", value))
-        stack.callback(loop.close)
-        sweep = Sweep(Workload(**settings), {"model": "simulated"})
-        sweep.prepare(
-            Server("http://simulated.invalid", "simulated", None, {"kv_cache_tokens": engine.kv_cache_tokens})
-        )
-        points = []
+    sweep, points = Sweep(Workload(**settings), Labels(model="simulated")), []
+    with serving(engine) as server:
+        sweep.prepare(server)
         for level in sweep.workload.levels():
-            began_s = loop.time()
-            points.append(sweep.measure(level, folder, deadline) | {"spent_s": loop.time() - began_s})
-        loop.run_until_complete(engine.stepping)
+            began_s = server.clock.now_s()
+            points.append(point := sweep.measure(level, folder, deadline))
+            point.extra["spent_s"] = server.clock.now_s() - began_s
     return points

@@ -7,6 +7,7 @@ import random
 import re
 import ssl
 import subprocess
+from contextlib import aclosing
 from itertools import pairwise
 
 import aiohttp
@@ -15,10 +16,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sweepfit.bench.client.http import Request, open_session, send
-from sweepfit.bench.client.server import run_async
+from sweepfit.bench.client.clock import Clock
+from sweepfit.bench.client.http import Call, Transport
 from sweepfit.bench.client.stream import MAX_EVENT_BYTES, Stream
-from sweepfit.results.schema import FAILURES
+from sweepfit.results.request import FAILURES
 from tests.support import SAMPLES
 
 WIRE = SAMPLES / "wire"
@@ -81,18 +82,21 @@ def replay(*responses, asked=3, exact=True, tls=None):
     async def main():
         server = await asyncio.start_server(serve, "127.0.0.1", 0, ssl=tls and tls[0])
         url = f"http{'s' * bool(tls)}://127.0.0.1:{server.sockets[0].getsockname()[1]}/"
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls[1])) if tls else open_session() as s:
+        async with aclosing(Transport()) as transport:
+            if tls:
+                await transport.aclose()
+                transport.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls[1]))
             while waiting:
-                requests.append(request := Request(b"{}", 1, Stream(asked, exact)))
+                requests.append(request := Call(b"{}", 1, Stream(asked, exact)))
                 try:
-                    await asyncio.wait_for(send(s, url, request), 0.2 if len(waiting[0]) and frozen else 20)
+                    await asyncio.wait_for(transport.send(url, request), 0.2 if len(waiting[0]) and frozen else 20)
                 except TimeoutError:
                     request.stream.fail("stalled", "")
         server.close()
 
     frozen = b"".join(filter(None, responses[0])).endswith(b"chunked\r\n\r\n")
-    run_async(main())
-    return [request.row(0) for request in requests]
+    Clock().run(main())
+    return [request.record(0) for request in requests]
 
 
 def event(text=" a", finish=None, tokens=None, **more):
@@ -124,6 +128,7 @@ def read(pieces, asked=3, exact=True):
     return stream
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.stem for path in WIRE.glob("*.request")))
 def test_each_capture_has_its_outcome_however_it_is_split(name):
     data = (WIRE / f"{name}.http").read_bytes()
@@ -134,8 +139,8 @@ def test_each_capture_has_its_outcome_however_it_is_split(name):
     splits += [[*splits[1], *rng.sample(range(len(data)), 6)] for _ in range(4)]
     for places in splits:
         (row,) = replay(cut(data, places), asked=int(asked[1]) if asked else 16, exact=b'"ignore_eos"' in sent)
-        assert (row["outcome"], row["output_tokens"]) == expected
-        assert row["chunk_tokens"].sum() == row["output_tokens"]
+        assert (row.outcome, row.output_tokens) == expected
+        assert row.chunk_tokens.sum() == row.output_tokens
 
 
 def test_no_capture_is_left_out(shared):
@@ -186,9 +191,10 @@ LEGAL_RESPONSES = {
 def test_legal_http_is_clean(name):
     pieces = LEGAL_RESPONSES[name]
     at_once = [b"".join(filter(None, pieces)), *[None] * (None in pieces)]
-    assert [(row["outcome"], row["output_tokens"]) for row in replay(pieces, at_once, pieces)] == [("ok", 3)] * 3
+    assert [(row.outcome, row.output_tokens) for row in replay(pieces, at_once, pieces)] == [("ok", 3)] * 3
 
 
+@pytest.mark.slow
 def test_tls(tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1".split()  # noqa: SIM905
@@ -197,18 +203,18 @@ def test_tls(tmp_path):
     server.load_cert_chain(certificate, key)
     whole = [CHUNKED, *framed(EVENTS), b"0\r\n\r\n"]
     rows = replay(whole, whole, [*whole[:3], None], tls=(server, ssl.create_default_context(cafile=certificate)))
-    assert [row["outcome"] for row in rows] == ["ok", "ok", "dropped"]
+    assert [row.outcome for row in rows] == ["ok", "ok", "dropped"]
 
 
 def test_a_reused_connection_that_closes_is_a_reconnect_and_a_new_one_a_failure():
     whole = [CHUNKED, *framed(EVENTS), b"0\r\n\r\n"]
     rows = replay(whole, [None], whole, [None])
-    assert [(row["outcome"], row["reconnected"]) for row in rows] == [("ok", False), ("ok", True), ("dropped", False)]
+    assert [(row.outcome, row.reconnected) for row in rows] == [("ok", False), ("ok", True), ("dropped", False)]
 
 
 @pytest.mark.parametrize("response", [[b"SSH-2.0\r\n\r\n"], [CHUNKED, *framed(EVENTS[:2]), b"zz\r\n"]])
 def test_broken_http_is_a_failure(response):
-    assert replay(response)[0]["outcome"] in ("malformed", "dropped")
+    assert replay(response)[0].outcome in ("malformed", "dropped")
 
 
 @pytest.mark.parametrize(
@@ -246,9 +252,9 @@ def test_the_first_token_is_not_the_role_and_may_be_reasoning():
 
 
 def test_tokens_counted_only_at_the_end_are_shared_among_the_chunks():
-    request = Request(b"", 1, read([event(), event(), event("", "length", 8), DONE], asked=8))
-    row = request.row(0)
-    assert (row["outcome"], list(row["chunk_times_s"]), list(row["chunk_tokens"])) == ("ok", [1, 2], [4, 4])
+    request = Call(b"", 1, read([event(), event(), event("", "length", 8), DONE], asked=8))
+    row = request.record(0)
+    assert (row.outcome, list(row.chunk_times_s), list(row.chunk_tokens)) == ("ok", [1, 2], [4, 4])
 
 
 KEYS = st.sampled_from(["choices", "usage", "delta", "text", "content", "completion_tokens", "finish_reason", "error"])
@@ -267,11 +273,12 @@ NOISE = st.one_of(
 @given(st.lists(NOISE, max_size=12), st.lists(st.integers(0, 600), max_size=8))
 def test_noise_gets_a_named_outcome_that_does_not_depend_on_the_split(pieces, places):
     body = b"".join(pieces)
-    rows = [Request(b"", 1, read(split)).row(0) for split in (pieces, [body], cut(body, places))]
-    assert len({(row["outcome"], row["output_tokens"]) for row in rows}) == 1
-    assert rows[0]["outcome"] in (*FAILURES, "ok")
+    rows = [Call(b"", 1, read(split)).record(0) for split in (pieces, [body], cut(body, places))]
+    assert len({(row.outcome, row.output_tokens) for row in rows}) == 1
+    assert rows[0].outcome in (*FAILURES, "ok")
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.text(max_size=4), min_size=3, max_size=6), st.integers(0, 400), st.binary(max_size=2), st.integers(0, 2)
 )

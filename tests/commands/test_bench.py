@@ -1,6 +1,7 @@
 """`sweepfit bench` against a server with known timing and faults."""
 
 import json
+import os
 import resource
 import signal
 import socket
@@ -10,19 +11,24 @@ import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import duckdb
 import pandas as pd
+import psutil
 import pytest
 from pytest import approx
 
 from sweepfit import api
+from sweepfit.bench.client.clock import Clock
 from sweepfit.bench.client.generator import raise_file_limit
-from sweepfit.bench.client.server import base_url
-from sweepfit.bench.search import meets_target, search
-from sweepfit.configs.workload import Level
-from sweepfit.results.point import Point
+from sweepfit.bench.client.server import connect
+from sweepfit.bench.resume import resume
+from sweepfit.bench.sweep import Sweep
+from sweepfit.configs.labels import Labels
+from sweepfit.configs.workload import Workload
 
 QUICK = ("--input-tokens", 128, "--output-tokens", 20, "--duration", 1.5, "--warmup", 0.3, "--out", "out")
 FAULTS = {
@@ -37,6 +43,8 @@ FAULTS = {
     "http500": "http_error",
 }
 KEY = "sk-never-show-this"
+
+pytestmark = pytest.mark.slow
 
 
 def stats(url):
@@ -155,20 +163,39 @@ def test_thousands_of_users_all_reach_the_server(timed_server, tmp_path, process
     url = timed_server("--itl-ms", 1000)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))  # the usual default
-    load = {"concurrency": 4096, "input_tokens": 16, "output_tokens": 16, "duration_s": 2, "warmup_s": 1}
+    load = {"concurrency": 4096, "input_tokens": 16, "output_tokens": 400, "duration_s": 2, "warmup_s": 1}
     (point,) = api.bench(url=url, out=tmp_path, processes=processes, **load)
     assert (point["failed"], point["mean_in_flight"]) == (0, approx(4096, rel=0.15))
     assert 4000 < stats(url)["peak"] <= 4096
 
 
+class BusyClock(Clock):
+    cpu_s = staticmethod(time.monotonic)
+
+
 def test_a_busy_client_spreads_over_processes(timed_server, tmp_path, monkeypatch):
-    monkeypatch.setattr("sweepfit.bench.sweep.BUSY_CPU_SHARE", 0)
     monkeypatch.setattr("os.cpu_count", lambda: 4)
-    (point,) = api.bench(
-        url=timed_server(), out=tmp_path, rate=20, arrivals="constant", output_tokens=9, duration_s=2, warmup_s=0.5
+    workload = Workload(rate=20, arrivals="constant", output_tokens=9, duration_s=2, warmup_s=0.5)
+    (point,) = resume(Sweep(workload, Labels()), replace(connect(timed_server()), clock=BusyClock()), tmp_path)
+    assert "2 processes" in point.note
+    assert point.req_s == approx(20, rel=0.15)
+
+
+def test_workers_run_an_unguarded_script_once_and_die_with_it(timed_server, tmp_path):
+    url = timed_server()
+    (tmp_path / "script.py").write_text(
+        f"import sys; sys.path.insert(0, {str(Path(api.__file__).parents[1])!r}); print('began', flush=True)\n"
+        f"from sweepfit import api; api.bench(url={url!r}, out='out', concurrency=4, processes=2, duration_s=100)"
     )
-    assert "2 processes" in point["note"]
-    assert point["req_s"] == approx(20, rel=0.15)
+    environment = os.environ | {"PYTHONPATH": ""}
+    with subprocess.Popen(
+        [sys.executable, "script.py"], cwd=tmp_path, env=environment, stdout=subprocess.PIPE
+    ) as script:
+        while stats(url)["peak"] < 4 and script.poll() is None:
+            time.sleep(0.1)
+        assert len(psutil.Process(script.pid).children()) == 2
+        script.kill()
+        assert script.stdout.read() == b"began\n"  # the workers hold this pipe too, until they end
 
 
 def test_ctrl_c_keeps_the_finished_levels(timed_server, tmp_path):
@@ -195,25 +222,6 @@ def test_a_server_that_dies_ends_the_sweep(sweepfit, timed_server):
     done = sweepfit("bench", "--url", url, "--concurrency", "4,8", *QUICK, "--duration", 200, status=3)
     assert "no longer generates" in done.stderr
     assert "0 of 1 points are valid" in done.stdout
-
-
-def test_a_server_that_dies_after_a_valid_level_is_no_success(timed_server, tmp_path, monkeypatch):
-    monkeypatch.setattr("sweepfit.bench.sweep.Sweep.measure", lambda *_: Point(failed=1, valid=True))
-    monkeypatch.setattr("sweepfit.bench.sweep.generates", lambda _: False)
-    with pytest.raises(api.SweepfitError, match="no longer generates"):
-        api.bench(url=timed_server(), out=tmp_path)
-
-
-def test_the_search_finds_the_highest_load_that_meets_the_target():
-    tried = []
-
-    def measure(level):
-        tried.append(level.concurrency)
-        return {"valid": True, "req_s": 10, "goodput_req_s": 10 if level.concurrency <= 45 else 9}
-
-    search([Level(users) for users in (1, 4, 16, 64, 256)], measure)
-    assert tried == [1, 4, 16, 64, 40, 52, 46, 43]
-    assert not meets_target({"valid": False, "req_s": 10, "goodput_req_s": 10})
 
 
 def test_the_search_from_the_command_line(sweepfit, timed_server):
@@ -249,7 +257,6 @@ TRACE = """{"timestamp": 0, "input_length": 9, "output_length": 3, "hash_ids": [
 {"timestamp": 100, "input_length": 9, "output_length": 3}"""
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "point_id"),
     [
@@ -274,7 +281,7 @@ def test_ids_and_commands_are_those_of_release_0_1(timed_server, tmp_path, flags
 
 
 def test_the_client_has_no_tokenizer_to_run():
-    code = "import sys, sweepfit.commands.bench; sys.exit('tokenizers' in sys.modules)"
+    code = "import sys, sweepfit.bench.resume; sys.exit('tokenizers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -288,36 +295,25 @@ def test_the_client_has_no_tokenizer_to_run():
         (None, ["--model", "other"], 2, "does not serve 'other'. Give --model one of: m"),
         (None, ["--input-tokens", 3000], 2, "over the model's limit of 2,048"),
         (None, ["--concurrency", "1,x"], 2, "concurrency"),
+        (None, ["--concurrency", "1,024"], 2, "Write 1024 for 1,024"),
+        (None, ["--input-tokens", "8K"], 2, "8,000 tokens in"),
         (None, ["--duration", "nan"], 2, "duration"),
         (None, ["--cache-hit", 70], 2, "cache_hit"),
         (None, ["--search"], 2, "needs --ttft-target-ms"),
         (None, ["--out", "/dev/null/results"], 2, "cannot write /dev/null/results"),
     ],
 )
-def test_bad_input_gets_one_line(sweepfit, plain_server, answer, flags, status, words):
+def test_bad_input_gets_one_line(cli, monkeypatch, plain_server, answer, flags, status, words):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
     url = plain_server(lambda path, headers, _: answer(headers) if path.endswith("completions") else MODELS)
-    done = sweepfit("bench", "--url", url, *flags, status=status, env={"VLLM_API_KEY": KEY})
+    done = cli("bench", "--url", url, *flags, status=status)
     assert words in done.stderr
     assert done.stderr.count("\n") == 1
     assert KEY not in done.stderr
 
 
-def test_a_server_that_is_down(sweepfit):
+def test_a_server_that_is_down(cli):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        done = sweepfit("bench", "--url", f"127.0.0.1:{unused.getsockname()[1]}", status=1)
+        done = cli("bench", "--url", f"127.0.0.1:{unused.getsockname()[1]}", status=1)
     assert "cannot reach" in done.stderr
-
-
-@pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
-def test_a_url_may_have_v1(path):
-    assert base_url(f"http://127.0.0.1:8000/proxy{path}") == "http://127.0.0.1:8000/proxy"
-
-
-@pytest.mark.parametrize(
-    "url", [f"http://me:{KEY}@127.0.0.1", f"http://127.0.0.1?key={KEY}", f"ftp://{KEY}", "http://"]
-)
-def test_a_bad_url_is_refused_and_not_echoed(url):
-    with pytest.raises(api.InputError) as error:
-        base_url(url)
-    assert KEY not in str(error.value)
