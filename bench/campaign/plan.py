@@ -181,7 +181,7 @@ def _plan_level(deployment: ServerSpec, labels: Labels, target: SweepLevel, over
                 window_s = workload.max_duration_s
     if workload.start == "together" or workload.trace:
         settle_s = 0
-    exact_s = workload.duration_s or (len(sweep.script) / load.rate if workload.trace and load.rate else None)
+    exact_s = workload.duration_s or (len(sweep.recorded) / load.rate if workload.trace and load.rate else None)
     around_s = max(settle_s, workload.warmup_s or 0) + workload.cooldown_s + BETWEEN_LEVELS_S
     planned.minutes = (around_s + (exact_s or min(window_s, workload.max_duration_s))) / 60
     planned.max_minutes = (around_s + (exact_s or workload.max_duration_s)) / 60

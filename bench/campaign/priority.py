@@ -42,12 +42,12 @@ def best_levels(labels: Labels, levels: list[SweepLevel], count: int) -> list[Sw
 
 def load_at(target: SweepLevel) -> Load:
     sweep, level = target
-    rate = None if level.concurrency else level.request_rate or trace_rate(sweep.script) or 1.0
+    rate = None if level.concurrency else level.request_rate or trace_rate(sweep.recorded) or 1.0
     return Load(*_lengths(target), level.concurrency, rate, sweep.workload.cache_hit)
 
 
 def _lengths(target: SweepLevel) -> tuple[float, float]:
-    workload, requests = target.sweep.workload, target.sweep.script
+    workload, requests = target.sweep.workload, target.sweep.recorded
     inputs = [request.input_tokens for request in requests if request.input_tokens]
     outputs = [request.output_tokens for request in requests if request.output_tokens]
     return (

@@ -61,12 +61,12 @@ def _fit(folder: Path, path: Path) -> str:
 
 
 def _report(folder: Path, path: Path, calibration: str | None) -> str:
-    from sweepfit.commands.report import report
+    from sweepfit.commands.report import ReportOptions, report
 
     with suppress(FileNotFoundError), path.open("rb") as file:
         if REPORT_MARK not in file.read(REPORT_HEAD_BYTES):
             raise _not_ours(path)
-    report(folder, out=path, calibration=calibration)
+    report(ReportOptions.of(paths=[folder], out=path, calibration=calibration))
     return str(path)
 
 
