@@ -14,7 +14,6 @@ from sweepfit.common.documents import Document, Location
 from sweepfit.common.errors import InputError
 from sweepfit.common.validation import Whole, first_fault
 from sweepfit.common.values import is_file
-from sweepfit.configs import server
 from sweepfit.configs.accelerators import load_accelerator
 from sweepfit.configs.server import STRICT, Amount, ServerSpec, Text
 from sweepfit.configs.workload import Workload
@@ -22,10 +21,7 @@ from sweepfit.configs.workload import Workload
 FORMAT_VERSION = 1
 MAX_SWEEPS = 2000
 SHIPPED = Path(__file__).parent / "data" / "campaigns"
-_LOAD_KEYS = ("concurrency", "rate")
-
-Deployment = ServerSpec  # TRANSITION
-CPU, SECRET_NAME = server.CPU, server.SECRET_NAME  # TRANSITION
+_LOAD_KEYS = ("concurrency", "rate")  # their lists are the levels of one sweep
 
 
 class CampaignFile(BaseModel):
@@ -88,7 +84,7 @@ def load_campaign(name: str | Path, **overrides: Any) -> Campaign:
         named = ", ".join(dict.fromkeys(str(spec.gpu) for spec in deployments))
         raise InputError(f"{document.path.name} has no deployment on {gpu}. Give --gpu one of: {named}.", "gpu")
     workloads = [
-        _with_files(document, where, document.validate(Workload, _with_loads(entry), where))
+        _with_files(document, where, document.validate(Workload, entry, where))
         for where, entry in _multiply(document, "workloads", file.workloads, {})
     ]
     if len(deployments) * len(workloads) > MAX_SWEEPS:
@@ -137,14 +133,6 @@ def _multiply(
         for combination in itertools.product(*choices.values()):
             chosen = zip(choices, combination, strict=True)
             yield [section, index], {key: value for key, value in chosen if value is not None}
-
-
-def _with_loads(entry: dict[str, Any]) -> dict[str, Any]:  # TRANSITION
-    """One load needs no brackets, and `1,8,64` reads as it does on the command line."""
-    if "Option" in repr(Workload.model_fields):
-        return entry
-    loads = {key: str(entry[key]).split(",") for key in _LOAD_KEYS if not isinstance(entry.get(key, []), list)}
-    return entry | loads
 
 
 def _with_files(document: Document, where: Location, workload: Workload) -> Workload:

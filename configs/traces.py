@@ -8,13 +8,10 @@ from pydantic import BaseModel, Field
 
 from sweepfit.common.files import read_text
 from sweepfit.common.tables import Row, read_rows
-from sweepfit.configs.prompts import read_prompts as read_prompts  # TRANSITION
 from sweepfit.configs.recorded import MAX_MB, MAX_TOKENS, RecordedRequest, Tokens, parse_json_lines
 
 TRACE_BLOCK_TOKENS = 512  # what one of Mooncake's hash_ids stands for
 _AZURE_COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
-
-Line = RecordedRequest  # TRANSITION
 
 
 class _MooncakeLine(BaseModel):

@@ -20,7 +20,6 @@ MAX_DEPTH = 30
 MAX_VALUES = 100_000  # with every alias written out
 
 Location = Sequence[int | str]  # the keys and indexes that lead to a value
-explain = first_fault  # TRANSITION
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?")

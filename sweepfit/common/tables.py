@@ -29,7 +29,7 @@ _NUMBER = {
     for mark, group in (".,", ",.")
 }
 # `--format csv` puts an apostrophe before text that a spreadsheet would run as a formula.
-_FORMULA_GUARD = re.compile(r"^'(?=[=+\-@\t\n])")
+_FORMULA_GUARD = re.compile(r"^'(?='*[=+\-@\t])")
 
 Record = tuple[int, list[str]]  # a line number, and the cells that start there
 

@@ -1,55 +1,20 @@
 """Types for the values that people type, so that a flag, a keyword, a form and a file all read them alike."""
 
 import difflib
-import math
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, GetPydanticSchema, ValidationError
 from pydantic_core import core_schema
 
 from sweepfit.common.errors import InputError
-from sweepfit.common.values import shown
+from sweepfit.common.values import parse_number as parse_number
+from sweepfit.common.values import parse_share, parse_whole, shown
 
 Model = TypeVar("Model", bound=BaseModel)
 
-_SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _GROUPED = "has a comma or a space inside a number. Write 1024 for 1,024, and separate a list's items all alike"
-
-
-def parse_number(value: object) -> object:
-    """Text may end in K, M, B or T. What is no number is left for pydantic to refuse."""
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    if not isinstance(value, str):
-        return value
-    text = value.strip().lower()
-    if "," in text:
-        raise ValueError(f"should have no comma, as in 1024, 2.5 or 2.5M, not {shown(value)}")
-    with suppress(ValueError):
-        if text[-1:] in _SUFFIXES:
-            return round(float(text[:-1]) * _SUFFIXES[text[-1]], 6)
-        return text if text.isascii() and text.isdigit() else float(text)  # a float would round a long seed
-    return value
-
-
-def parse_whole(value: object) -> object:
-    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.000", value.strip()):
-        raise ValueError(f"should have no point, as {value.strip()} could be ones or thousands")
-    number = parse_number(value)
-    # 8.2 * 1e9 falls just short of a whole number.
-    if isinstance(number, float) and math.isfinite(number) and abs(number - round(number)) <= 1e-3:
-        return round(number)
-    return number
-
-
-def parse_share(value: object) -> object:
-    with suppress(ValueError):
-        if isinstance(value, str) and value.strip().endswith("%"):
-            return float(value.strip()[:-1]) / 100
-    return parse_number(value)
 
 
 def refuse_grouped_digits(text: str) -> None:

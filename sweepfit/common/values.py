@@ -1,7 +1,12 @@
-"""Names that a user types, with their `name,field=value` edits, and how a message repeats or corrects them."""
+"""Values that a user types: numbers such as 8K or 70%, and names with `name,field=value` edits.
+
+validation.py makes pydantic types of these parsers. The checks here serve the predictor, which runs without pydantic.
+"""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -23,33 +28,60 @@ def shown(value: object) -> str:
     return text if len(text) <= 90 else f"{text[:87]}..."
 
 
-# TRANSITION
+def parse_number(value: object) -> object:
+    """Text may end in K, M, B or T. What is no number is left for the caller to refuse."""
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if "," in text:
+        raise ValueError(f"should have no comma, as in 1024, 2.5 or 2.5M, not {shown(value)}")
+    with suppress(ValueError):
+        if text[-1:] in _SUFFIXES:
+            return round(float(text[:-1]) * _SUFFIXES[text[-1]], 6)
+        return text if text.isascii() and text.isdigit() else float(text)  # a float would round a long seed
+    return value
+
+
+def parse_whole(value: object) -> object:
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.000", value.strip()):
+        raise ValueError(f"should have no point, as {value.strip()} could be ones or thousands")
+    number = parse_number(value)
+    # 8.2 * 1e9 falls just short of a whole number.
+    if isinstance(number, float) and math.isfinite(number) and abs(number - round(number)) <= 1e-3:
+        return round(number)
+    return number
+
+
+def parse_share(value: object) -> object:
+    with suppress(ValueError):
+        if isinstance(value, str) and value.strip().endswith("%"):
+            return float(value.strip()[:-1]) / 100
+    return parse_number(value)
+
+
 def number(field: str, value: object, low: float, high: float, hint: str = "") -> float:
-    """A number from `low` to `high`. Text may end in K, M, B or T."""
-    result = _float(value)
+    result = _as_float(value, parse_number)
     if not low <= result <= high:
-        hint = hint or " (such as 2.5M or 1T, with no commas)" * ("," in shown(value))
         raise InputError(f"{field} takes a number from {low:g} to {high:g}{hint}, not {shown(value)}.", field)
     return result
 
 
-# TRANSITION
 def whole(field: str, value: object, low: int, high: int) -> int:
-    result = _float(value)
-    if not low <= result <= high or abs(result - round(result)) > 1e-3:
+    result = _as_float(value, parse_whole)
+    if not (low <= result <= high and result.is_integer()):
         raise InputError(f"{field} takes a whole number from {low:,} to {high:,}, not {shown(value)}.", field)
-    return round(result)
+    return int(result)
 
 
-# TRANSITION
-def share(field: str, value: object, low: float = 0.0) -> float:
-    result = _float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else _float(value)
-    if not low <= result <= 1:
-        raise InputError(f"{field} takes a number from {low:g} to 1 (0.7 is 70%), not {shown(value)}.", field)
+def share(field: str, value: object) -> float:
+    result = _as_float(value, parse_share)
+    if not 0 <= result <= 1:
+        raise InputError(f"{field} takes a number from 0 to 1 (0.7 is 70%), not {shown(value)}.", field)
     return result
 
 
-# TRANSITION
 def choice(field: str, value: object, accepted: Collection[str]) -> str:
     text = str(value).strip().lower()
     if text not in accepted:
@@ -92,15 +124,9 @@ def suggestions(key: str, names: Mapping[str, str], likeliest: Sequence[str] = (
     return f" Did you mean {' or '.join(found)}?" if found else ""
 
 
-# TRANSITION
-def _float(value: object) -> float:
+def _as_float(value: object, parse: Callable[[object], Any]) -> float:
     """NaN for what is not a number, so that every range refuses it."""
-    if isinstance(value, bool):
-        return math.nan
-    scale = 1.0
-    if isinstance(value, str) and (suffix := value.strip()[-1:].lower()) in _SUFFIXES:
-        value, scale = value.strip()[:-1], _SUFFIXES[suffix]
     try:
-        return float(value) * scale  # type: ignore[arg-type]
+        return float(parse(value))
     except (TypeError, ValueError, OverflowError):
         return math.nan

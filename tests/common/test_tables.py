@@ -1,9 +1,11 @@
 import json
+from contextlib import redirect_stdout
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sweepfit.cli.output import print_csv
 from sweepfit.common.errors import InputError
 from sweepfit.common.tables import MAX_ROWS, read_rows
 from tests.support import SAMPLES
@@ -70,6 +72,14 @@ def test_the_guard_before_a_formula_is_dropped_and_other_apostrophes_stay(tmp_pa
     (path := tmp_path / "table.csv").write_text("model,'=x,note,users\n'-5% vs old,'@a,'tis Bob's '=1,'+4\n")
     (row,) = read_rows(path, COLUMNS)
     assert row.cells == {"model": "-5% vs old", "x": "@a", "note": "'tis Bob's '=1", "users": "+4"}
+
+
+@given(text=st.text("'=+-@a", min_size=1, max_size=4))
+def test_any_printed_text_reads_back(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "printed.csv"
+    with path.open("w") as file, redirect_stdout(file):
+        print_csv([{"model": text}])
+    assert read_rows(path, COLUMNS)[0].cells == {"model": text}
 
 
 def test_a_printed_csv_reads_back_the_same(cli, tmp_path):
