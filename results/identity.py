@@ -2,8 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Collection
 from dataclasses import replace
+from operator import attrgetter
 
 from sweepfit.results.headings import IRREGULAR
 from sweepfit.results.point import COLUMNS, SPEEDS, Point
@@ -11,11 +11,12 @@ from sweepfit.results.sweeps import DEPLOYMENT, group, load_of
 
 _IDENTITY = (*DEPLOYMENT, "concurrency", "request_rate", "repeat", "failed")
 _CONTENT = COLUMNS.keys() - {"origin", "sweep_id", "format_version"}
+_speeds = attrgetter(*SPEEDS)
 
 
-def digest(point: Point, columns: Collection[str] = _CONTENT) -> str:
+def digest(point: Point) -> str:
     """Stored ids are made of this, so it must never change."""
-    known = {name: value for name, value in vars(point).items() if value is not None and name in columns}
+    known = {name: value for name, value in vars(point).items() if value is not None and name in _CONTENT}
     for name in known.keys() & {"flags", "outcomes"}:
         known[name] = [vars(record) for record in known[name]]
     return hashlib.sha256(repr(sorted(known.items())).encode()).hexdigest()[:12]
@@ -37,7 +38,7 @@ def _conflict(one: Point, other: Point) -> bool:
 
 def distinct(points: list[Point]) -> list[Point]:
     """Each measurement once, from the file that says most of it."""
-    unique = [copies[0] for copies in group(points, lambda point: (point.point_id, *map(vars(point).get, SPEEDS)))]
+    unique = [copies[0] for copies in group(points, lambda point: (point.point_id, _speeds(point)))]
     dropped = set()
     for alike in (alike for alike in group(unique, _fingerprint) if len(alike) > 1):
         fullest, *others = sorted(alike, key=lambda point: -len(point.known()))
@@ -77,7 +78,7 @@ def merged(stored: list[Point], incoming: list[Point]) -> list[Point]:
 
 def _is_update(old: Point, new: Point) -> bool:
     if _measurement(new) == new.point_id:  # the id names a level, which may have been run twice
-        return digest(old, SPEEDS) == digest(new, SPEEDS) and not _conflict(old, new)
+        return _speeds(old) == _speeds(new) and not _conflict(old, new)
     return old.origin == new.origin or not _conflict(old, new)
 
 

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
-from sweepfit.configs.labels import AsDict, Labels
-from sweepfit.results.point import COLUMNS, Point
+from sweepfit.configs.labels import Labels
+from sweepfit.results.point import Point
 
 Item = TypeVar("Item")
 LoadUnit = Literal["users", "req/s"]
@@ -26,7 +26,7 @@ KNEE_SHARE_OF_PEAK = 0.9
 
 
 @dataclass(frozen=True)
-class Summary(AsDict):
+class Summary:
     """Of one audited sweep. Its loads are in `load_unit`."""
 
     sweep_id: str | None
@@ -38,10 +38,6 @@ class Summary(AsDict):
     highest_trusted: float | None
 
 
-def _typed(point: Any) -> Any:  # TRANSITION: with each of its calls, once no caller passes a dict
-    return Point(**{n: v for n, v in point.items() if n in COLUMNS}) if isinstance(point, dict) else point
-
-
 def group(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
     groups = defaultdict(list)
     for item in items:
@@ -51,18 +47,15 @@ def group(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[I
 
 def figure(point: Point, column: str) -> float:
     """The value in a column that is chosen at run time. 0 where it is not known."""
-    point = _typed(point)  # TRANSITION
     return getattr(point, column) or 0
 
 
 def is_open(point: Labels) -> bool:
-    point = _typed(point)  # TRANSITION
     return point.load_mode == "open" or bool(point.request_rate and not point.concurrency)
 
 
 def load_of(point: Labels) -> float:
     """Requests a second in an open loop, and users in a closed one. 0 where it is not known."""
-    point = _typed(point)  # TRANSITION
     return (point.request_rate if is_open(point) else point.concurrency) or 0
 
 
@@ -80,7 +73,6 @@ def load_in_words(load: float, unit: LoadUnit) -> str:
 
 def e2e_ms(point: Point) -> float | None:
     """Mean E2E, as measured or else from TTFT and TPOT."""
-    point = _typed(point)  # TRANSITION
     ttft, tpot, tokens = point.ttft_mean_ms, point.tpot_mean_ms, point.output_tokens
     # TPOT is a mean over requests, in which short outputs weigh too much. The mean gap has no such bias.
     tpot = tpot and min(tpot, point.itl_mean_ms or tpot)
@@ -88,7 +80,7 @@ def e2e_ms(point: Point) -> float | None:
 
 
 def sweeps(points: Iterable[Point]) -> list[list[Point]]:
-    return group(points, lambda point: (_typed(point).sweep_id or setup_of(_typed(point)), is_open(point)))
+    return group(points, lambda point: (point.sweep_id or setup_of(point), is_open(point)))
 
 
 def levels(sweep: Iterable[Point], column: str) -> list[list[Point]]:
@@ -101,7 +93,9 @@ def levels(sweep: Iterable[Point], column: str) -> list[list[Point]]:
 
 
 def throughput_column(sweep: Sequence[Point]) -> str:
-    return max(("output_tok_s", "req_s"), key=lambda column: sum(bool(figure(point, column)) for point in sweep))
+    """The one that more of the points have."""
+    lead = sum(bool(point.output_tok_s) - bool(point.req_s) for point in sweep)
+    return "output_tok_s" if lead >= 0 else "req_s"
 
 
 def growth(load_ratio: float, throughput_ratio: float) -> float:
@@ -115,7 +109,6 @@ def setup_of(point: Labels) -> tuple[object, ...]:
 
 
 def summary(sweep: Sequence[Point]) -> Summary:
-    sweep = [Point.from_row(point) if isinstance(point, dict) else point for point in sweep]  # TRANSITION
     valid = [point for point in sweep if point.valid]
     # A level is not trusted if any repeat of it failed, or if it does less work than a lower one.
     untrusted = {load_of(point) for point in sweep if not point.valid or point.flagged("collapse", "overloaded")}
@@ -143,7 +136,7 @@ def _knee(valid: Sequence[Point]) -> float | None:
 
 
 def title(sweep: Sequence[Point]) -> str:
-    first = _typed(sweep[0])
+    first = sweep[0]
     parts = [first.model or first.origin, first.gpu]
     parts += [f"{name.upper()} {figure(first, name)}" for name in ("tp", "pp", "dp") if figure(first, name) > 1]
     parts += [first.weight_dtype, first.engine, first.engine_flags]

@@ -42,7 +42,7 @@ def print_points(points: Sequence[Point], format: Format) -> None:
         _print_flags(sweep)
         print_line(_verdict(about))
         print_line()
-    print_line(f"{sum(bool(point.get('valid')) for point in points):,} of {len(points):,} points are valid.")
+    print_line(f"{sum(bool(point.valid) for point in points):,} of {len(points):,} points are valid.")
 
 
 def exit_status(points: Sequence[Point]) -> int:
