@@ -14,7 +14,6 @@ from sweepfit.results.sweeps import sweeps
 
 def audit(points: Iterable[Point]) -> list[Point]:
     """Copies of the points, in order, with `valid` and `flags` set afresh. Errors come first among the flags."""
-    points = [Point.from_row(point) if isinstance(point, dict) else point for point in points]  # TRANSITION
     audited = [copy(point) for point in points]
     for sweep in sweeps(audited):
         prompt_ms = min(point.ttft_mean_ms or math.inf for point in sweep)

@@ -9,7 +9,7 @@ from statistics import mean, quantiles, stdev
 from sweepfit.results.audit.flags import OUTCOME_ADVICE, flag, has_error
 from sweepfit.results.headings import IRREGULAR
 from sweepfit.results.point import SPEEDS, Flag, Point, Severity
-from sweepfit.results.schema import FAILURES
+from sweepfit.results.request import FAILURES
 from sweepfit.results.sweeps import e2e_ms, is_open
 
 MAX_FAILED_SHARE = 0.01

@@ -7,7 +7,7 @@ from statistics import mean
 from typing import NamedTuple
 
 from sweepfit.results.point import OutcomeCount, Point
-from sweepfit.results.schema import TIMEOUTS
+from sweepfit.results.request import TIMEOUTS
 
 # Tools that count tokens with a tokenizer of their own are off by a few.
 MIN_SHARE_OF_ASKED = 0.9

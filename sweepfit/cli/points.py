@@ -31,7 +31,6 @@ _EXAMPLES = 3
 
 
 def print_points(points: Sequence[Point], format: Format) -> None:
-    points = [Point.from_row(point) if isinstance(point, dict) else point for point in points]  # TRANSITION
     if print_data(points, format):
         return
     for sweep in sweeps(points):
@@ -47,11 +46,6 @@ def print_points(points: Sequence[Point], format: Format) -> None:
 
 def exit_status(points: Sequence[Point]) -> int:
     return 0 if all(point.valid for point in points) else SOME_POINTS_INVALID
-
-
-def exit_if_invalid(points: Sequence[Point]) -> None:  # TRANSITION: return exit_status(points)
-    if not all(point["valid"] for point in points):
-        raise SystemExit(SOME_POINTS_INVALID)
 
 
 def _print_levels(sweep: Sequence[Point], about: Summary) -> None:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sweepfit.results import audit as rules
 from sweepfit.results.audit.flags import FLAGS, OUTCOME_ADVICE, flag
 from sweepfit.results.point import FlagCode, Point
-from sweepfit.results.schema import FAILURES
+from sweepfit.results.request import FAILURES
 from sweepfit.results.sweeps import summary, sweeps
 from sweepfit.results.table import KINDS
 
