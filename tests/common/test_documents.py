@@ -87,11 +87,13 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(VALUES)
 def test_json_reads_back(save, value):
     assert Document(save(json.dumps([value], indent="\t"))).data == [value]
 
 
+@pytest.mark.slow
 @given(st.text("ab:-[]{},&*!<?|>'\"#% \n\t1.\\u", max_size=30))
 def test_any_text_is_read_or_refused(save, text):
     try:

@@ -74,6 +74,7 @@ def test_the_guard_before_a_formula_is_dropped_and_other_apostrophes_stay(tmp_pa
     assert row.cells == {"model": "-5% vs old", "x": "@a", "note": "'tis Bob's '=1", "users": "+4"}
 
 
+@pytest.mark.slow
 @given(text=st.text("'=+-@a", min_size=1, max_size=4))
 def test_any_printed_text_reads_back(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "printed.csv"
@@ -88,6 +89,7 @@ def test_a_printed_csv_reads_back_the_same(cli, tmp_path):
     assert (point["engine_flags"], point["note"], point["x"]) == ("--max-num-seqs 64", "-5% vs old", "@a")
 
 
+@pytest.mark.slow
 @given(st.text(alphabet='ab1.,;"\n\t -e\0', max_size=40))
 def test_any_text_gives_rows_or_one_line(tmp_path_factory, body):
     try:

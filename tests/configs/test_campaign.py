@@ -132,6 +132,7 @@ VALUES = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @given(
     st.dictionaries(st.sampled_from(list(ServerSpec.model_fields)), VALUES, max_size=2),
     st.dictionaries(st.sampled_from(list(Workload.model_fields)), VALUES, max_size=2),

@@ -26,6 +26,7 @@ def test_an_azure_trace(tmp_path, text):
     assert [line[:3] for line in trace] == [(0, 4808, 10), (pytest.approx(1.52004), 30, 8)]
 
 
+@pytest.mark.slow
 def test_the_public_traces(shared):
     for name in ("azure_2023_conv.csv", "azure_2023_code.csv", "mooncake_conversation.jsonl"):
         trace = read_trace(shared / "data/public/traces" / name)
@@ -70,6 +71,7 @@ FIELDS = st.sampled_from(["prompt", "messages", "timestamp", "input_length", "ou
 VALUES = st.one_of(st.none(), st.integers(), st.floats(), st.text(max_size=3), st.lists(st.integers(), max_size=2))
 
 
+@pytest.mark.slow
 @given(record=st.dictionaries(FIELDS, VALUES), reader=st.sampled_from([read_prompts, read_trace]))
 def test_any_record_is_read_or_refused(tmp_path_factory, record, reader):
     try:
