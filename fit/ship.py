@@ -10,6 +10,7 @@ from sweepfit.common.files import write_text
 from sweepfit.fit.observations import Observation, Sorted, sort_points
 from sweepfit.fit.pooled import fit_offsets
 from sweepfit.predict.calibration.file import Calibration, Widths
+from sweepfit.predict.deployment import MODEL_VERSION
 from sweepfit.results.audit import audit
 from sweepfit.results.load import load_points
 
@@ -28,7 +29,7 @@ def reference_points(sweeps_csv: Path) -> Sorted:
 
 def from_scratch(observations: Sequence[Observation]) -> Calibration:
     """Starts from the physical guesses in `coefficients`. No deployment in it counts as the user's."""
-    return replace(fit_offsets(observations, Calibration({}, WIDTHS, [], [], {})), measured=[])
+    return replace(fit_offsets(observations, Calibration({}, WIDTHS, [], [], {}, MODEL_VERSION)), measured=[])
 
 
 def ship(sweeps_csv: Path, out: Path) -> None:

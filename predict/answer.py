@@ -16,7 +16,7 @@ from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.roofline import ceiling_tok_s, power_share
 from sweepfit.predict.model.scheduler import tail_ratios
 from sweepfit.predict.model.serving import ENDLESS, Batch, Outcome, decode_steps, full_batch, kv_room, room, serve
-from sweepfit.predict.model.step import Case, step
+from sweepfit.predict.model.step import Case, as_run, step
 from sweepfit.predict.prediction import BASES, Estimate, Prediction
 
 _API_AT_RISK = 0.52  # of the API process's fitted ceiling: our H200's fell behind from about here
@@ -43,15 +43,13 @@ class Means(NamedTuple):
 
 
 def means(deployment: Deployment, load: Load, calibration: Calibration) -> Means:
-    deployment, coef = calibration.settle(deployment)
-    case = case_of(deployment, load)
+    case, coef = calibration.case(deployment, load)
     return _means(case, coef, serve(case, coef))
 
 
 def capacity(deployment: Deployment, load: Load, calibration: Calibration) -> float:
     """The most requests a second of these lengths that all replicas together can serve."""
-    deployment, coef = calibration.settle(deployment)
-    case = case_of(deployment, replace(load, mode="steady", num_requests=None))
+    case, coef = calibration.case(deployment, replace(load, mode="steady", num_requests=None))
     return 1000 * deployment.dp * _capacity_per_ms(case, coef)
 
 
@@ -85,7 +83,7 @@ def answers(
     ]
     predictions = []
     for load, log_widths in zip(loads, widths.tolist(), strict=True):
-        case = case_of(deployment, load)
+        case = as_run(case_of(deployment, load), coef)
         outcome = serve(case, coef)
         mean = _means(case, coef, outcome)
         ratios = tail_ratios(deployment, load, calibration) if tails else {}

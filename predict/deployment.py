@@ -18,6 +18,7 @@ from sweepfit.predict.memory.vllm import KV_BYTES, check_parallel
 MAX_GPUS = 4096
 MAX_SETTING = 10**12
 OWN_SOURCE = "sweepfit"
+MODEL_VERSION = 2
 # The columns that tell deployments apart.
 HARDWARE = ("model", "gpu", "weight_dtype", "gpu_count", "tp", "pp", "ep", "dp")
 IDENTITY = (*HARDWARE, "kv_dtype", "spec_decode", "engine", "engine_version", "engine_flags", "source")
@@ -31,6 +32,7 @@ class Speculation(NamedTuple):
     tokens: int = 3
     acceptance: float = 0.7
     draft_cost: float = 0.08
+    acceptance_stated: bool = False
 
     @property
     def accepted_tokens(self) -> float:
@@ -39,6 +41,9 @@ class Speculation(NamedTuple):
 
     def __str__(self) -> str:
         return f"tokens={self.tokens},acceptance={self.acceptance:g},draft_cost={self.draft_cost:g}"
+
+
+_FIGURES = ("tokens", "acceptance", "draft_cost")
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class Deployment:
     gpu_memory_utilization: float | None = None
     engine: Engine = Engine()  # noqa: RUF009 (it is frozen)
     source: str | None = None  # who measured: stands for the host, the client and the settings that went unrecorded
+    model_version: int = MODEL_VERSION  # an older calibration is answered with the assumptions that it was fitted on
 
     def __post_init__(self) -> None:
         if self.kv_dtype is not None:
@@ -94,10 +100,11 @@ def speculation_of(text: object) -> Speculation | None:
     given = {aliases.get(key, key): value for key, value in pairs if key not in ("method", "model", "mtp")}
     if not given and not re.match(r"[a-z{]", text, re.IGNORECASE):
         given = {text: None}  # a bare number could be any of the three
-    for key in given.keys() - set(Speculation._fields):
-        raise InputError(f"spec_decode takes {', '.join(Speculation._fields)}, not {shown(key)}.", "spec_decode")
-    tokens, acceptance, cost = (Speculation()._asdict() | given).values()
-    return Speculation(whole("tokens", tokens, 1, 64), share("acceptance", acceptance), share("draft_cost", cost))
+    for key in given.keys() - set(_FIGURES):
+        raise InputError(f"spec_decode takes {', '.join(_FIGURES)}, not {shown(key)}.", "spec_decode")
+    tokens, acceptance, cost, _ = (Speculation()._asdict() | given).values()
+    figures = whole("tokens", tokens, 1, 64), share("acceptance", acceptance), share("draft_cost", cost)
+    return Speculation(*figures, acceptance_stated="acceptance" in given)
 
 
 _named_model = lru_cache(maxsize=512)(load_model)

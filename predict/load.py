@@ -32,6 +32,7 @@ class Load:
     num_requests: int | None = None
     spread: float = 0.0  # see SPREADS
     nominal: bool = False  # the lengths are those asked of some tool, and were not measured
+    may_repeat_prompts: bool = False  # a prefix cache may have been on, and its hits were not recorded
 
     def __post_init__(self) -> None:
         if self.rate:
@@ -67,7 +68,8 @@ def load_of(labels: Labels) -> Load:
         number("num_requests", requests, 1, MAX_REQUESTS)
     cache_hit = labels.cache_hit if labels.cache_hit_measured is None else labels.cache_hit_measured
     spread, nominal = _spread(labels, output_tokens), labels.input_tokens is None
-    return Load(input_tokens, output_tokens, users, rate, cache_hit or 0.0, mode, requests, spread, nominal)
+    may_repeat = cache_hit is None and str(labels.extra.get("prefix_caching")).lower() != "false"
+    return Load(input_tokens, output_tokens, users, rate, cache_hit or 0.0, mode, requests, spread, nominal, may_repeat)
 
 
 def _length(side: str, measured: float | None, nominal: object) -> float:

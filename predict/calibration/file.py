@@ -17,13 +17,15 @@ from sweepfit.common.errors import InputError
 from sweepfit.common.files import read_text
 from sweepfit.configs.engine import Engine
 from sweepfit.configs.labels import Labels
-from sweepfit.predict.calibration.coefficients import NAMES, Coefficients, values_at
+from sweepfit.predict.calibration.coefficients import NAMES, VERSION1_OFFSETS, Coefficients, values_at
 from sweepfit.predict.calibration.pooling import LATEST_ERA, LEVELS, SPREADS, era, groups, hardware_name
-from sweepfit.predict.deployment import IDENTITY, SETTINGS, Deployment
-from sweepfit.predict.load import WORKLOAD, load_of
+from sweepfit.predict.deployment import IDENTITY, MODEL_VERSION, SETTINGS, Deployment
+from sweepfit.predict.load import WORKLOAD, Load, load_of
+from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.number import Array
+from sweepfit.predict.model.step import Case, as_run
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LIMIT_MB = 100
 SHIPPED = Path(configs.__file__).parent / "data" / "calibration.json"
 KNOWN_SHARE = 0.5  # what is left of a group's spread once other measurements have been fitted to it
@@ -86,6 +88,7 @@ class Calibration:
     measured: list[Measured]
     curves: list[Curve]
     offsets: dict[str, dict[str, Offsets]]  # by level and group
+    model_version: int = 1  # of the model that these are offsets to. Format 1 does not state it.
 
     def group_offsets(self, deployment: Deployment) -> list[Offsets | None]:
         """At each level; None for a group that no fit has seen."""
@@ -98,7 +101,8 @@ class Calibration:
 
     def total_offsets(self, deployment: Deployment) -> Array:
         known = [group for group in self.group_offsets(deployment) if group]
-        return np.array([sum(group.get(name, 0.0) for group in known) for name in NAMES], float)
+        total = np.array([sum(group.get(name, 0.0) for group in known) for name in NAMES], float)
+        return total + VERSION1_OFFSETS if self.model_version == 1 else total
 
     def spreads(self, deployment: Deployment) -> Array:
         """How far each offset may be from the truth [level, coefficient], before any points of this deployment."""
@@ -117,6 +121,11 @@ class Calibration:
     def settle(self, deployment: Deployment) -> tuple[Deployment, Coefficients]:
         """The deployment, with what it leaves open as the user ran it, and its coefficients."""
         return _settle(self, deployment)
+
+    def case(self, deployment: Deployment, load: Load) -> tuple[Case, Coefficients]:
+        """What the model takes."""
+        deployment, coef = self.settle(deployment)
+        return as_run(case_of(deployment, load), coef), coef
 
     @cached_property
     def _by_hardware(self) -> dict[str, list[Measured]]:
@@ -145,6 +154,7 @@ def _with_software(deployment: Deployment, labels: Labels) -> Deployment:
 
 @lru_cache(maxsize=4096)
 def _settle(calibration: Calibration, deployment: Deployment) -> tuple[Deployment, Coefficients]:
+    deployment = replace(deployment, model_version=calibration.model_version)
     if measured := calibration.find(deployment):
         seen = {name: {getattr(point, name) for point in measured.points} for name in SETTINGS}
         usual = {name: getattr(deployment, name) or values.pop() for name, values in seen.items() if len(values) == 1}
@@ -189,4 +199,4 @@ def load_calibration(path: str | Path | Calibration | None = None) -> Calibratio
 def _shipped() -> Calibration:
     """The tests check this file, so that no prediction waits for that."""
     data = json.loads(SHIPPED.read_bytes())
-    return Calibration(data["about"], Widths(**data["widths"]), [], [], data["offsets"])
+    return Calibration(data["about"], Widths(**data["widths"]), [], [], data["offsets"], MODEL_VERSION)

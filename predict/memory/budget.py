@@ -9,8 +9,9 @@ from sweepfit.common.values import GIB
 from sweepfit.configs.engine import Engine
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.predict.deployment import Deployment
+from sweepfit.predict.memory.defaults import scheduler_limits
 from sweepfit.predict.memory.placement import DeviceMemory, missing_bytes
-from sweepfit.predict.memory.vllm import Weights, forward_bytes, kv_layout, scheduler_defaults, weight_bytes
+from sweepfit.predict.memory.vllm import Weights, forward_bytes, kv_layout, weight_bytes
 
 GRAPHS_GIB_PER_LAYER = 0.027  # with graphs captured for every batch size up to the next figure
 LARGEST_GRAPH_BATCH = 512
@@ -50,8 +51,7 @@ def stage_budgets(deployment: Deployment, overheads: Overheads = FITTED_OVERHEAD
     """A GPU of each pipeline stage. Experts are spread over max(tp, ep) ranks; a draft sits on the last stage."""
     model, gpu, tp, pp = deployment.model, deployment.gpu, deployment.tp, deployment.pp
     release = deployment.engine.release or UNSTATED_RELEASE
-    default_seqs, default_batch = scheduler_defaults(gpu)
-    seqs, batch = deployment.max_num_seqs or default_seqs, deployment.max_num_batched_tokens or default_batch
+    seqs, batch = scheduler_limits(deployment)
 
     weights, draft_bytes = weight_bytes(model), deployment.draft.weights if deployment.draft else 0
     in_layers = (weights.dense + _repeated_kv_weights(model, weights, tp)) / tp
@@ -103,7 +103,7 @@ def stage_memory(deployment: Deployment, context: int, sequences: int) -> list[D
     model, draft, kv_dtype, tp = deployment.model, deployment.draft, deployment.kv_dtype, deployment.tp
     layout = kv_layout(model, kv_dtype, tp, paged=True)
     # While a prompt is being read, its window layers hold a whole batch beyond the window.
-    batch = deployment.max_num_batched_tokens or scheduler_defaults(deployment.gpu)[1]
+    batch = scheduler_limits(deployment)[1]
     cache = (sequences - 1) * layout.at(context) + layout._replace(window=layout.window + batch).at(context)
     draft_cache = sequences * kv_layout(draft.model, kv_dtype, tp).at(context) if draft else 0
     stages = []

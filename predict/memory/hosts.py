@@ -18,7 +18,6 @@ from sweepfit.predict.memory.draft import Draft
 from sweepfit.predict.memory.llama_cpp import INTERVAL, Stage, layers_time, transfer_ms
 from sweepfit.predict.memory.placement import DeviceMemory, place_layers
 from sweepfit.predict.memory.vllm import forward_bytes, kv_layout, weight_bytes
-from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.step import step
 
 MICRO_BATCH = 512  # llama.cpp's default, which sizes its compute buffers
@@ -48,7 +47,7 @@ class VllmHost:
         """Of decoding alone, with no prompt in the way."""
         load = Load(max(1, context - 2), 2, concurrency=1)
         deployment, coefficients = self.calibration.settle(with_pool_stated(self.deployment))
-        case = case_of(deployment, load)
+        case, _ = self.calibration.case(deployment, load)
         decoding = step(case, coefficients, max(1, sequences / deployment.pp), 0).total
         token_ms = float(decoding * (1 + case.draft_share) / case.accepted_tokens)
         (prediction,) = answers(deployment, [load], self.calibration)

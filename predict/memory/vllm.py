@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import choice
-from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.models.spec import BITS, GGUF_BITS, ModelSpec
 
 MAX_CONTEXT = 100_000_000
@@ -96,13 +95,6 @@ def check_parallel(model: ModelSpec, tp: int, pp: int = 1) -> None:
 def tp_sizes(model: ModelSpec) -> list[int]:
     sizes = (tp for tp in range(1, model.heads + 1) if model.heads % tp == 0)
     return [tp for tp in sizes if model.kv_heads % tp == 0 or tp % model.kv_heads == 0]
-
-
-def scheduler_defaults(gpu: Accelerator) -> tuple[int, int]:
-    """vLLM's max_num_seqs and max_num_batched_tokens on this device."""
-    if gpu.memory_gib >= 160:
-        return 1024, 16384
-    return (1024, 8192) if gpu.memory_gib >= 70 and "a100" not in gpu.name.lower() else (256, 2048)
 
 
 def forward_bytes(model: ModelSpec, tokens: float, tp: int = 1) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 from sweepfit.predict.calibration.coefficients import NAMES, Coefficients, values_at
 from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.serving import ENDLESS, serve
-from sweepfit.predict.model.step import Case
+from sweepfit.predict.model.step import Case, as_run
 
 FITTED_METRICS = ("output_tok_s", "tpot_mean_ms", "ttft_mean_ms")
 METRICS = (*FITTED_METRICS, "e2e_mean_ms")
@@ -30,7 +30,8 @@ def log_metrics(cases: Array, offsets: Array) -> Array:
         rows = np.flatnonzero(kinds == kind)
         for part in np.array_split(rows, 1 + len(rows) * offsets.shape[1] // _AT_ONCE):
             case: Case[Array] = Case(*np.ascontiguousarray(cases[part].T)[:, None])
-            tok_s, ttft, tpot, _ = serve(case, Coefficients(*np.ascontiguousarray(values_at(offsets[part]).T)))
+            coef: Coefficients[Array] = Coefficients(*np.ascontiguousarray(values_at(offsets[part]).T))
+            tok_s, ttft, tpot, _ = serve(as_run(case, coef), coef)
             logs[part] = np.log([tok_s, tpot, ttft, ttft + (case.output_tokens - 1) * tpot]).T
     return logs
 

@@ -1,37 +1,22 @@
 """Turns a deployment and a load into the numbers of the step-time model, from the data sheets alone."""
 
 import math
-from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
 
 from sweepfit.common.errors import InputError
-from sweepfit.common.values import GIB
 from sweepfit.configs.accelerators import Accelerator
-from sweepfit.configs.engine import Engine
-from sweepfit.configs.models.spec import ModelSpec
+from sweepfit.configs.models.spec import BITS, ModelSpec
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import Load
-from sweepfit.predict.memory.budget import kv_pool_bytes, stage_budgets
-from sweepfit.predict.memory.vllm import KvLayout, kv_layout, scheduler_defaults, weight_bytes
+from sweepfit.predict.memory.defaults import scheduler_limits
+from sweepfit.predict.memory.pool import kv_cache
+from sweepfit.predict.memory.vllm import weight_bytes
+from sweepfit.predict.model.attention import attention
 from sweepfit.predict.model.serving import ENDLESS
 from sweepfit.predict.model.step import Case
 
-_ACTIVATION_BYTES = 2
+_ACTIVATION_BYTES, _LOGIT_BYTES = 2, 4
 _HOPS_BETWEEN_STAGES = 10  # a hand-over in a pipeline takes as long as this many exchanges between ranks
-_V0_MAX_NUM_SEQS = 256  # vLLM's default before 0.8
-_UNSTATED_VERSION = Engine(version="0.11")  # of others' results
-# Whoever serves a model that barely fits has raised gpu_memory_utilization, to get this share of what is free.
-_MIN_POOL_SHARE = 0.25
-
-
-class _Cache(NamedTuple):
-    """The KV cache of one rank."""
-
-    read: KvLayout  # what attention reads
-    stored: KvLayout  # what it takes up, in pages
-    pool_bytes: float  # as vLLM would make it
-    max_bytes: float  # the most that any setting could give
 
 
 def native_tflops(model: ModelSpec, gpu: Accelerator) -> float:
@@ -60,25 +45,32 @@ def _unloaded(deployment: Deployment) -> Case:
     # Ranks beyond one machine talk through a network card, which is no faster than the PCIe slot that it sits in.
     linked = bool(gpu.link_gb_s) and not deployment.spans_machines
     link_gb_s = gpu.link_gb_s if linked else min(gpu.link_gb_s or gpu.pcie_gb_s, gpu.pcie_gb_s)
-    default_seqs, default_tokens = scheduler_defaults(gpu)
-    if deployment.engine.name == "vllm" and (deployment.engine.release or (1, 0)) < (0, 8):
-        default_seqs = _V0_MAX_NUM_SEQS
+    current = deployment.model_version > 1
+    max_seqs, max_tokens = scheduler_limits(deployment)
+    quantized = BITS[model.weight_dtype] < 16 and model.quantized != "experts"
+    dense_flop_ms = plain * ms_per_flop + (model.dense_params - plain) * ms_per_quantized_flop
     return Case._make([math.nan] * len(Case._fields))._replace(
         dense_read_ms=weights.dense / tp * ms_per_byte,
         head_read_ms=weights.head / tp * ms_per_byte,
         expert_read_ms=weights.experts / ranks * ms_per_byte,
         # A multiplication and an addition for each parameter that a token meets.
-        dense_math_ms=2 * (plain * ms_per_flop + (model.dense_params - plain) * ms_per_quantized_flop) / tp,
+        dense_math_ms=2 * dense_flop_ms / tp,
         head_math_ms=2 * model.embedding_params * ms_per_flop / tp,
         expert_math_ms=2 * model.expert_params * expert_share * ms_per_quantized_flop / tp,
         activation_ms=activation_ms,
         # A copy for each expert of each replica's token, of which a rank sees those for its own experts.
         dispatch_ms=activation_ms * model.experts_per_token * ranks / tp / ep,
         link_ms=sent_bytes * 1e-6 / link_gb_s,
+        logits_ms=model.vocab * _LOGIT_BYTES * ms_per_byte,
+        state_read_ms=model.state_bytes / tp * ms_per_byte,
         layers=model.layers,
+        state_layers=model.state_layers,
         # MLA and linear attention have extra small kernels too, about half as many as a router.
         routed_layers=model.layers * (bool(model.experts) + bool(model.kv_latent) / 2) + model.state_layers / 2,
-        quantized_layers=model.layers if ms_per_quantized_flop < ms_per_flop and model.quantized != "experts" else 0,
+        quantized_layers=model.layers if quantized and (current or ms_per_quantized_flop < ms_per_flop) else 0,
+        dense_speedup=model.dense_params * ms_per_flop / dense_flop_ms,
+        expert_speedup=ms_per_flop / ms_per_quantized_flop,
+        eager=float(deployment.engine.eager and current),
         expert_share=expert_share,
         expert_feed=ranks / tp,
         expert_split=1 - 1 / ep,
@@ -90,37 +82,18 @@ def _unloaded(deployment: Deployment) -> Case:
         verified_tokens=1 + speculation.tokens if speculation else 1,
         accepted_tokens=speculation.accepted_tokens if speculation else 1,
         draft_share=speculation.tokens * speculation.draft_cost if speculation else 0,
-        max_sequences=(deployment.max_num_seqs or default_seqs) * deployment.pp,
-        chunk_tokens=deployment.max_num_batched_tokens or default_tokens,
+        acceptance_is_guess=float(bool(speculation and not speculation.acceptance_stated)),
+        max_sequences=max_seqs * deployment.pp,
+        chunk_tokens=max_tokens,
         chunk_is_guess=float(not deployment.max_num_batched_tokens),
         kv_pool_is_guess=float(not deployment.kv_cache_tokens),
         kv_dtype_is_guess=float(deployment.kv_dtype is None and model.weight_dtype in ("fp8", "nvfp4", "mxfp4")),
     )
 
 
-@lru_cache(maxsize=1024)
-def _cache(deployment: Deployment) -> _Cache:
-    model, gpu = deployment.model, deployment.gpu
-    read, stored = (kv_layout(model, deployment.kv_dtype, deployment.tp, paged=paged) for paged in (False, True))
-    unstated = deployment.foreign and not deployment.engine.version
-    budgets = stage_budgets(replace(deployment, engine=_UNSTATED_VERSION) if unstated else deployment)
-    weights = max(budget.weights for budget in budgets)
-    free = (gpu.memory_bytes - gpu.reserve_gib * GIB - weights) * deployment.pp
-    if stated := (deployment.kv_cache_tokens or 0) * (stored.full_per_token + stored.window_per_token):
-        return _Cache(read, stored, stated, max(free, stated))
-    if free <= 0:
-        raise InputError(
-            f"{model.name} does not fit: its weights take {weights / GIB:,.1f} GiB of each {gpu.name}, which has "
-            f"{gpu.memory_gib:,.1f}. Raise tp or pp, or use a smaller weight_dtype.",
-            "tp",
-        )
-    return _Cache(read, stored, max(kv_pool_bytes(budgets), free * _MIN_POOL_SHARE), free)
-
-
 def case_of(deployment: Deployment, load: Load) -> Case:
     """Raises InputError where the weights, or one request's cache, do not fit."""
-    model, unloaded = deployment.model, _unloaded(deployment)
-    read, stored, pool_bytes, max_bytes = _cache(deployment)
+    unloaded, (_, stored, pool_bytes, max_bytes) = _unloaded(deployment), kv_cache(deployment)
     prompt, output = load.input_tokens, load.output_tokens
     # A cache that went unrecorded may have been in FP8, and so held twice as much.
     if stored.at(prompt + output) > max_bytes * (1 + unloaded.kv_dtype_is_guess):
@@ -134,29 +107,21 @@ def case_of(deployment: Deployment, load: Load) -> Case:
     context = prompt + output / 2 * (1 + load.spread**2)
     shared_bytes = cached * stored.full_per_token
     own_bytes = max(stored.at(context) - shared_bytes, 1)
-    ms_per_byte, ms_per_flop = 1e-6 / deployment.gpu.bandwidth_gb_s, 1e-9 / deployment.gpu.tflops
-    # A query-key pair takes 4 FLOPs in each head and dimension: 2 for its score, and 2 to add its value.
-    pair_ms = 4 * model.heads / deployment.tp * ms_per_flop
-    full_ms = pair_ms * model.full_layers
-    window_ms = pair_ms * model.window_layers * (model.window_head_dim or model.head_dim)
-    # MLA decodes in the latent space, and expands it for prefill. The first n tokens make n^2 / 2 causal pairs.
-    decode_ms = full_ms * (model.kv_latent or model.head_dim) * context + window_ms * min(context, model.window)
-    prefill_ms = full_ms * model.head_dim * (prompt**2 - cached**2) / 2
-    prefill_ms += window_ms * (_window_pairs(prompt, model.window) - _window_pairs(cached, model.window))
+    work = attention(deployment, prompt, cached, context)
     replicas = min(deployment.dp, load.concurrency or deployment.dp, load.requests or deployment.dp)
     requests = load.requests / replicas if load.requests else ENDLESS
     return unloaded._replace(
         replicas=replicas,
-        # A linear layer's state is written back as well as read.
-        kv_read_ms=(read.at(context) + read.state) * ms_per_byte,
-        shared_kv_read_ms=cached * read.full_per_token * ms_per_byte,
-        decode_attention_ms=decode_ms,
-        prefill_attention_ms=prefill_ms,
+        kv_read_ms=work.read_ms,
+        shared_kv_read_ms=work.shared_read_ms,
+        decode_attention_ms=work.decode_ms,
+        prefill_attention_ms=work.prefill_ms,
         kv_sequences=max(pool_bytes - shared_bytes, 0) / own_bytes,
         kv_growth=own_bytes / max(stored.at(prompt) - shared_bytes, 1),
         input_tokens=prompt,
         prefill_tokens=prompt - cached,
         output_tokens=output,
+        cache_hit_is_guess=float(deployment.foreign and load.may_repeat_prompts),
         lengths_are_nominal=float(load.nominal),
         spread=load.spread,
         users=min(max((load.concurrency or 0) / replicas, 1), requests),
@@ -164,8 +129,3 @@ def case_of(deployment: Deployment, load: Load) -> Case:
         requests=requests,
         together=float(load.mode == "closed"),
     )
-
-
-def _window_pairs(tokens: float, window: int) -> float:
-    """Query-key pairs among the first `tokens`, each of which looks back over at most `window`."""
-    return min(tokens, window) ** 2 / 2 + max(tokens - window, 0) * window

@@ -13,7 +13,6 @@ from sweepfit.predict.calibration.coefficients import Coefficients
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import SPREADS, Load
-from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.serving import ENDLESS, chunk_tokens, kv_room, outside_ms, serve
 from sweepfit.predict.model.step import Case, step
 
@@ -51,9 +50,9 @@ def tail_ratios(
     deployment: Deployment, load: Load, calibration: Calibration, percentiles: Sequence[float] = PERCENTILES
 ) -> dict[str, float]:
     """Each percentile over its mean, such as `ttft_p99`. The simulation gives the shape, and the fit the mean."""
-    deployment, coef = calibration.settle(deployment)
+    case, coef = calibration.case(deployment, load)
     effort = max(1, 1 / (100 - max(percentiles)))  # a tail that is rarer than P99's takes more requests
-    ttft, decoding, steps = np.array(_simulate(case_of(deployment, load), coef, effort)).T
+    ttft, decoding, steps = np.array(_simulate(case, coef, effort)).T
     samples = {"ttft": ttft, "tpot": (decoding + 1e-9) / np.maximum(steps, 1), "e2e": ttft + decoding}
     return {
         f"{name}_p{percentile}": float(np.percentile(times, percentile) / times.mean())

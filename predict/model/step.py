@@ -24,16 +24,22 @@ class Case(NamedTuple, Generic[Number]):
     activation_ms: Number
     dispatch_ms: Number
     link_ms: Number
+    logits_ms: Number
     # For each running sequence.
     kv_read_ms: Number
     shared_kv_read_ms: Number
+    state_read_ms: Number  # of the linear-attention layers
     decode_attention_ms: Number
     # For each prompt.
     prefill_attention_ms: Number
     # The model and its layout.
     layers: Number
     routed_layers: Number
-    quantized_layers: Number  # those that quantise their activations too
+    state_layers: Number
+    quantized_layers: Number  # those that quantise their activations, or unpack their weights
+    dense_speedup: Number  # of the units for the weights' format, over the 16-bit ones
+    expert_speedup: Number
+    eager: Number  # 1 without CUDA graphs
     expert_share: Number  # of the experts, those that one token uses
     expert_feed: Number  # replicas that send tokens to the same experts
     expert_split: Number  # 0 without expert parallelism, and towards 1 with it
@@ -46,6 +52,7 @@ class Case(NamedTuple, Generic[Number]):
     verified_tokens: Number  # of each sequence, in a step
     accepted_tokens: Number
     draft_share: Number  # the draft's passes, as a share of a step
+    acceptance_is_guess: Number
     # The scheduler. An `_is_` field is 1 or 0, so that it can switch a term on in an array.
     max_sequences: Number
     chunk_tokens: Number  # the token budget of a step
@@ -59,6 +66,7 @@ class Case(NamedTuple, Generic[Number]):
     prefill_tokens: Number
     output_tokens: Number
     lengths_are_nominal: Number
+    cache_hit_is_guess: Number
     spread: Number
     users: Number
     requests_per_ms: Number
@@ -74,6 +82,20 @@ class Step(NamedTuple, Generic[Number]):
     overhead: Number
     interconnect: Number
     total: Number
+
+
+def as_run(case: Case[Number], coef: Coefficients[Number]) -> Case[Number]:
+    """With the fitted guesses at what was not stated. `serve` and `step` take a case that has been through this."""
+    uncached = 1 - case.cache_hit_is_guess * coef.unstated_cache_hit
+    return case._replace(
+        prefill_tokens=maximum(case.prefill_tokens * uncached, 1.0),
+        prefill_attention_ms=case.prefill_attention_ms * uncached,
+        accepted_tokens=1 + (case.accepted_tokens - 1) * coef.unstated_acceptance**case.acceptance_is_guess,
+        draft_share=case.draft_share * coef.draft_scale,
+        # Narrow formats multiply faster, but scaling and converting their values does not.
+        dense_math_ms=case.dense_math_ms * case.dense_speedup ** (1 - coef.native_gain),
+        expert_math_ms=case.expert_math_ms * case.expert_speedup ** (1 - coef.native_gain),
+    )
 
 
 def length_share(case: Case[Number], coef: Coefficients[Number]) -> Number:
@@ -112,20 +134,25 @@ def step(
     saved = maximum(case.shared_kv_read_ms * (sequences - 1), 0.0) * coef.shared_prefix_saving
     kv_read = (sequences * case.kv_read_ms - saved) * kv_size(case, coef) / coef.kv_bandwidth
     kv = smoothmax(kv_read, decoded * case.decode_attention_ms / coef.decode_flops, _ATTENTION_SHARPNESS)
+    kv = kv + decoded * case.state_read_ms * coef.state_passes
 
     # Latency for each hop, plus bytes over bandwidth. Messages reach the link's full speed only at a few megabytes.
     hop_us = coef.hop_us + case.over_pcie * (coef.pcie_hop_us - coef.hop_us)
     link = coef.link_bandwidth + case.over_pcie * (coef.pcie_bandwidth - coef.link_bandwidth)
     message_mb = tokens * case.message_mb
     hop_us = hop_us + coef.hop_growth_us * message_mb / (message_mb + _HALF_SPEED_MB)
-    interconnect = case.hops * hop_us / 1000 + tokens * case.link_ms / link
+    all_to_all_us = case.layers * (case.expert_split > 0) * coef.all_to_all_us
+    interconnect = (case.hops * hop_us + all_to_all_us) / 1000 + tokens * case.link_ms / link
 
     # Small kernels (norms, routers, sampling) cost their latency, and their passes over the activations.
     kernels_us = case.layers * coef.layer_us + case.routed_layers * coef.routed_layer_us
     kernels_us = kernels_us + case.quantized_layers * coef.quantized_layer_us + sequences * coef.sequence_us
-    overhead = coef.step_ms + kernels_us / 1000 + tokens * case.activation_ms * coef.activation_passes
+    kernels_us = kernels_us + case.state_layers * coef.state_layer_us
+    passes = coef.activation_passes + coef.state_token_passes * case.state_layers / case.layers
+    overhead = coef.step_ms + kernels_us / 1000 + tokens * case.activation_ms * passes
+    overhead = overhead + decoded * case.logits_ms * coef.logit_passes
 
-    # The host prepares the next step meanwhile. With a prompt in it, it launches kernels one by one.
-    launches_us = (case.layers + case.routed_layers) * (prompt_tokens > 0) * coef.launch_us
+    # The host prepares the next step meanwhile. With a prompt in it, or with no graphs, it launches kernels one by one.
+    launches_us = (case.layers + case.routed_layers) * (prompt_tokens + case.eager > 0) * coef.launch_us
     total = smoothmax(weights + kv + interconnect + overhead, coef.host_ms + launches_us / 1000, _HOST_SHARPNESS)
     return Step(weights, kv, overhead, interconnect, total)

@@ -56,4 +56,6 @@ class SpeculationOptions(Options):
         draft = load_draft(target, self.draft_model)
         speculation = Speculation() if draft else speculation_of(self.spec_decode)
         given = {figure: getattr(self, name) for name, figure in _OVERRIDES.items() if name in self.model_fields_set}
+        if "acceptance" in given:
+            given["acceptance_stated"] = True
         return speculation and speculation._replace(**given), draft
