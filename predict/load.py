@@ -1,7 +1,10 @@
 """The traffic that a prediction is about, and how a point's labels map to it."""
 
 import json
+import math
+import re
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import choice, number
@@ -15,13 +18,40 @@ MAX_REQUESTS = 10**10
 
 WORKLOAD = ("input_tokens", "output_tokens", "cache_hit")  # the columns that tell a deployment's sweeps apart
 REQUESTS_FOR_EACH_USER = 10
-# How far answers differ in length, as a share of the mean. Real conversations differ by about the mean itself.
-SPREADS = {"fixed": 0.0, "jitter": 0.1, "uniform": 0.4, "lognormal": 1.0}
+
+
+class Spread(NamedTuple):
+    """How far lengths differ: the standard deviation over the mean."""
+
+    input: float
+    output: float
+
+
+WIDEST_UNIFORM = 3**-0.5  # from nothing to twice the mean. Wider spreads are taken as lognormal.
+_LOGNORMAL = math.expm1(0.6**2) ** 0.5
+# As `bench` draws them: answers within 10%, both lengths within 50%, or both with a sigma of 0.6.
+SPREADS = {
+    "fixed": Spread(0.0, 0.0),
+    "jitter": Spread(0.0, 0.1 * WIDEST_UNIFORM),
+    "uniform": Spread(0.5 * WIDEST_UNIFORM, 0.5 * WIDEST_UNIFORM),
+    "lognormal": Spread(_LOGNORMAL, _LOGNORMAL),
+}
+_CONVERSATIONS = Spread(1.0, 1.0)  # real ones differ by about the mean itself
+_DATASETS = {
+    "sharegpt|arena|lmsys|wildchat|burstgpt|azure": _CONVERSATIONS,
+    "uniform up to": Spread(WIDEST_UNIFORM, WIDEST_UNIFORM),
+}
+_BURSTINESS = {"constant": math.inf, "bursty": 0.25}  # of `bench`'s arrivals
+_MODES = ("steady", "closed", "open", "offline_batch", "burst", "open_capped", "steady_batch", "trace")
+_SPEEDS = ("output_tok_s", "req_s", "ttft_mean_ms", "tpot_mean_ms", "e2e_mean_ms")
 
 
 @dataclass(frozen=True)
 class Load:
-    """Users in a closed loop, or `rate` requests a second in an open one, over all replicas."""
+    """Users in a closed loop, or `rate` requests a second in an open one, over all replicas.
+
+    With both, a request that is due waits in the client for a free user, and is timed from when it is sent.
+    """
 
     input_tokens: float
     output_tokens: float
@@ -30,9 +60,12 @@ class Load:
     cache_hit: float = 0.0
     mode: str = "steady"  # or closed: the users start together and send `num_requests`. A rate makes it open.
     num_requests: int | None = None
-    spread: float = 0.0  # see SPREADS
+    spread: float = 0.0  # of the answers: see Spread
     nominal: bool = False  # the lengths are those asked of some tool, and were not measured
     may_repeat_prompts: bool = False  # a prefix cache may have been on, and its hits were not recorded
+    input_spread: float = 0.0
+    spread_is_guess: bool = False  # nothing states the spreads: they were read off a measurement's fractional means
+    burstiness: float = 1.0  # the shape of the gamma distribution of gaps: 1 is Poisson's, and infinity is even
 
     def __post_init__(self) -> None:
         if self.rate:
@@ -50,26 +83,51 @@ def load_of(labels: Labels) -> Load:
     """With no `load_mode`, a concurrency is steady. Raises InputError for a load outside the model's domain."""
     input_tokens = _length("input", labels.input_tokens, labels.extra.get("nominal_input"))
     output_tokens = _length("output", labels.output_tokens, labels.extra.get("nominal_output"))
-    mode = choice("load_mode", labels.load_mode or "steady", ("steady", "closed", "open", "offline_batch", "burst"))
-    users, rate, requests = labels.concurrency, labels.request_rate, labels.num_requests
-    if mode in ("offline_batch", "burst"):
-        mode, users, rate, requests = "closed", users or requests, None, requests or users
-    elif users is not None and rate is not None:
-        users, rate = (users, None) if labels.load_mode and mode != "open" else (None, rate)
+    mode, users, rate, requests = _traffic(labels)
     if rate is not None:
         number("rate", rate, MIN_RATE, MAX_RATE)
     elif users is None:
         raise InputError("give either concurrency (users) or rate (requests a second).", "concurrency")
     elif mode == "open":
         raise InputError("an open load needs a rate, not a concurrency.", "rate")
-    else:
+    if users is not None:
         number("concurrency", users, 1, MAX_USERS)
     if requests is not None:
         number("num_requests", requests, 1, MAX_REQUESTS)
     cache_hit = labels.cache_hit if labels.cache_hit_measured is None else labels.cache_hit_measured
-    spread, nominal = _spread(labels, output_tokens), labels.input_tokens is None
-    may_repeat = cache_hit is None and str(labels.extra.get("prefix_caching")).lower() != "false"
-    return Load(input_tokens, output_tokens, users, rate, cache_hit or 0.0, mode, requests, spread, nominal, may_repeat)
+    stated = _stated_spread(labels, input_tokens, output_tokens)
+    spread = stated or _guessed_spread(labels, input_tokens, output_tokens)
+    return Load(
+        *(input_tokens, output_tokens, users, rate, cache_hit or 0.0, mode, requests, spread.output),
+        nominal=labels.input_tokens is None,
+        may_repeat_prompts=cache_hit is None and str(labels.extra.get("prefix_caching")).lower() != "false",
+        input_spread=spread.input,
+        spread_is_guess=not stated and spread.output > 0,
+        burstiness=_burstiness(labels) if rate else 1.0,
+    )
+
+
+def _traffic(labels: Labels) -> tuple[str, int | None, float | None, int | None]:
+    """The mode, the users, the rate and the number of requests."""
+    mode = choice("load_mode", labels.load_mode or "steady", _MODES)
+    users, rate, requests = labels.concurrency, labels.request_rate, labels.num_requests
+    if mode in ("offline_batch", "burst") or (mode == "trace" and not (users or rate)):
+        return "closed", users or requests, None, requests or users
+    if mode == "open_capped":
+        return "open", users, rate, requests
+    mode = {"steady_batch": "steady", "trace": "open" if rate else "closed"}.get(mode, mode)
+    if users is not None and rate is not None:
+        users, rate = (users, None) if labels.load_mode and mode != "open" else (None, rate)
+    cap, offered = labels.extra.get("client_cap"), labels.extra.get("offered_rate")
+    if cap and rate:
+        users = round(number("client_cap", cap, 1, MAX_USERS))
+    elif cap and offered and users and mode == "closed" and not _is_infinite(offered):
+        rate, requests = number("offered_rate", offered, MIN_RATE, MAX_RATE), requests or REQUESTS_FOR_EACH_USER * users
+    return mode, users, rate, requests
+
+
+def _is_infinite(value: object) -> bool:
+    return str(value).lower() in ("inf", "infinity")
 
 
 def _length(side: str, measured: float | None, nominal: object) -> float:
@@ -78,14 +136,44 @@ def _length(side: str, measured: float | None, nominal: object) -> float:
     return number(f"{side}_tokens", nominal if measured is None else measured, 1, MAX_TOKENS)
 
 
-def _spread(labels: Labels, output_tokens: float) -> float:
-    """As stated, or as the means betray it: equal lengths have a whole mean, and a data set has no nominal one."""
+def _setting(labels: Labels, name: str) -> Any:
+    """From the settings of `bench`, or None."""
     try:
-        return SPREADS[labels.extra.get("lengths") or json.loads(labels.workload or "{}")["lengths"]]
+        return json.loads(labels.workload or "{}")[name]
     except (KeyError, TypeError, ValueError, RecursionError):
-        pass
-    if (nominal := labels.extra.get("nominal_output")) is not None:
-        return min(SPREADS["uniform"], abs(number("nominal_output", nominal, 1, MAX_TOKENS) / output_tokens - 1))
-    if output_tokens.is_integer():
+        return None
+
+
+def _burstiness(labels: Labels) -> float:
+    if (stated := labels.extra.get("burstiness")) is None:
+        return _BURSTINESS.get(str(_setting(labels, "arrivals")), 1.0)
+    return math.inf if _is_infinite(stated) else number("burstiness", stated, 0.01, 1e15)
+
+
+def _stated_spread(labels: Labels, input_tokens: float, output_tokens: float) -> Spread | None:
+    if lengths := labels.extra.get("lengths"):
+        return SPREADS[choice("lengths", lengths, SPREADS)]
+    if spread := SPREADS.get(str(_setting(labels, "lengths"))):
+        return spread
+    for pattern, spread in _DATASETS.items():
+        if re.search(pattern, str(labels.extra.get("dataset")), re.IGNORECASE):
+            return spread
+    if labels.extra.get("nominal_output") is None:
+        return None
+
+    def short_of_nominal(name: str, mean: float) -> float:
+        """Tools draw a length from a range that ends at the nominal one."""
+        return WIDEST_UNIFORM * min(1, abs(number(name, labels.extra.get(name) or mean, 1, MAX_TOKENS) / mean - 1))
+
+    # Prompts alone miss their nominal length for other reasons, such as a template or another tokenizer.
+    output = short_of_nominal("nominal_output", output_tokens)
+    return Spread(min(output, short_of_nominal("nominal_input", input_tokens)), output)
+
+
+def _guessed_spread(labels: Labels, input_tokens: float, output_tokens: float) -> Spread:
+    """Only for a measurement, in which equal lengths have a whole mean."""
+    if not output_tokens % 1 or not (labels.source or labels.known().keys() & _SPEEDS):
         return SPREADS["fixed"]
-    return SPREADS["lognormal" if (labels.input_tokens or 0) % 1 else "jitter"]
+    if not input_tokens % 1 or re.search("sonnet", dataset := str(labels.extra.get("dataset")), re.IGNORECASE):
+        return SPREADS["jitter"]
+    return SPREADS["uniform"] if "random" in dataset.lower() else _CONVERSATIONS

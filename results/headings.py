@@ -14,7 +14,12 @@ ANSWERS = ("error", "field", "stable", "limit", "basis", "basis_note", "assumed"
 # These travel among a file's own columns, and are understood all the same.
 NOMINAL_LENGTHS = ("nominal_input", "nominal_output")
 IRREGULAR = "irregular_load"  # why a run was not one even load; the audit makes an error of it
-KNOWN_EXTRAS = (*NOMINAL_LENGTHS, "lengths", "suspect", "weights_gib", "params_b", "gpu_layers", IRREGULAR)
+# More of the load and of the server, which the predictor reads.
+DETAILS = (
+    *("lengths", "dataset", "offered_rate", "client_cap", "burstiness"),
+    *("prefix_caching", "gpu_memory_utilization", "enforce_eager"),
+)
+KNOWN_EXTRAS = (*NOMINAL_LENGTHS, *DETAILS, "suspect", "weights_gib", "params_b", "gpu_layers", IRREGULAR)
 
 _PER_SECOND = "(per_)?(s|sec|second)"
 _SYNONYMS = {

@@ -30,7 +30,10 @@ def add_labels(point: Point, labels: Labels, from_tool: bool) -> None:
     if mode in ALL_AT_ONCE:
         mode, point.concurrency = "closed", point.concurrency or point.num_requests
         point.num_requests = point.concurrency if point.num_requests is None else point.num_requests
-    elif mode not in ("", "steady", "closed", "open"):
+    elif mode == "open_capped":
+        point.extra["client_cap"] = point.extra.get("client_cap") or point.concurrency
+        mode, point.concurrency = "open", None
+    elif mode not in ("", "steady", "closed", "open", "steady_batch", "trace"):
         raise InputError(f"a point's load_mode is {mode[:40]!r}. Give steady, closed or open.", "load_mode")
     elif not mode and point.request_rate and not point.concurrency:
         mode = "open"

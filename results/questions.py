@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sweepfit.common.errors import InputError
 from sweepfit.common.tables import Row, read_rows
 from sweepfit.configs.labels import Labels
-from sweepfit.results.headings import NOMINAL_LENGTHS, Meaning, is_answer
+from sweepfit.results.headings import DETAILS, NOMINAL_LENGTHS, Meaning, is_answer
 from sweepfit.results.point import SPEEDS
 from sweepfit.results.table import (
     KINDS,
@@ -29,7 +29,7 @@ _STAND_INS = dict.fromkeys(NOMINAL_LENGTHS, "input_tokens") | {"rate": "request_
 
 
 class Question(NamedTuple):
-    labels: Labels  # `extra` may hold nominal_input, nominal_output and lengths
+    labels: Labels  # `extra` may hold NOMINAL_LENGTHS, DETAILS and the speeds of a row that was measured
     cells: dict[str, Any]  # the row, to echo beside its answer
     error: str | None = None  # why the row cannot be answered
 
@@ -66,7 +66,9 @@ def _from_rows(rows: list[Row]) -> list[Question]:
 
 def _read(row: Row, meanings: Mapping[str, Meaning]) -> Question:
     cells = {heading: own_value(row, heading) for heading in row.cells if not is_answer(heading)}
-    values, errors = {"lengths": row.text("lengths")}, []
+    values: dict[str, Any] = {name: row.text(name) for name in DETAILS}
+    values |= {meaning.column: row.text(heading) for heading, meaning in meanings.items() if meaning.column in SPEEDS}
+    errors = []
     for heading in list(cells):
         column = meanings[heading].column if heading in meanings else None
         if column in _ASKED or heading in _STAND_INS:
@@ -86,5 +88,7 @@ def _labels(values: Mapping[str, Any]) -> Labels:
     labels = Labels(**{name: value for name, value in values.items() if name in _ASKED and name in KINDS})
     if labels.request_rate is None:
         labels.request_rate = values.get("rate")
-    labels.extra = {name: values[name] for name in (*NOMINAL_LENGTHS, "lengths") if values.get(name) is not None}
+    labels.extra = {
+        name: values[name] for name in (*NOMINAL_LENGTHS, *DETAILS, *SPEEDS) if values.get(name) is not None
+    }
     return labels

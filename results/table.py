@@ -120,6 +120,8 @@ def value_of(row: Row, heading: str, column: str) -> Any:
         return cell
     if column == "request_rate" and cell.lower() in ("inf", "infinity"):
         return None  # how vLLM's benchmark writes a closed loop
+    if column == "concurrency" and row.text("load_mode") == "steady_batch":
+        return round(row.number(heading, kind.minimum, kind.maximum) or 1)  # a batch's mean size
     if cell.isascii() and cell.isdigit() and len(cell) < 20 and kind.minimum <= int(cell) <= kind.maximum > 0:
         return kind.type(cell)  # the usual case, and a seed is too long to pass through a float
     if kind.type is float:

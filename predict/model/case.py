@@ -7,7 +7,7 @@ from sweepfit.common.errors import InputError
 from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.models.spec import BITS, ModelSpec
 from sweepfit.predict.deployment import Deployment
-from sweepfit.predict.load import Load
+from sweepfit.predict.load import WIDEST_UNIFORM, Load
 from sweepfit.predict.memory.defaults import scheduler_limits
 from sweepfit.predict.memory.pool import kv_cache
 from sweepfit.predict.memory.vllm import weight_bytes
@@ -91,6 +91,11 @@ def _unloaded(deployment: Deployment) -> Case:
     )
 
 
+def _version1_spread(load: Load) -> float:
+    """It was a uniform range's half width, up to 0.4, or else 1."""
+    return min(load.spread / WIDEST_UNIFORM, 0.4) if load.spread <= WIDEST_UNIFORM else 1.0
+
+
 def case_of(deployment: Deployment, load: Load) -> Case:
     """Raises InputError where the weights, or one request's cache, do not fit."""
     unloaded, (_, stored, pool_bytes, max_bytes) = _unloaded(deployment), kv_cache(deployment)
@@ -103,8 +108,9 @@ def case_of(deployment: Deployment, load: Load) -> Case:
             "input_tokens",
         )
     cached = min(prompt * load.cache_hit, prompt - 1)  # the last token is always computed, for its logits
+    spread = load.spread if deployment.model_version > 1 else _version1_spread(load)
     # A running answer is half done, and long ones run for longer: E[L^2] / 2E[L] = mean / 2 * (1 + spread^2).
-    context = prompt + output / 2 * (1 + load.spread**2)
+    context = prompt + output / 2 * (1 + spread**2)
     shared_bytes = cached * stored.full_per_token
     own_bytes = max(stored.at(context) - shared_bytes, 1)
     work = attention(deployment, prompt, cached, context)
@@ -123,8 +129,9 @@ def case_of(deployment: Deployment, load: Load) -> Case:
         output_tokens=output,
         cache_hit_is_guess=float(deployment.foreign and load.may_repeat_prompts),
         lengths_are_nominal=float(load.nominal),
-        spread=load.spread,
+        spread=spread,
         users=min(max((load.concurrency or 0) / replicas, 1), requests),
+        client_cap=max(load.concurrency / replicas, 1) if load.rate and load.concurrency else ENDLESS,
         requests_per_ms=(load.rate or 0) / 1000 / replicas,
         requests=requests,
         together=float(load.mode == "closed"),

@@ -78,7 +78,7 @@ def _simulate(case: Case, coef: Coefficients, effort: float) -> list[Finished]:
     affordable = max(_MIN_REQUESTS, effort * _MAX_CHUNKS * budget / case.prefill_tokens)
     count = max(1, int(min(count, _MAX_REQUESTS, affordable)))
     # Without a common start, lengths vary at least as `sweepfit bench` varies them.
-    spread = case.spread if case.together else max(case.spread, SPREADS["jitter"])
+    spread = case.spread if case.together else max(case.spread, SPREADS["jitter"].output)
     steps = [round((case.output_tokens - 1) * x / case.accepted_tokens) for x in _lengths(rng, spread, count)]
     prompts = [max(1, round(case.prefill_tokens * x)) for x in _lengths(rng, case.spread, count)]
     outside = outside_ms(case, coef, typical)

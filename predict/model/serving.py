@@ -211,7 +211,7 @@ def closed_loop(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Numbe
 
 def full_batch(case: Case[Number], coef: Coefficients[Number]) -> Batch[Number]:
     """The batch of an overloaded server. Its `running / life_ms` is the capacity."""
-    slots = minimum(room(case, coef), case.requests)
+    slots = minimum(minimum(room(case, coef), case.requests), case.client_cap)
     return batch(case, coef, slots, 0.0, _pressure(case, coef, case.requests))
 
 
@@ -264,7 +264,9 @@ def open_loop(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]
     # Either the slots or prefill may fall behind. What early admission takes off the backlog comes later.
     backlog_ms = maximum(_backlog_ms(case, coef, gap_ms, admitted), requests * (at.prompt_ms - 1 / rate) / 2)
     preempted_ms = maximum(_backlog_ms(case, coef, gap_ms, slots) - backlog_ms, 0.0) * (requests < ENDLESS)
-    ttft_ms = outside_ms(case, coef, at.running) + at.first_ms + wait_ms + backlog_ms
+    queued_ms = minimum(wait_ms + backlog_ms, (case.client_cap - slots) * gap_ms)  # the rest is in the client
+    ttft_ms = outside_ms(case, coef, at.running) + at.first_ms + queued_ms
+    preempted_ms = minimum(preempted_ms, queued_ms + ENDLESS * (case.client_cap >= ENDLESS))
 
     # Requests leave at the pace of their arrivals or of the slots, whichever is slower.
     if np.all(requests >= ENDLESS):

@@ -69,6 +69,7 @@ class Case(NamedTuple, Generic[Number]):
     cache_hit_is_guess: Number
     spread: Number
     users: Number
+    client_cap: Number  # the most requests in flight, in an open load
     requests_per_ms: Number
     requests: Number
     together: Number  # 1 if the users start at the same moment

@@ -8,7 +8,7 @@ from sweepfit.predict.load import Load, load_of
 
 def test_reads_the_columns_of_public_data():
     labels = Labels(load_mode="burst", num_requests=50, extra={"nominal_input": 1024, "nominal_output": 128})
-    assert load_of(labels) == Load(1024, 128, 50, mode="closed", num_requests=50, nominal=True)
+    assert load_of(labels) == Load(1024, 128, 50, mode="closed", num_requests=50, nominal=True, may_repeat_prompts=True)
     assert load_of(Labels(input_tokens=9, output_tokens=9, concurrency=4, load_mode="closed")).requests == 40
 
 
