@@ -15,7 +15,7 @@ from sweepfit.configs.accelerators import load_accelerator
 from sweepfit.configs.engine import Engine
 from sweepfit.configs.models.lookup import load_model
 from sweepfit.predict.deployment import Deployment
-from sweepfit.predict.memory.budget import Overheads, kv_pool_bytes, stage_budgets
+from sweepfit.predict.memory.budget import Overheads, counted_budgets, kv_pool_bytes
 from sweepfit.predict.memory.vllm import kv_layout, weight_bytes
 
 
@@ -55,7 +55,7 @@ def start_up(row):
 def token_errors(logs, overheads):
     def tokens(deployment):
         layout = kv_layout(deployment.model, deployment.kv_dtype, deployment.tp, paged=True)
-        return kv_pool_bytes(stage_budgets(deployment, overheads)) / layout.at(1)
+        return kv_pool_bytes(counted_budgets(deployment, overheads)) / layout.at(1)
 
     return np.array([tokens(row["deployment"]) / float(row["kv_tokens"]) - 1 for row in logs])
 
@@ -85,7 +85,7 @@ def start_ups(data):
     for error, row in sorted(scored, key=lambda pair: -pair[0])[:5]:
         print(f"  {error:.0%}: {row['model']} on {row['tp']} x {row['gpu']}, a pool of {row['kv_gib_per_gpu']} GiB")
     weights = [
-        stage_budgets(row["deployment"])[0].weights / GIB / float(row["weights_gib_per_gpu"]) - 1 for row in logs
+        counted_budgets(row["deployment"])[0].weights / GIB / float(row["weights_gib_per_gpu"]) - 1 for row in logs
     ]
     print(f"weights on a GPU: median {np.median(np.abs(weights)):.2%}, worst {np.abs(weights).max():.1%}")
     print("fitted on all:", fit(logs))

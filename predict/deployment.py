@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import choice, number, share, shown, whole
 from sweepfit.configs.accelerators import Accelerator, load_accelerator
-from sweepfit.configs.engine import Engine
+from sweepfit.configs.engine import Engine, engine_of
 from sweepfit.configs.labels import Labels
 from sweepfit.configs.models.lookup import load_model, with_precision
 from sweepfit.configs.models.spec import ModelSpec
@@ -24,6 +24,7 @@ HARDWARE = ("model", "gpu", "weight_dtype", "gpu_count", "tp", "pp", "ep", "dp")
 IDENTITY = (*HARDWARE, "kv_dtype", "spec_decode", "engine", "engine_version", "engine_flags", "source")
 # Those that may differ between the points of one deployment.
 SETTINGS = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+_SPEEDS = ("output_tok_s", "ttft_mean_ms", "tpot_mean_ms")  # labels that have one are a measured point
 
 
 class Speculation(NamedTuple):
@@ -65,6 +66,7 @@ class Deployment:
     gpu_memory_utilization: float | None = None
     engine: Engine = Engine()  # noqa: RUF009 (it is frozen)
     source: str | None = None  # who measured: stands for the host, the client and the settings that went unrecorded
+    measured: bool = False  # someone has run it, so it fits, whatever the defaults would leave
     model_version: int = MODEL_VERSION  # an older calibration is answered with the assumptions that it was fitted on
 
     def __post_init__(self) -> None:
@@ -137,6 +139,7 @@ def deployment_of(labels: Labels, offline: bool = True) -> Deployment:
         max_num_batched_tokens=labels.max_num_batched_tokens,
         kv_cache_tokens=labels.kv_cache_tokens or None,
         speculation=speculation_of(labels.spec_decode),
-        engine=Engine(labels.engine or None, labels.engine_version or None, labels.engine_flags or None),
+        engine=engine_of(labels),
         source=labels.source or None,
+        measured=bool(labels.source) or any(getattr(labels, name, None) for name in _SPEEDS),
     )

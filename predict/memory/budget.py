@@ -6,17 +6,24 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sweepfit.common.values import GIB
-from sweepfit.configs.engine import Engine
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.predict.deployment import Deployment
-from sweepfit.predict.memory.defaults import scheduler_limits
-from sweepfit.predict.memory.placement import DeviceMemory, missing_bytes
-from sweepfit.predict.memory.vllm import Weights, forward_bytes, kv_layout, weight_bytes
+from sweepfit.predict.memory.defaults import (
+    assumed_release,
+    grows_its_pool,
+    memory_utilization,
+    scheduler_limits,
+    stated_utilization,
+)
+from sweepfit.predict.memory.placement import DeviceMemory, max_that_fits, missing_bytes
+from sweepfit.predict.memory.vllm import MAX_CONTEXT, KvLayout, Weights, forward_bytes, kv_layout, weight_bytes
 
 GRAPHS_GIB_PER_LAYER = 0.027  # with graphs captured for every batch size up to the next figure
 LARGEST_GRAPH_BATCH = 512
 MLA_ROTARY_DIM = 64
-UNSTATED_RELEASE = (0, 26)  # from the range 0.21 to 0.34, whose 0.92 every later release accepts too
+# Whoever ran a model that barely fits has changed the settings, to get this share of what the weights leave.
+MIN_POOL_SHARE = 0.25
+POOL_TOLERANCE = 1.1  # of a stated pool over the most that we count room for
 
 
 class Overheads(NamedTuple):
@@ -41,16 +48,28 @@ class Budget(NamedTuple):
     layers: range
 
 
-def default_memory_utilization(engine: Engine) -> float:
-    release = engine.release or UNSTATED_RELEASE
-    return 0.9 if release < (0, 20) else 0.92 if release < (0, 35) else 1.0
+@lru_cache(maxsize=1024)
+def stage_budgets(deployment: Deployment) -> tuple[Budget, ...]:
+    """A GPU of each pipeline stage. A stated pool, or the fact that it ran, overrules the count."""
+    budgets = counted_budgets(deployment)
+    counted, pool = kv_pool_bytes(budgets), stated_pool_bytes(deployment)
+    if not pool and deployment.measured and (counted <= 0 or not stated_utilization(deployment)):
+        pool = max(counted, MIN_POOL_SHARE * max_pool_bytes(deployment))
+    if pool <= 0 or pool == counted:
+        return budgets
+    resized = []
+    for weights, activations, reserve, left, layers in budgets:
+        kv_pool = pool * len(layers) / deployment.model.layers
+        rest = activations + reserve + left - kv_pool
+        activations = min(activations, max(rest, 0))
+        resized.append(Budget(weights, activations, rest - activations, kv_pool, layers))
+    return tuple(resized)
 
 
 @lru_cache(maxsize=1024)
-def stage_budgets(deployment: Deployment, overheads: Overheads = FITTED_OVERHEADS) -> tuple[Budget, ...]:
-    """A GPU of each pipeline stage. Experts are spread over max(tp, ep) ranks; a draft sits on the last stage."""
+def counted_budgets(deployment: Deployment, overheads: Overheads = FITTED_OVERHEADS) -> tuple[Budget, ...]:
+    """From the settings alone. Experts are spread over max(tp, ep) ranks; a draft sits on the last stage."""
     model, gpu, tp, pp = deployment.model, deployment.gpu, deployment.tp, deployment.pp
-    release = deployment.engine.release or UNSTATED_RELEASE
     seqs, batch = scheduler_limits(deployment)
 
     weights, draft_bytes = weight_bytes(model), deployment.draft.weights if deployment.draft else 0
@@ -64,14 +83,17 @@ def stage_budgets(deployment: Deployment, overheads: Overheads = FITTED_OVERHEAD
     forward = forward_bytes(model, batch, tp) + bool(weights.vision) * overheads.vision_gib * GIB * (1 + 1 / tp) / 2
     peak = max(forward, overheads.sampler_bytes * seqs * model.vocab)
 
-    utilization = deployment.gpu_memory_utilization or default_memory_utilization(deployment.engine)
-    unused = (gpu.memory_gib - gpu.reserve_gib) * GIB * (1 - utilization)
-    if unused < GIB and release >= (0, 35):  # these keep a margin of their own
+    unused = (gpu.memory_gib - gpu.reserve_gib) * GIB * (1 - memory_utilization(deployment))
+    if unused < GIB and grows_its_pool(deployment):
         unused = max(GIB, 0.75 * peak)
-    link_gib = overheads.link_gib if tp > 1 and gpu.link_gb_s else 0
+    link_gib = overheads.link_gib if tp > 1 and gpu.link_gb_s and not _on_tpu(deployment) else 0
     reserve = gpu.reserve_gib * GIB + unused + (overheads.base_gib + link_gib) * GIB
     # CUDA graphs have come out of the pool since 0.21.
-    graphs_share = min(1, seqs / LARGEST_GRAPH_BATCH) if release >= (0, 21) else 0
+    graphs_share = min(1, seqs / LARGEST_GRAPH_BATCH) if assumed_release(deployment) >= (0, 21) else 0
+    if deployment.model_version > 1 and deployment.engine.eager:
+        graphs_share = 0
+    if _on_tpu(deployment):  # its worker makes no trial run: the pool is all of the share that the weights leave
+        forward = peak = graphs_share = 0
 
     budgets = []
     for layers in _stage_layers(model.layers, pp):
@@ -90,22 +112,81 @@ def kv_pool_bytes(budgets: Sequence[Budget]) -> float:
     return min(budget.kv_pool * budgets[-1].layers.stop / len(budget.layers) for budget in budgets)
 
 
+def max_pool_bytes(deployment: Deployment) -> float:
+    """What the weights leave: no setting gives a larger pool."""
+    gpu, weights = deployment.gpu, max(budget.weights for budget in counted_budgets(deployment))
+    return (gpu.memory_bytes - gpu.reserve_gib * GIB - weights) * deployment.pp
+
+
+def stated_pool_bytes(deployment: Deployment) -> float:
+    """Of `kv_cache_tokens`; 0 where that is not given, or is more than the cards can hold."""
+    stated = (deployment.kv_cache_tokens or 0) * token_bytes(deployment)
+    # A cache whose format went unrecorded may have been in FP8.
+    room = max_pool_bytes(deployment) * POOL_TOLERANCE * (2 if deployment.kv_dtype is None else 1)
+    return stated if stated <= room else 0
+
+
+@lru_cache(maxsize=1024)
+def stored_layout(deployment: Deployment) -> KvLayout:
+    """What a sequence takes up in one rank's pool."""
+    model, kv_dtype, tp = deployment.model, deployment.kv_dtype, deployment.tp
+    if not _on_tpu(deployment) or (model.window_head_dim or model.head_dim) == model.head_dim:
+        return kv_layout(model, kv_dtype, tp, paged=True)
+    # tpu-inference (runner/kv_cache_manager.py) has no windows where head sizes differ, as in Gemma 4.
+    layout = kv_layout(model, kv_dtype, tp)
+    return layout._replace(full_per_token=layout.full_per_token + layout.window_per_token, window_per_token=0)
+
+
+def token_bytes(deployment: Deployment) -> float:
+    """One token in every attention layer, a draft's too."""
+    layouts = [stored_layout(deployment)]
+    if deployment.draft:
+        layouts.append(kv_layout(deployment.draft.model, deployment.kv_dtype, deployment.tp, paged=True))
+    return sum(layout.full_per_token + layout.window_per_token for layout in layouts)
+
+
 def kv_pool_tokens(deployment: Deployment) -> int | None:
     """The pool in tokens that every attention layer keeps, or None for a model that has no such layers."""
-    models = [deployment.model, deployment.draft.model] if deployment.draft else [deployment.model]
-    layouts = [kv_layout(model, deployment.kv_dtype, deployment.tp, paged=True) for model in models]
-    per_token = sum(layout.full_per_token + layout.window_per_token for layout in layouts)
-    return max(0, int(kv_pool_bytes(stage_budgets(deployment)) / per_token)) if per_token else None
+    per_token = token_bytes(deployment)
+    return max(0, int(kv_pool_bytes(stage_budgets(deployment)) / per_token + 1e-6)) if per_token else None
+
+
+def _state_block_bytes(deployment: Deployment) -> float:
+    """0 unless vLLM wants a block for each of max_num_seqs, as it does to capture a hybrid model's CUDA graphs.
+
+    A page is the size of one layer's state, and a block is a page in each layer of a group.
+    """
+    model, engine = deployment.model, deployment.engine
+    if not model.state_layers or assumed_release(deployment) < (0, 20) or engine.eager or _on_tpu(deployment):
+        return 0
+    counts = [count for count in (model.full_layers, model.window_layers, model.state_layers) if count]
+    group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
+    return stored_layout(deployment).state / model.state_layers * group
+
+
+def state_blocks(deployment: Deployment) -> int | None:
+    """The largest max_num_seqs with which vLLM starts a hybrid model. None where there is no such limit."""
+    block = _state_block_bytes(deployment)
+    return max(0, int(kv_pool_bytes(stage_budgets(deployment)) / block)) if block else None
+
+
+def max_num_seqs_to_start(deployment: Deployment) -> int | None:
+    """What to give vLLM where its default is, or may be, above the state blocks. A tenth is kept in hand."""
+    blocks = state_blocks(deployment)
+    if blocks is None or deployment.max_num_seqs or scheduler_limits(deployment)[0] <= 0.9 * blocks:
+        return None
+    return max(1, int(0.9 * blocks))
 
 
 def stage_memory(deployment: Deployment, context: int, sequences: int) -> list[DeviceMemory]:
     """One GPU of each pipeline stage, while it holds these sequences."""
-    model, draft, kv_dtype, tp = deployment.model, deployment.draft, deployment.kv_dtype, deployment.tp
-    layout = kv_layout(model, kv_dtype, tp, paged=True)
+    model, draft, tp, layout = deployment.model, deployment.draft, deployment.tp, stored_layout(deployment)
     # While a prompt is being read, its window layers hold a whole batch beyond the window.
     batch = scheduler_limits(deployment)[1]
     cache = (sequences - 1) * layout.at(context) + layout._replace(window=layout.window + batch).at(context)
-    draft_cache = sequences * kv_layout(draft.model, kv_dtype, tp).at(context) if draft else 0
+    if deployment.max_num_seqs and not deployment.measured:
+        cache = max(cache, deployment.max_num_seqs * _state_block_bytes(deployment))
+    draft_cache = sequences * kv_layout(draft.model, deployment.kv_dtype, tp).at(context) if draft else 0
     stages = []
     for weights, activations, reserve, _, layers in stage_budgets(deployment):
         kv = cache * len(layers) / model.layers + (draft_cache if layers.stop == model.layers else 0)
@@ -118,26 +199,22 @@ def missing_for_one(deployment: Deployment, context: int) -> float:
     return missing_bytes(stage_memory(deployment, context, 1))
 
 
+def longest_context(deployment: Deployment) -> int:
+    """Of one sequence, by memory alone."""
+    return max_that_fits(lambda length: not missing_for_one(deployment, length), MAX_CONTEXT)
+
+
 def with_draft_counted(deployment: Deployment) -> Deployment:
-    """With its draft, if it has one, in the predictor's terms: the cost of a pass, and a smaller KV pool."""
+    """With the cost of a pass of its draft, if it has one."""
     draft, speculation = deployment.draft, deployment.speculation
     if not draft or not speculation:
         return deployment
-    return replace(
-        deployment,
-        speculation=speculation._replace(draft_cost=draft.cost(deployment.model, deployment.gpu, deployment.tp)),
-        kv_cache_tokens=deployment.kv_cache_tokens or kv_pool_tokens(deployment) or None,
-    )
+    cost = draft.cost(deployment.model, deployment.gpu, deployment.tp)
+    return replace(deployment, speculation=speculation._replace(draft_cost=cost))
 
 
-def with_pool_stated(deployment: Deployment) -> Deployment:
-    """As the predictor must be asked about it, so that the speed is that of the memory which is counted here."""
-    last = stage_budgets(deployment)[-1]
-    # Where the pool is under a quarter of what the weights leave, the predictor assumes that it has been made larger.
-    cramped = 3 * last.kv_pool < last.activations + last.reserve
-    if cramped or deployment.gpu_memory_utilization:
-        deployment = replace(deployment, kv_cache_tokens=kv_pool_tokens(deployment) or None)
-    return with_draft_counted(deployment)
+def _on_tpu(deployment: Deployment) -> bool:
+    return deployment.gpu.family == "tpu" and deployment.model_version > 1
 
 
 def _repeated_kv_weights(model: ModelSpec, weights: Weights, tp: int) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple, Self
 
@@ -12,8 +13,9 @@ from sweepfit.predict.answer import answers
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.deployment import Deployment, Speculation
 from sweepfit.predict.load import Load
-from sweepfit.predict.memory.budget import default_memory_utilization, stage_memory, with_pool_stated
+from sweepfit.predict.memory.budget import max_num_seqs_to_start, stage_memory, state_blocks, with_draft_counted
 from sweepfit.predict.memory.caveats import linked_tp_sizes, vllm_caveats
+from sweepfit.predict.memory.defaults import release_note
 from sweepfit.predict.memory.draft import Draft
 from sweepfit.predict.memory.llama_cpp import INTERVAL, Stage, layers_time, transfer_ms
 from sweepfit.predict.memory.placement import DeviceMemory, place_layers
@@ -37,8 +39,13 @@ class Speed(NamedTuple):
 
 @dataclass(frozen=True)
 class VllmHost:
-    deployment: Deployment
+    stated: Deployment
     calibration: Calibration
+
+    @cached_property
+    def deployment(self) -> Deployment:
+        """As `predict` takes it: what is not stated is as the user ran it."""
+        return self.calibration.settle(with_draft_counted(self.stated))[0]
 
     def devices(self, context: int, sequences: int) -> list[DeviceMemory]:
         return stage_memory(self.deployment, context, sequences)
@@ -46,8 +53,8 @@ class VllmHost:
     def speed(self, context: int, sequences: int) -> Speed:
         """Of decoding alone, with no prompt in the way."""
         load = Load(max(1, context - 2), 2, concurrency=1)
-        deployment, coefficients = self.calibration.settle(with_pool_stated(self.deployment))
-        case, _ = self.calibration.case(deployment, load)
+        deployment = self.deployment
+        case, coefficients = self.calibration.case(deployment, load)
         decoding = step(case, coefficients, max(1, sequences / deployment.pp), 0).total
         token_ms = float(decoding * (1 + case.draft_share) / case.accepted_tokens)
         (prediction,) = answers(deployment, [load], self.calibration)
@@ -58,17 +65,25 @@ class VllmHost:
 
     def with_another_card(self) -> tuple[Self, str] | None:
         """The larger host, and the words for it."""
-        now = self.deployment
+        now = self.stated
         if tp := next((tp for tp in linked_tp_sizes(now) if tp > now.tp), None):
-            return replace(self, deployment=replace(now, tp=tp)), f"With tp {tp} ({tp * now.pp} GPUs)"
+            return replace(self, stated=replace(now, tp=tp)), f"With tp {tp} ({tp * now.pp} GPUs)"
         if (pp := now.pp + 1) <= now.model.layers:
-            return replace(self, deployment=replace(now, pp=pp)), f"With pp {pp} ({now.tp * pp} GPUs)"
+            return replace(self, stated=replace(now, pp=pp)), f"With pp {pp} ({now.tp * pp} GPUs)"
         return None
 
     def notes(self, context: int, sequences: int) -> list[str]:
-        used = self.deployment.gpu_memory_utilization or default_memory_utilization(self.deployment.engine)
+        blocks, notes = state_blocks(self.deployment), []
+        if blocks and (max_num_seqs_to_start(self.deployment) or blocks < (self.deployment.max_num_seqs or 0)):
+            cap = max_num_seqs_to_start(replace(self.deployment, max_num_seqs=None)) or int(0.9 * blocks)
+            notes.append(
+                f"vLLM will not start with max_num_seqs above its blocks of recurrent state, about {blocks:,}: "
+                f"give it --max-num-seqs {cap}."
+            )
         return [
-            f"The reserve is the driver, CUDA graphs, buffers, and what gpu_memory_utilization {used:g} leaves.",
+            *notes,
+            release_note(self.deployment),
+            "The reserve is the driver, CUDA graphs, buffers, and what gpu_memory_utilization leaves.",
             "Tensor parallelism (tp) shares every layer's work, so it adds speed as well as room. "
             "Splitting layers (pp) adds room, and no speed for one sequence.",
             *vllm_caveats(self.deployment),

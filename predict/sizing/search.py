@@ -15,7 +15,7 @@ from sweepfit.predict.answer import answers
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import Load
-from sweepfit.predict.memory.budget import missing_for_one, with_pool_stated
+from sweepfit.predict.memory.budget import missing_for_one, with_draft_counted
 from sweepfit.predict.memory.caveats import has_kernels, linked_tp_sizes
 from sweepfit.predict.sizing.demand import Demand
 from sweepfit.predict.sizing.fleet import Fleet
@@ -53,13 +53,14 @@ class Search:
 
     def layouts(self, context: int) -> list[Deployment]:
         candidates = list(filter(has_kernels, self.candidates)) or self.candidates
-        return [with_pool_stated(layout) for base in candidates for layout in self._layouts_of(base, context)]
+        return [layout for base in candidates for layout in self._layouts_of(base, context)]
 
     def _layouts_of(self, base: Deployment, context: int) -> list[Deployment]:
         """Those that hold a request; or else the largest. Pipelines come in only where one machine is too small."""
         pp_sizes = [1] if self.tp else [pp for pp in PP_SIZES if pp <= base.model.layers]
         for pp in [self.pp] if self.pp else pp_sizes:
             layouts = [replace(base, tp=tp, pp=pp) for tp in ([self.tp] if self.tp else linked_tp_sizes(base))]
+            layouts = [self.calibration.settle(with_draft_counted(layout))[0] for layout in layouts]
             if roomy := [layout for layout in layouts if not missing_for_one(layout, context)]:
                 return roomy
         return layouts[-1:]

@@ -6,10 +6,8 @@ from pathlib import Path
 
 from sweepfit.configs.models.spec import BITS, ModelSpec
 from sweepfit.predict.deployment import Deployment
-from sweepfit.predict.memory.budget import missing_for_one
+from sweepfit.predict.memory.budget import longest_context, max_num_seqs_to_start
 from sweepfit.predict.memory.draft import MTP
-from sweepfit.predict.memory.placement import max_that_fits
-from sweepfit.predict.memory.vllm import MAX_CONTEXT
 
 USUAL_MAX_CONTEXT = 131_072
 # What vLLM makes of a 16-bit checkpoint as it loads it.
@@ -28,11 +26,10 @@ def serve_command(deployment: Deployment, checkpoint: ModelSpec, context: int) -
         "--tensor-parallel-size": deployment.tp > 1 and deployment.tp,
         "--pipeline-parallel-size": deployment.pp > 1 and deployment.pp,
         "--kv-cache-dtype": str(deployment.kv_dtype).startswith("fp8") and deployment.kv_dtype,
-        "--max-num-seqs": deployment.max_num_seqs,
+        "--max-num-seqs": deployment.max_num_seqs or max_num_seqs_to_start(deployment),
     }
     # vLLM refuses to start unless one sequence of the longest context fits. A tenth is kept in hand.
-    fitting = max_that_fits(lambda length: not missing_for_one(deployment, length), MAX_CONTEXT)
-    if (longest := max(context, int(0.9 * fitting))) < (model.max_context or USUAL_MAX_CONTEXT):
+    if (longest := max(context, int(0.9 * longest_context(deployment)))) < (model.max_context or USUAL_MAX_CONTEXT):
         # A figure beyond the model's own limit is refused too, so where that is unknown, vLLM chooses.
         flags["--max-model-len"] = longest if model.max_context else "auto"
     if deployment.speculation:

@@ -62,11 +62,11 @@ class _Question(Options):
 class _Vllm(Options):
     tp: Annotated[Setting, Option("vLLM: tensor parallelism.")] = 1
     pp: Annotated[Setting, Option("vLLM: pipeline parallelism.")] = 1
-    gpu_memory_utilization: Annotated[Share | None, Field(ge=0.01), Option("vLLM: as its flag. [0.92]")] = None
+    gpu_memory_utilization: Annotated[Share | None, Field(ge=0.01), Option("vLLM: as its flag. [its default]")] = None
     max_num_seqs: Annotated[Setting | None, Option("vLLM: as its flag.")] = None
     max_num_batched_tokens: Annotated[Setting | None, Option("vLLM: as its flag.")] = None
     engine_version: Annotated[
-        Annotated[str, AfterValidator(_release)] | None, Option("vLLM: the release, whose defaults apply.")
+        Annotated[str, AfterValidator(_release)] | None, Option("vLLM: the release, whose defaults apply. [0.35]")
     ] = None
     calibration: CalibrationFile = None
 
