@@ -5,13 +5,12 @@ python benchmarks/rebuild_catalog.py ../shared/data
 
 import csv
 import json
+import re
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from sweepfit.common.errors import InputError
 from sweepfit.configs.models.huggingface import parse_config
-from sweepfit.configs.models.lookup import read_config
 from sweepfit.configs.models.spec import FIGURES, with_precision
 
 OUT = Path(__file__).resolve().parents[1] / "configs" / "data"
@@ -40,6 +39,7 @@ NOTES = {
     "phi-2": {"model_type": "phi"},
     "Mistral-Small": SIGLIP,
 }
+SMALL_TOWER = {"vision_config": {"hidden_size": 1024, "intermediate_size": 4096, "depth": 24}}
 FORMATS = {"nvfp4": "nvfp4", "mxfp4": "mxfp4", "fp8": "fp8", "awq": "int4", "w4a16": "int4", "w8a8": "int8"}
 # Common desktop models that the measurements name with no shape. These figures are recalled, not checked.
 LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True}
@@ -54,6 +54,52 @@ RECALLED = {
         "num_nextn_predict_layers": 1, "max_position_embeddings": 202752,
     },
 }  # fmt: skip
+# Recalled differences from a model whose config is at hand.
+RELATIVES = {
+    "deepseek-ai/DeepSeek-V3.2": ("deepseek-ai/DeepSeek-V3", {
+        "index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128,
+    }),
+    "google/gemma-4-E2B-it": ("google/gemma-4-E4B-it", {
+        "hidden_size": 1536, "intermediate_size": 6144, "num_key_value_heads": 1, "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True, "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    }),
+    "Qwen/Qwen3.5-4B": ("Qwen/Qwen3.5-9B", {
+        "hidden_size": 2560, "intermediate_size": 9216, "tie_word_embeddings": True, **SMALL_TOWER,
+    }),
+    "Qwen/Qwen3.5-2B": ("Qwen/Qwen3.5-9B", {
+        "hidden_size": 2048, "intermediate_size": 6144, "tie_word_embeddings": True, "num_attention_heads": 8,
+        "num_key_value_heads": 2, "linear_num_value_heads": 16, "layer_types": [], "num_hidden_layers": 24,
+        **SMALL_TOWER,
+    }),
+    "nvidia/NVIDIA-Nemotron-Nano-12B-v2": ("nvidia/NVIDIA-Nemotron-Nano-9B-v2", {
+        "hidden_size": 5120, "intermediate_size": 20480, "hybrid_override_pattern": "M-" * 28 + "*" * 6,
+    }),
+}  # fmt: skip
+# These copies come without the hf_quant_config.json beside them, so their schemes are recalled.
+SCHEMES = {
+    # Attention, and the Mamba layer before each, stay in 16 bits.
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4": {
+        "quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8",
+        "exclude_modules": [f"backbone.layers.{n}.mixer" for n in (4, 5, 11, 12, 18, 19, 25, 26, 32, 33, 41, 42)],
+    },
+    "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-NVFP4": {
+        "quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": "FP8",
+        "quantized_layers": {"experts": {"quant_algo": "NVFP4"}}
+        | {name: {"quant_algo": "FP8"} for name in ("in_proj", "out_proj", "shared_experts")},
+    },
+}  # fmt: skip
+# max_position_embeddings, where no config at hand has it. Recalled; the first pattern that a name has applies.
+CONTEXTS = {
+    "phi-2": 2048,
+    "Yi-1.5|llama-(7|13)b|Llama-2|AceMath": 4096,
+    "Qwen1.5-MoE": 8192,
+    "CodeLlama|phi-4": 16384,
+    "Mistral-7B|Mixtral|Qwen2.5|QwQ": 32768,
+    "Qwen3-14B": 40960,
+    "Distill|granite|Mistral-Small|Kimi-(Dev|VL)|Nemotron-(70B|Nano)|Qwen2-": 131072,
+    "DeepSeek-(R1|V2)": 163840,
+    "gemma-4|Kimi-K2.5|2507|Qwen3-Coder": 262144,
+}
 SAME_SHAPE = {
     "Qwen/Qwen3-Coder-30B-A3B-Instruct": "Qwen/Qwen3-30B-A3B",
     "Qwen/Qwen2.5-Coder-7B-Instruct": "Qwen/Qwen2.5-7B-Instruct",
@@ -64,8 +110,8 @@ SAME_SHAPE = {
 }
 
 FAMILIES = {
-    "volta": "V100", "turing": "T4|2080", "ampere": "A10|A40|A6000|RTX 30", "ada": "L4|RTX 40|Ada",
-    "hopper": "H100|H200|H20", "blackwell": "B200|B300", "blackwell-rtx": "RTX 50|PRO 6000|GB10",
+    "volta": "V100", "turing": "T4|2080", "ampere": "A10|A40|A5000|A6000|A800|RTX 30", "ada": "L4|RTX 40|Ada",
+    "hopper": "H100|H200|H20|H800", "blackwell": "B200|B300", "blackwell-rtx": "RTX 50|PRO 6000|GB10",
     "cdna2": "MI250", "cdna3": "MI300|MI325", "cdna4": "MI355", "rdna": "RX |Ryzen|R9700", "gaudi": "Gaudi",
     "tpu": "TPU", "apple": "M1|M2|M3|M4|M5",
 }  # fmt: skip
@@ -80,22 +126,44 @@ ALSO = {
     "TPU v7x (Ironwood)": ["TPU v7x", "TPU v7", "v7x", "Ironwood"], "M3 Max (40-core)": ["M3 Max"],
     "M4 Max (40-core)": ["M4 Max"], "M5 Max (40-core)": ["M5 Max"], "MI250X": ["MI250X/MI250"],
     "Ryzen AI Max+ 395": ["Strix Halo", "Radeon 8060S", "AI Max+ 395"],
-    "Radeon AI PRO R9700": ["R9700"],
+    "Radeon AI PRO R9700": ["R9700"], "H800 SXM": ["H800"], "A800 SXM 80GB": ["A800"], "H20 141GB": ["H20-3e"],
+    "RTX PRO 6000 Blackwell Max-Q": ["RTX PRO 6000 Max-Q Workstation"], "RTX 5080 Laptop": ["RTX 5080 Mobile"],
+    "V100 SXM2 16GB": ["V100"],
 }  # fmt: skip
-# Recalled, not checked: name, vendor, GB as sold, GB/s, 16-bit and FP8 TFLOP/s, PCIe, watts.
+# Recalled, not checked. A GeForce card's peaks are with FP32 accumulation, as in the table that these add to.
+CARD_COLUMNS = (
+    "name", "vendor", "memory_gb", "memory_mib_driver", "bandwidth_gb_s", "tflops_bf16_fp16", "tflops_fp8",
+    "tflops_fp4", "tops_int8", "interconnect_gb_s_one_way", "pcie", "tdp_w",
+)  # fmt: skip
 MORE_CARDS = [
-    ("A100 PCIe 40GB", "NVIDIA", 40, 1555, 312, "", "4.0 x16", 250),
-    ("L40", "NVIDIA", 45, 864, 181, 362, "4.0 x16", 300),
-    ("RTX 2080 Ti", "NVIDIA", 11, 616, 53.8, "", "3.0 x16", 250),
-    ("RTX 3080 Ti", "NVIDIA", 12, 912, 68.2, "", "4.0 x16", 350),
-    ("RTX A4000", "NVIDIA", 16, 448, 76.7, "", "4.0 x16", 140),
-    ("RTX 4070", "NVIDIA", 12, 504, 58.3, 116.6, "4.0 x16", 200),
-    ("RTX 4070 Ti", "NVIDIA", 12, 504, 80.2, 160.4, "4.0 x16", 285),
-    ("RTX 4070 Ti Super", "NVIDIA", 16, 672, 88.2, 176.4, "4.0 x16", 285),
-    ("RTX 4080", "NVIDIA", 16, 717, 97.5, 195, "4.0 x16", 320),
-    ("RX 7900 XT", "AMD", 20, 800, 103, "", "4.0 x16", 315),
-    ("Radeon AI PRO R9700", "AMD", 32, 640, 191, 383, "5.0 x16", 300),
-    ("M4", "Apple", 32, 120, 4.3, "", "", ""),
+    ("V100 SXM2 16GB", "NVIDIA", 16, 0, 900, 125, 0, 0, 0, 150, "3.0 x16", 300),
+    ("A100 PCIe 40GB", "NVIDIA", 40, 0, 1555, 312, 0, 0, 624, 0, "4.0 x16", 250),
+    ("A800 SXM 80GB", "NVIDIA", 80, 0, 2039, 312, 0, 0, 624, 200, "4.0 x16", 400),
+    ("A800 PCIe 80GB", "NVIDIA", 80, 0, 1935, 312, 0, 0, 624, 0, "4.0 x16", 300),
+    ("H800 SXM", "NVIDIA", 80, 81559, 3350, 989, 1979, 0, 1979, 200, "5.0 x16", 700),
+    ("H800 PCIe", "NVIDIA", 80, 81559, 2000, 756.5, 1513, 0, 1513, 0, "5.0 x16", 350),
+    ("H200 NVL", "NVIDIA", 141, 143771, 4800, 835.5, 1671, 0, 1671, 450, "5.0 x16", 600),
+    ("H20 141GB", "NVIDIA", 141, 143771, 4800, 148, 296, 0, 296, 450, "5.0 x16", 500),
+    ("GH200 144GB", "NVIDIA", 144, 146831, 4900, 989, 1979, 0, 1979, 450, "5.0 x16", 1000),
+    ("L40", "NVIDIA", 48, 46080, 864, 181, 362, 0, 362, 0, "4.0 x16", 300),
+    ("RTX A4000", "NVIDIA", 16, 0, 448, 76.7, 0, 0, 153.4, 0, "4.0 x16", 140),
+    ("RTX A5000", "NVIDIA", 24, 24564, 768, 111.1, 0, 0, 222.2, 0, "4.0 x16", 230),
+    ("RTX 5000 Ada", "NVIDIA", 32, 32760, 576, 261.1, 522.2, 0, 522.2, 0, "4.0 x16", 250),
+    ("RTX PRO 6000 Blackwell Max-Q", "NVIDIA", 96, 97887, 1792, 438.9, 877.9, 1755.7, 877.9, 0, "5.0 x16", 300),
+    ("RTX 2080 Ti", "NVIDIA", 11, 0, 616, 53.8, 0, 0, 215.2, 0, "3.0 x16", 250),
+    ("RTX 3080", "NVIDIA", 10, 0, 760, 59.5, 0, 0, 238, 0, "4.0 x16", 320),
+    ("RTX 3080 12GB", "NVIDIA", 12, 0, 912, 61.3, 0, 0, 245, 0, "4.0 x16", 350),
+    ("RTX 3080 Ti", "NVIDIA", 12, 0, 912, 68.2, 0, 0, 272.8, 0, "4.0 x16", 350),
+    ("RTX 4060", "NVIDIA", 8, 8188, 272, 30.2, 60.5, 0, 121, 0, "4.0 x8", 115),
+    ("RTX 4070", "NVIDIA", 12, 0, 504, 58.3, 116.6, 0, 233.2, 0, "4.0 x16", 200),
+    ("RTX 4070 Ti", "NVIDIA", 12, 0, 504, 80.2, 160.4, 0, 320.8, 0, "4.0 x16", 285),
+    ("RTX 4070 Ti Super", "NVIDIA", 16, 0, 672, 88.2, 176.4, 0, 352.8, 0, "4.0 x16", 285),
+    ("RTX 4080", "NVIDIA", 16, 0, 717, 97.5, 195, 0, 390, 0, "4.0 x16", 320),
+    ("RTX 5070", "NVIDIA", 12, 12227, 672, 61.7, 123.5, 493.9, 246.9, 0, "5.0 x16", 250),
+    ("RTX 5080 Laptop", "NVIDIA", 16, 16303, 896, 83.4, 166.8, 667, 333.5, 0, "5.0 x16", 150),
+    ("RX 7900 XT", "AMD", 20, 0, 800, 103, 0, 0, 103, 0, "4.0 x16", 315),
+    ("Radeon AI PRO R9700", "AMD", 32, 0, 640, 191, 383, 0, 383, 0, "5.0 x16", 300),
+    ("M4", "Apple", 32, 0, 120, 4.3, 0, 0, 0, 0, "", 0),
 ]
 LANE_GB_S = {"3.0": 0.985, "4.0": 1.969, "5.0": 3.938, "6.0": 7.563}
 
@@ -106,22 +174,31 @@ def rows(path):
 
 
 def models(data):
-    found = {}
-    for path in sorted((data / "models").glob("*.json")):
-        name = path.stem.replace("--", "/")
-        try:
-            found[name] = read_config(path, name), "its config.json"
-        except InputError as error:
-            print(f"left out: {error}", file=sys.stderr)
-    # This copy of the config has no vision tower, and the model does.
-    scout, quantised = (found[name][0] for name in sorted(found, reverse=True) if "Llama-4-Scout" in name)
-    found[scout.name] = replace(scout, vision_params=quantised.vision_params), "its config.json"
+    paths = sorted((data / "models").glob("*.json"))
+    configs = {path.stem.replace("--", "/"): json.loads(path.read_text()) for path in paths}
+    configs["moonshotai/Kimi-K2.5"] |= SIGLIP
+    found = {name: (parse_config(config, name), "its config.json") for name, config in configs.items()}
+    for name, scheme in SCHEMES.items():
+        model = parse_config(configs[name] | {"quantization_config": scheme}, name)
+        found[name] = model, "its config.json; quantisation recalled"
+    for name, (base, changes) in RELATIVES.items():
+        config = configs[base] | configs[base].get("text_config", {}) | {"text_config": None} | changes
+        found[name] = parse_config(config, name), f"recalled, from the config of {base}"
+    # These copies of the configs have no vision tower, and the models do.
+    tower = found["RedHatAI/Llama-4-Scout-17B-16E-Instruct-FP8-dynamic"][0].vision_params
+    for name in [name for name in found if name.startswith("meta-llama/Llama-4")]:
+        found[name] = replace(found[name][0], vision_params=tower), "its config.json"
+    for name in ("google/gemma-4-E2B-it", "google/gemma-4-E4B-it", "google/gemma-4-12B-it"):
+        model, source = found[name]
+        found[name] = replace(model, note="Its vision and audio encoders are not counted."), source
     for name, config in RECALLED.items():
         found[name] = parse_config(config, name), "recalled"
     shapes = rows(data / "models" / "shapes.csv")
     shapes += [{"model": name, "same_shape_as": base, "note": ""} for name, base in SAME_SHAPE.items()]
     for row in sorted(shapes, key=lambda row: bool(row["same_shape_as"])):
         name = row["model"]
+        if name in configs:
+            continue
         if base := row["same_shape_as"]:
             # A relative may have been trained to another length.
             model = replace(found[base][0], name=name, max_context=8192 if "8192 context" in row["note"] else 0)
@@ -129,6 +206,8 @@ def models(data):
                 model = replace(model, max_context=found[base][0].max_context)
             if "granite-vision" in name:
                 model = replace(model, vision_params=found["google/gemma-3-4b-it"][0].vision_params)
+            if "Coder-Next" in name:
+                model = replace(model, mtp_layers=0)  # recalled: its checkpoint has none
             source = f"the shape of {base}"
         else:
             config = {key: int(row[column]) for column, key in COLUMNS.items() if row[column]}
@@ -137,15 +216,17 @@ def models(data):
             model, source = parse_config(config, name), row["source"]
         dtype = next((dtype for word, dtype in FORMATS.items() if word in row["note"]), None)
         found[name] = with_precision(model, dtype), source
-    for _, (model, source) in sorted(found.items(), key=lambda item: item[0].lower()):
+    for name, (model, source) in sorted(found.items(), key=lambda item: item[0].lower()):
+        if not model.max_context:
+            model = replace(model, max_context=next(n for pattern, n in CONTEXTS.items() if re.search(pattern, name)))
+            source += "; max_context recalled"
         yield {key: value for key, value in asdict(model).items() if value != FIGURES[key].default} | {"source": source}
 
 
 def accelerators(data):
     listed = rows(data / "accelerators.csv")
-    columns = ("name", "vendor", "memory_gb", "bandwidth_gb_s", "tflops_bf16_fp16", "tflops_fp8", "pcie", "tdp_w")
     blank = dict.fromkeys(listed[0], "") | {"source": "recalled", "from_memory": "all"}
-    listed += [blank | dict(zip(columns, card, strict=True)) for card in MORE_CARDS]
+    listed += [blank | dict(zip(CARD_COLUMNS, card, strict=True)) for card in MORE_CARDS]
     # A bare "A100" is the 80 GB card, so the 40 GB ones go last.
     for row in sorted(listed, key=lambda row: "40GB" in row["name"]):
         name, sold_as_gb = row["name"], int(row["memory_gb"])
@@ -156,14 +237,14 @@ def accelerators(data):
             "name": name,
             "vendor": row["vendor"],
             "family": family,
-            "sold_as_gb": 48 if name == "L40" else sold_as_gb,
+            "sold_as_gb": sold_as_gb,
             "memory_gib": round(int(row["memory_mib_driver"] or 1024 * sold_as_gb) / 1024, 2),
             "bandwidth_gb_s": float(row["bandwidth_gb_s"]),
             # No figure is published for the M5 Max: the M4 Max's stands in, as a floor.
             "tflops": float(row["tflops_bf16_fp16"] or 17),
             **{key: float(row[key] or 0) for key in ("tflops_fp8", "tflops_fp4", "tops_int8", "tdp_w")},
             "link_gb_s": float(row["interconnect_gb_s_one_way"] or 0),
-            "node_gpus": 1 if unified or "GH200" in name else 2 if "NVL" in name else None,
+            "node_gpus": 1 if unified or "GH200" in name else {"H100 NVL": 2, "H200 NVL": 4}.get(name),
             "pcie_gb_s": round(LANE_GB_S[generation] * int(lanes), 1) if lanes else 0,
             "unified": unified,
             "reserve_gib": unified * sold_as_gb * (0.1 if "GB10" in name else 0.25),

@@ -40,7 +40,7 @@ FIGURES = (*(field.name for field in fields(Accelerator)), "memory_gb")
 _NEEDED = ("memory_gib", "bandwidth_gb_s", "tflops")
 _NOISE = (
     r"\b(nvidia|geforce|tesla|amd|instinct|radeon|apple|intel|google|hbm\d?e?|edition|generation|oam|per|gpu|blackwell)\b"
-    r"|\b(mac ?(book pro|book air|book|studio|mini))\b|\b(rtx|rx)|(?<=sxm)\d\b"
+    r"|\b(mac ?(book pro|book air|book|studio|mini))\b|\b(rtx|rx)|(?<=sxm)\d\b| (ac|pc|vf)$"
 )
 _SIZE = r"\b(\d+) ?(?:gi?b|g)\b|(?<=100 )(40|80)$"  # as in "A100 40GB", "A100-40G" and "A100-40"
 

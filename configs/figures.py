@@ -37,9 +37,9 @@ def _all_optional(**kinds: Any) -> type[BaseModel]:
 ModelFigures = _all_optional(
     **{name: _count(name) for name, field in FIGURES.items() if field.type is int},
     **dict.fromkeys(("name", "note"), _text(500)),
-    tied_embeddings=Annotated[bool, ANY_CASE],
+    **dict.fromkeys(("tied_embeddings", "chunked"), Annotated[bool, ANY_CASE]),
     weight_dtype=Annotated[str, BeforeValidator(weight_format)],
-    weight_bits=_between(Number, 0, 32),
+    **dict.fromkeys(("weight_bits", "dense_bits", "embedding_bits"), _between(Number, 0, 32)),
     quantized=Annotated[Literal["all", "mlp", "experts"], ANY_CASE],
 )
 AcceleratorFigures = _all_optional(
@@ -66,6 +66,7 @@ def check_model(model: ModelSpec) -> None:
         (model.full_layers >= 0, "window_layers", f"and state_layers cannot add up to over {model.layers} layers"),
         (model.window or not model.window_layers, "window", "must be given with window_layers"),
         (model.state_bytes or not model.state_layers, "state_bytes", "must be given with state_layers"),
+        (model.kv_shared_layers < model.layers, "kv_shared_layers", f"must be fewer than layers ({model.layers})"),
         (sparse == bool(model.experts), "experts", "must be 0 exactly when active_params equals params"),
         (not sparse or 0 < model.experts_per_token < model.experts, "experts_per_token", "must be 1 to experts - 1"),
     )

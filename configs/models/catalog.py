@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from sweepfit.common.values import suggestions
@@ -12,10 +12,13 @@ from sweepfit.configs.models.spec import BITS, DTYPE_ALIASES, ModelSpec, with_pr
 _FORMAT_WORDS = "|".join(sorted((word.replace("_", "[-_]") for word in (*BITS, *DTYPE_ALIASES)), key=len, reverse=True))
 _FORMAT = rf"[-_.: ]({_FORMAT_WORDS})(?![a-z0-9])"
 # Words in a name that change nothing in the shape.
-_SAME_SHAPE = r"^meta-|[-_. ](instruct|it|chat|base|hf|thinking|quantized|gguf|qat|dynamic|kv)(?![a-z0-9])"
+_SAME_SHAPE = r"^(meta|nvidia)-|[-_. ](instruct|it|chat|base|hf|thinking|quantized|gguf|qat|dynamic|ud|kv)(?![a-z0-9])"
 # A last word that people leave out: active parameters, experts, a revision, or the size of a model that has only one.
-# No other size is implied, as Gemma 4 comes in more sizes than are shipped, and GLM-4.7 is not GLM-4.7-Flash.
-_IMPLIED = re.compile(r"-(a[\d.]+b|\d+e|v0\.\d|\d{4}|preview)$|((?<=scout)|(?<=next)|(?<=-dev)|(?<=small-3\.1))-\d+b$")
+# No other size is implied, as a family may come in more sizes than are shipped: GLM-4.7 is not GLM-4.7-Flash.
+_IMPLIED = re.compile(
+    r"-(a[\d.]+b|\d+e|v0\.\d|\d{4}|preview)$"
+    r"|((?<=scout)|(?<=maverick)|(?<=next)|(?<=-dev)|(?<=small-3\.1))-\d+b$"
+)
 _SIZE = re.compile(r"(?<=[-_: ])[\d.]+b\b")
 
 
@@ -42,9 +45,13 @@ def find_variant(name: str) -> ModelSpec | None:
     elif not dtype and "/" not in name and not named_format(base.name):
         return base if key in _by_shape() else replace(base, note=f"Read {name} as {base.name}. {base.note}".strip())
     model = with_precision(base, dtype or ("bf16" if named_format(base.name) else None))
-    return replace(model, name=name, note=f"Read from its name as {base.name} in {model.weight_dtype}.")
+    note = f"Read from its name as {base.name} in {model.weight_dtype}."
+    if base.note and (model is base or not named_format(base.name)):  # else it may be about the other format
+        note += f" {base.note}"
+    return replace(model, name=name, note=note)
 
 
+@lru_cache(maxsize=256)
 def suggest_models(name: str) -> str:
     """The models that have all the name's words, the plainest and then the newest first; or else those spelt alike."""
     names = {key: model.name for key, model in _by_shape().items()}

@@ -11,7 +11,8 @@ from sweepfit.common.errors import InputError
 from sweepfit.common.validation import Whole
 from sweepfit.common.values import shown
 from sweepfit.configs.figures import check_model
-from sweepfit.configs.models.spec import DTYPE_ALIASES, ModelSpec
+from sweepfit.configs.models.quantization import Block, with_quantization
+from sweepfit.configs.models.spec import ModelSpec
 
 # What a family's code knows and its config.json may leave out. `mlp_matrices` is 2 where the MLP has no gate.
 _TIED = {"tie_word_embeddings": True}
@@ -24,10 +25,11 @@ _GEMMA3 = _GEMMA | {
 _GATED_ATTENTION = {"attn_output_gate": True}
 FAMILIES: dict[str, Mapping[str, Any]] = {
     **dict.fromkeys(("gpt2", "gpt_bigcode", "bloom", "opt", "starcoder2", "falcon"), _TIED | _UNGATED),
-    **dict.fromkeys(("gpt_neox", "gptj", "phi", "nemotron", "nemotron_h", "apertus", "arcee"), _UNGATED),
+    **dict.fromkeys(("gpt_neox", "gptj", "phi", "nemotron", "apertus", "arcee"), _UNGATED),
+    "nemotron_h": _UNGATED | {"mamba_ssm_cache_dtype": "float32"},
     **dict.fromkeys(("cohere", "smollm3", "ernie4_5", "ernie4_5_moe", "gemma4"), _TIED),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "afmoe"), _GATED_ATTENTION),
-    "qwen3_next": _GATED_ATTENTION | {"full_attention_interval": 4},
+    "qwen3_next": _GATED_ATTENTION | {"full_attention_interval": 4, "num_nextn_predict_layers": 1},
     "qwen3": {"head_dim": 128},
     "gemma": _GEMMA,
     "gemma2": _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2},
@@ -43,17 +45,20 @@ _PLAIN_FAMILIES = re.compile(
     "|seed_oss|dots1"
 )
 # In a family that has not been checked, any other sign of experts, state or a window may mean something else.
-_UNUSUAL = re.compile("expert|moe|mamba|ssm|linear_|conv|state_size|lru|rwkv|window|kv_channels")
+_UNUSUAL = re.compile("expert|moe|mamba|ssm|linear_|conv|state_size|lru|rwkv|window|kv_channels|kv_shared|per_layer")
 _USUAL = re.compile(
     "(num_(local_|shared_)?|n_(routed|shared)_)experts|num_experts_per_tok|(moe|shared_expert)_intermediate_size"
     "|moe_layer_freq|(use_)?sliding_window(_pattern)?|max_window_layers"
 )
 # Settings that change the cache or the weights in a way that the figures have no place for.
 _UNKNOWN_PARTS = re.compile(
-    "block_configs|cross_attention_layers|num_kv_shared_layers|hidden_size_per_layer_input|is_encoder_decoder"
+    "block_configs|cross_attention_layers|altup_num_inputs|is_encoder_decoder"
     "|attn_layer_(period|indices)|attn_type_list|mamba_d_ssm|(ffn|attn)_config|compress_rat(io|e)s"
-    "|zero_expert_num|moe_latent_size|use_cla|hybrid_layer_pattern|layer_group_size|full_attn_idxs|attention_layers"
+    "|zero_expert_num|use_cla|hybrid_layer_pattern|layer_group_size|full_attn_idxs|attention_layers"
 )
+# Those that change them by less, or not in every engine. The first group is the model's, the second its quantisation's.
+_NOT_APPLIED = ("audio_config", "dual_chunk_attention_config", "sparse_attention_config")
+_NOT_APPLIED_IN_SCHEME = ("sparsity_config", "transform_config", "layer_quant_config", "lm_head")
 _LAYER_KINDS = {
     "full_attention": "full", "attention": "full", "*": "full", "sliding_attention": "window",
     "chunked_attention": "window", "linear_attention": "state", "mamba": "state", "M": "state",
@@ -65,6 +70,10 @@ _HIDDEN = ("hidden_size", "n_embd", "d_model", "n_embed", "embed_dim")
 _LAYERS = ("num_hidden_layers", "n_layer", "num_layers", "depth")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
 _WIDTH = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
+_SHARED_WIDTH = ("shared_expert_intermediate_size", "shared_intermediate_size", "moe_shared_expert_intermediate_size")
+_EXPERTS_PER_TOKEN = (
+    "num_experts_per_tok", "experts_per_token", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk",
+)  # fmt: skip
 _SIZE: TypeAdapter[int] = TypeAdapter(Annotated[Whole, Field(ge=1, le=10**8)])
 MAX_LAYERS = 1000
 
@@ -107,8 +116,8 @@ def _model(whole_config: dict[str, Any], name: str) -> ModelSpec:
     known = family in FAMILIES or bool(_PLAIN_FAMILIES.fullmatch(family))
     _refuse_unknown_parts(config, known)
     notes = [] if known else [f"The architecture {shown(family)} is new to sweepfit, and was read as Llama-like."]
-    if config.get("index_topk"):
-        notes.append("Sparse attention is timed as full attention, so long contexts will be faster than predicted.")
+    scheme = config.get("quantization") or config.get("quantization_config") or config.get("compression_config") or {}
+    notes += _not_applied(config, scheme)
 
     hidden, vocab = config.size(*_HIDDEN, default=None), config.size("vocab_size", "padded_vocab_size", default=None)
     kinds = _layer_kinds(config)
@@ -131,14 +140,35 @@ def _model(whole_config: dict[str, Any], name: str) -> ModelSpec:
         rope_positions=_rope_positions(config),
         window_layers=kinds.count("window"),
         window=config.size("sliding_window", "attention_chunk_size", default=None) if "window" in kinds else 0,
+        chunked="window" in kinds and not config.get("sliding_window"),
+        kv_shared_layers=config.size("num_kv_shared_layers"),
         state_layers=kinds.count("state"),
         vision_params=_vision_params(_Config(whole_config.get("vision_config") or {})),
         mtp_layers=config.size("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"),
         note=" ".join(notes),
     )
-    model = _with_attention(model, config)
-    model = _with_mlps(model, config, kinds, family)
-    return _with_format(model, config, len(kinds))
+    model, attention = _with_attention(model, config, kinds)
+    model, mlps = _with_mlps(model, config, kinds, family)
+    if width := len(kinds) * config.size("hidden_size_per_layer_input"):
+        # Gemma 4's second table, with a projection from the first, and a gate and a projection in each layer.
+        table = width * config.size("vocab_size_per_layer_input", default=vocab)
+        params = table + 3 * hidden * width
+        model = replace(_plus(model, params, params), layer_embedding_params=table)
+    if scheme:
+        return with_quantization(model, scheme, attention + mlps)
+    # vLLM serves a float32 checkpoint in 16 bits, unless told otherwise.
+    is_fp16 = "float16" in (config.get("dtype"), config.get("torch_dtype"))
+    return replace(model, weight_dtype="fp16" if is_fp16 else "bf16")
+
+
+def _not_applied(config: _Config, scheme: Mapping[str, Any]) -> list[str]:
+    names = [*filter(config.get, _NOT_APPLIED), *filter(scheme.get, _NOT_APPLIED_IN_SCHEME)]
+    notes = [f"Not counted in its size or speed: the config's {', '.join(names)}."] if names else []
+    if scheme.get("kv_cache_scheme") or scheme.get("kv_cache_quant_algo"):
+        notes.append("The checkpoint asks for a quantised KV cache, which is counted only if kv_dtype says so.")
+    if config.get("index_topk"):
+        notes.append("On Hopper, vLLM stores this model's fp8 cache as kv_dtype fp8_ds_mla, which is 11% larger.")
+    return notes
 
 
 def _plus(model: ModelSpec, params: int, active_params: int) -> ModelSpec:
@@ -178,6 +208,8 @@ def _layer_kinds(config: _Config) -> list[str]:
     """Each layer's kind: full, window or state. Nemotron-H also has layers that are only an mlp or a moe."""
     listed = config.get("hybrid_override_pattern") or config.get("layer_types") or config.get("layers_block_type")
     if listed:
+        if len(listed) > MAX_LAYERS:
+            raise InputError(f"it lists over {MAX_LAYERS:,} layers.")
         for kind in set(listed) - _LAYER_KINDS.keys():
             raise InputError(f"sweepfit does not know layers of type {shown(kind)}.")
         return [_LAYER_KINDS[kind] for kind in listed]
@@ -196,11 +228,12 @@ def _layer_kinds(config: _Config) -> list[str]:
     return ["window" if layer >= config.size("max_window_layers") else "full" for layer in layers]
 
 
-def _with_attention(model: ModelSpec, config: _Config) -> ModelSpec:
+def _with_attention(model: ModelSpec, config: _Config, kinds: list[str]) -> tuple[ModelSpec, list[Block]]:
     hidden, heads = model.hidden, model.heads
     # Queries, the output and any gate project to every head; keys and values to the KV heads.
     query_sized = 3 if config.get("attn_output_gate") else 2
     in_full = in_window = hidden * model.head_dim * (query_sized * heads + 2 * model.kv_heads)
+    out_window = hidden * heads * model.head_dim
     of_full = _Config(next(iter((config.get("per_layer_config") or {}).values()), {}))
     if config.get("kv_lora_rank"):
         in_full, head_dim, kv_latent = _latent_attention(config, hidden, heads)
@@ -213,31 +246,51 @@ def _with_attention(model: ModelSpec, config: _Config) -> ModelSpec:
         in_full = hidden * head_dim * (2 * heads + (1 if keys_are_values else 2) * kv_heads)
         model = replace(model, window_kv_heads=model.kv_heads, window_head_dim=model.head_dim)
         model = replace(model, kv_heads=kv_heads, head_dim=head_dim)
-    in_state, state_bytes = _state_layer(config, hidden) if model.state_layers else (0, 0)
-    params = model.full_layers * in_full + model.window_layers * in_window + model.state_layers * in_state
-    return replace(_plus(model, params, params), attention_params=params, state_bytes=model.state_layers * state_bytes)
+    in_state, out_state, state_bytes = _state_layer(config, hidden) if model.state_layers else (0, 0, 0)
+    out_full = hidden * heads * (config.size("v_head_dim") if model.kv_latent else model.head_dim)
+    sizes = {
+        "full": ("attention", in_full, out_full),
+        "window": ("attention", in_window, out_window),
+        "state": ("state", in_state, out_state),
+    }
+    blocks = [Block(layer, *sizes[kind]) for layer, kind in enumerate(kinds) if kind in sizes]
+    params = sum(block.params for block in blocks)
+    if model.kv_latent and (topk := config.size("index_topk")):
+        index_heads, dim = config.size("index_n_heads", default=None), config.size("index_head_dim", default=None)
+        layers = _index_layers(config, model.full_layers)
+        model = replace(model, index_layers=layers, index_heads=index_heads, index_dim=dim, index_topk=topk)
+        params += layers * dim * (config.size("q_lora_rank") * index_heads + hidden)
+    model = replace(model, attention_params=params, state_bytes=model.state_layers * state_bytes)
+    return _plus(model, params, params), blocks
+
+
+def _index_layers(config: _Config, layers: int) -> int:
+    """The layers with an indexer. The others attend to the tokens that the last one picked."""
+    if listed := config.get("indexer_types") or config.get("index_topk_pattern"):
+        return sum(kind not in ("shared", "S") for kind in listed)
+    every, offset = config.size("index_topk_freq", default=1), config.get("index_skip_topk_offset", 2)
+    return sum(max(layer - offset + 1, 0) % every == 0 for layer in range(layers))
 
 
 def _latent_attention(config: _Config, hidden: int, heads: int) -> tuple[int, int, int]:
     """An MLA layer's parameters, its query heads' size, and the values that it caches for a token."""
     names = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
     rank, plain, rope, value = (config.size(name, default=None) for name in names)
-    query_rank, index = config.size("q_lora_rank"), config.size("index_head_dim")
+    query_rank = config.size("q_lora_rank")
     query = query_rank * (hidden + heads * (plain + rope)) or hidden * heads * (plain + rope)
     # Down to the latent, up from it to each head's keys and values, and the output.
     params = query + hidden * (rank + rope) + rank * heads * (plain + value) + heads * value * hidden
-    params += index * (query_rank * config.size("index_n_heads") + hidden)
-    # Sparse attention's indexer caches its key in 8 bits, with a scale.
-    return params, plain + rope, rank + rope + (index // 2 + 2 if index else 0)
+    return params, plain + rope, rank + rope
 
 
-def _state_layer(config: _Config, hidden: int) -> tuple[int, int]:
-    """A gated delta net's or a Mamba-2 layer's parameters, and the bytes of its state."""
+def _state_layer(config: _Config, hidden: int) -> tuple[int, int, int]:
+    """A gated delta net's or a Mamba-2 layer's parameters, those of its output alone, and the bytes of its state."""
     delta = _Config(config.get("linear_attn_config") or {})
     if heads := delta.size("num_heads") or config.size("linear_num_heads"):
         # Kimi's delta attention: low-rank gates, and a state that is always in 32 bits.
         size = delta.size("head_dim") or config.size("linear_head_dim", default=None)
-        return (4 * hidden + 2 * size) * heads * size + 2 * hidden * size, heads * size * (4 * size + 18)
+        inner = heads * size
+        return (4 * hidden + 2 * size) * inner + 2 * hidden * size, hidden * inner, inner * (4 * size + 18)
     if config.get("linear_num_value_heads"):
         heads, key_dim = config.size("linear_num_value_heads"), config.size("linear_key_head_dim", default=None)
         inner = heads * config.size("linear_value_head_dim", default=None)
@@ -249,45 +302,50 @@ def _state_layer(config: _Config, hidden: int) -> tuple[int, int]:
         mixed = inner + 2 * config.size("n_groups", "mamba_n_groups", default=1) * key_dim
     kernel = config.size("linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv", default=4)
     value_bytes = 4 if "float32" in (config.get("mamba_ssm_dtype"), config.get("mamba_ssm_cache_dtype")) else 2
-    return hidden * (mixed + 2 * inner + 2 * heads), inner * key_dim * value_bytes + mixed * (kernel - 1) * 2
+    state_bytes = inner * key_dim * value_bytes + mixed * (kernel - 1) * 2
+    return hidden * (mixed + 2 * inner + 2 * heads), hidden * inner, state_bytes
 
 
-def _with_mlps(model: ModelSpec, config: _Config, kinds: list[str], family: str) -> ModelSpec:
-    for_width = config.size("mlp_matrices", default=3) * model.hidden  # an MLP's parameters, over its width
-    usual = 4 * model.hidden if config.get("mlp_matrices") == 2 else None
+def _with_mlps(model: ModelSpec, config: _Config, kinds: list[str], family: str) -> tuple[ModelSpec, list[Block]]:
+    hidden, matrices = model.hidden, config.size("mlp_matrices", default=3)
     experts = config.size("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-    moe_layers = _moe_layers(config, kinds) if experts else 0
-    dense_layers = kinds.count("mlp") if family == "nemotron_h" else len(kinds) - moe_layers
-    if config.get("enable_moe_block"):
-        dense_layers = len(kinds)  # Gemma 4 keeps its dense MLP beside the experts
-    names = ("intermediate_size_mlp", "shared_intermediate_size")
-    dense = dense_layers and dense_layers * for_width * (config.size(*names) or config.size(*_WIDTH, default=usual))
-    if not moe_layers:
-        return _plus(model, dense, dense)
-    in_use = ("num_experts_per_tok", "experts_per_token", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk")
-    per_token = min(experts, config.size(*in_use, default=None))
-    width = config.size("moe_intermediate_size", "expert_intermediate_size", *_WIDTH, default=None)
-    shared = config.size(
-        "shared_expert_intermediate_size",
-        "shared_intermediate_size",
-        "moe_shared_expert_intermediate_size",
-        default=width * config.size("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"),
-    )
-    always = dense + moe_layers * (for_width * shared + model.hidden * experts)  # with shared experts and routers
-    expert = moe_layers * for_width * width  # one in every MoE layer
-    model = _plus(model, always + experts * expert, always + per_token * expert)
-    return replace(model, experts=experts, experts_per_token=per_token) if per_token < experts else model
+    moe_layers = _moe_layers(config, kinds) if experts else []
+    beside = config.get("enable_moe_block")  # Gemma 4 keeps its dense MLP beside the experts
+    blocks = []
+    for layer, kind in enumerate(kinds):
+        if kind == "mlp" if family == "nemotron_h" else beside or layer not in moe_layers:
+            width = config.size("intermediate_size_mlp", "shared_intermediate_size")
+            width = width or config.size(*_WIDTH, default=4 * hidden if matrices == 2 else None)
+            if config.get("use_double_wide_mlp") and layer >= len(kinds) - model.kv_shared_layers:
+                width *= 2
+            blocks.append(Block(layer, "mlp", matrices * hidden * width, hidden * width))
+    idle = 0
+    if moe_layers:
+        per_token = min(experts, config.size(*_EXPERTS_PER_TOKEN, default=None))
+        width = config.size("moe_intermediate_size", "expert_intermediate_size", *_WIDTH, default=None)
+        shared_experts = config.size("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+        shared = hidden * config.size(*_SHARED_WIDTH, default=width * shared_experts)
+        latent = config.size("moe_latent_size")  # a narrower space that the routed experts work in
+        routed = experts * width * (latent or hidden)
+        for layer in moe_layers:
+            blocks += [
+                Block(layer, "experts_beside_mlp" if beside else "experts", matrices * routed, routed),
+                Block(layer, "shared", matrices * shared, shared),
+                Block(layer, "latent", 2 * hidden * latent, hidden * latent),
+            ]
+        if idle := len(moe_layers) * matrices * routed // experts * (experts - per_token):
+            model = replace(model, experts=experts, experts_per_token=per_token)
+    params = sum(block.params for block in blocks) + len(moe_layers) * hidden * experts  # with the routers
+    return _plus(model, params, params - idle), blocks
 
 
-def _moe_layers(config: _Config, kinds: list[str]) -> int:
-    if "moe" in kinds or "mlp" in kinds:
-        return kinds.count("moe")
-    if listed := config.get("mlp_layer_types"):
-        return sum(kind == "sparse" for kind in listed)
+def _moe_layers(config: _Config, kinds: list[str]) -> list[int]:
+    if listed := (kinds if "moe" in kinds or "mlp" in kinds else config.get("mlp_layer_types")):
+        return [layer for layer, kind in enumerate(listed) if kind in ("moe", "sparse")]
     first = config.size("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
     step = config.size("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq", default=1)
     dense = config.get("mlp_only_layers") or ()
-    return sum((layer + 1) % step == 0 and layer not in dense for layer in range(first, len(kinds)))
+    return [layer for layer in range(first, len(kinds)) if (layer + 1) % step == 0 and layer not in dense]
 
 
 def _vision_params(vision: _Config) -> int:
@@ -295,55 +353,3 @@ def _vision_params(vision: _Config) -> int:
     hidden = vision.size("embed_dim", *_HIDDEN)
     matrices = 3 if vision.get("hidden_act") == "silu" else 2
     return vision.size(*_LAYERS) * hidden * (4 * hidden + matrices * vision.size(*_WIDTH, default=4 * hidden))
-
-
-def _with_format(model: ModelSpec, config: _Config, layers: int) -> ModelSpec:
-    scheme = config.get("quantization_config") or config.get("compression_config")
-    if not scheme:
-        # vLLM serves a float32 checkpoint in 16 bits, unless told otherwise.
-        is_fp16 = "float16" in (config.get("dtype"), config.get("torch_dtype"))
-        return replace(model, weight_dtype="fp16" if is_fp16 else "bf16")
-    dtype, bits = _quantized_format(scheme)
-    lists = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", "exclude", "dynamic")
-    skipped = [name for key in lists for name in scheme.get(key) or () if not re.search(r"vis(ion|ual)|^mtp|^\+", name)]
-
-    def skips(part: str) -> bool:
-        names = [name for name in skipped if re.search(part, name)]
-        numbers = [re.search(r"layers\.(\d+)", name) for name in names]
-        return None in numbers or 2 * len({match[1] for match in numbers if match}) > layers
-
-    quantized = "all"
-    if skips(r"(self_attn|linear_attn)(\W*$|\W+(o_proj|out_proj))"):
-        dense_too = dtype == "mxfp4" and config.get("model_type") == "gpt_oss"
-        only_experts = model.experts and (dense_too or skips(r"shared_experts?(\W*$|\W+\w+_proj)"))
-        quantized = "experts" if only_experts else "mlp"
-    return replace(model, weight_dtype=dtype, weight_bits=float(bits), quantized=quantized)
-
-
-def _quantized_format(scheme: dict[str, Any]) -> tuple[str, float]:
-    """The format, and its bits for a weight where the group size decides them."""
-    method = str(scheme.get("quant_algo") or scheme.get("quant_method") or "").lower()
-    formats = {_group_format(group.get("weights")) for group in (scheme.get("config_groups") or {}).values()}
-    if quark := (scheme.get("global_quant_config") or {}).get("weight"):
-        method = {"fp4": "mxfp4"}.get(quark.get("dtype"), str(quark.get("dtype")))
-    if method in ("awq", "gptq", "auto-round"):
-        weights = {"num_bits": scheme.get("bits"), "group_size": scheme.get("group_size"), "symmetric": False}
-        return _group_format(weights)
-    if method == "bitsandbytes":
-        double = scheme.get("bnb_4bit_use_double_quant")
-        return ("int4", 4.127 if double else 4.5) if scheme.get("load_in_4bit") else ("int8", 0)
-    if (dtype := DTYPE_ALIASES.get(method, method).removeprefix("fbgemm_")) in ("fp8", "nvfp4", "mxfp4"):
-        return dtype, 0
-    if len(formats) == 1:
-        return formats.pop()
-    raise InputError(f"its quantisation, {shown(method)}, is mixed or unknown to sweepfit.")
-
-
-def _group_format(weights: Mapping[str, Any]) -> tuple[str, float]:
-    bits, group = _Config(weights).size("num_bits", default=None), max(0, weights.get("group_size") or 0)
-    if not 2 <= bits <= 8:
-        raise InputError(f"it is quantised to {bits} bits, and sweepfit knows 2 to 8.")
-    if weights.get("type") == "float":
-        return "fp8" if bits == 8 else "mxfp4" if group == 32 else "nvfp4", 0
-    for_group = 16 + (0 if weights.get("symmetric", True) else bits)  # a scale, and perhaps a zero point
-    return "int8" if bits > 4 else "int4", round(bits + (for_group / group if group else 0), 3)

@@ -124,9 +124,11 @@ def _edited(base: ModelSpec | None, edits: dict[str, Any]) -> ModelSpec:
             return replace(base, **edits)
         figures = asdict(with_precision(base, edits.get("weight_dtype")))
         figures["name"] += " (edited)"
+        if "quantized" in edits:
+            figures["dense_bits"] = 0.0
         if "params" in edits:
             scale = edits["params"] / base.params
-            figures["attention_params"] = round(base.attention_params * scale)
+            figures |= {key: round(figures[key] * scale) for key in ("attention_params", "layer_embedding_params")}
             figures["active_params"] = round(base.active_params * scale) if base.experts else edits["params"]
     figures |= edits
     params, active = figures["params"], figures["active_params"]

@@ -13,6 +13,9 @@ GGUF_BITS = {
     "q8_0": 8.5, "q6_k": 6.5625, "q5_k_m": 5.66, "q5_k_s": 5.5, "q5_1": 6, "q5_0": 5.5, "q4_k_m": 4.8, "q4_k_s": 4.54,
     "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5, "iq4_xs": 4.28, "q3_k_l": 4.2, "q3_k_m": 3.85, "q3_k_s": 3.44,
     "iq3_m": 3.58, "q2_k": 2.95, "iq2_m": 2.7, "mxfp4_moe": 4.25,
+    # Unsloth's dynamic formats, whose names begin with UD
+    "q8_k_xl": 9.65, "q6_k_xl": 7.1, "q5_k_xl": 5.7, "q4_k_xl": 4.85, "q3_k_xl": 3.95, "q2_k_xl": 3.05,
+    "iq3_xxs": 3.1, "iq2_xxs": 2.15, "iq1_m": 1.9, "iq1_s": 1.8,
 }  # fmt: skip
 BITS: dict[str, float] = {**WEIGHT_BITS, **GGUF_BITS}
 DTYPE_ALIASES = {
@@ -46,17 +49,26 @@ class ModelSpec:
     experts_per_token: int = 0
     window_layers: int = 0  # sliding or chunked attention
     window: int = 0
+    chunked: bool = False  # a window layer sees back to the start of its chunk, and not a whole window
     window_kv_heads: int = 0  # 0 is the same as the full layers'
     window_head_dim: int = 0
     kv_latent: int = 0  # MLA: the values cached for a token in a layer, in place of keys and values
+    kv_shared_layers: int = 0  # the last ones, which read an earlier layer's cache and keep none
+    index_layers: int = 0  # sparse attention: those with an indexer, which picks the tokens to attend to
+    index_heads: int = 0
+    index_dim: int = 0
+    index_topk: int = 0  # the tokens that it picks
     state_layers: int = 0  # linear attention and Mamba: a fixed state, whatever the context
     state_bytes: int = 0  # of one sequence, over all the state layers
     attention_params: int = 0  # the part of `params` in attention and state layers' projections
+    layer_embedding_params: int = 0  # the part of `params` in per-layer embeddings, which are only looked up
     vision_params: int = 0
     mtp_layers: int = 0
     weight_dtype: str = "bf16"
     weight_bits: float = 0.0  # 0 is the usual figure for weight_dtype
     quantized: str = "all"  # which layers' weights are in weight_dtype: all, mlp or experts
+    dense_bits: float = 0.0  # the mean outside the routed experts, where `quantized` is too coarse to give it
+    embedding_bits: float = 0.0  # of the embeddings and the head; 0 is usual for weight_dtype
     note: str = ""  # what had to be assumed
 
     @property
@@ -76,7 +88,25 @@ class ModelSpec:
     @property
     def dense_params(self) -> float:
         """In the layers, and used by every token: attention, dense MLPs, shared experts and routers."""
-        return self.params - self.expert_params - self.embedding_params * (2 - self.tied_embeddings)
+        tables = self.embedding_params * (2 - self.tied_embeddings) + self.layer_embedding_params
+        return self.params - self.expert_params - tables
+
+    @property
+    def bits(self) -> float:
+        """For a quantised weight."""
+        return self.weight_bits or BITS[self.weight_dtype]
+
+    @property
+    def plain_params(self) -> float:
+        """Of the dense parameters, those that stay in 16 bits. Mixed precision counts as a blend of 16 and `bits`."""
+        if self.dense_bits and self.bits < 16:
+            return self.dense_params * (self.dense_bits - self.bits) / (16 - self.bits)
+        attention = min(self.attention_params, self.dense_params)
+        return {"all": 0, "mlp": attention, "experts": self.dense_params}[self.quantized]
+
+    @property
+    def mean_dense_bits(self) -> float:
+        return self.bits + max(16 - self.bits, 0) * self.plain_params / self.dense_params
 
 
 FIGURES = {field.name: field for field in fields(ModelSpec)}
@@ -84,7 +114,7 @@ _FORMATS = {name.replace("_", ""): DTYPE_ALIASES.get(name, name) for name in (*B
 
 
 def weight_format(value: object) -> str:
-    key = re.sub(r"[-_\s]", "", str(value).lower()).removeprefix("gguf")
+    key = re.sub(r"[-_\s]", "", str(value).lower()).removeprefix("gguf").removeprefix("ud")
     if key not in _FORMATS:
         raise InputError(f"weight_dtype takes one of {', '.join(BITS)}, not {shown(value)}.", "weight_dtype")
     return _FORMATS[key]
@@ -96,6 +126,11 @@ def with_precision(model: ModelSpec, weight_dtype: str | None) -> ModelSpec:
     dtype = weight_format(weight_dtype)
     if dtype == model.weight_dtype or (str(weight_dtype).lower() == "fp4" and model.weight_dtype == "mxfp4"):
         return model
-    # Published 4-bit checkpoints of MLA models keep attention in 16 bits.
-    quantized = "mlp" if model.kv_latent and dtype in ("nvfp4", "mxfp4") else "all"
-    return replace(model, weight_dtype=dtype, weight_bits=0.0, quantized=quantized)
+    model = replace(model, weight_dtype=dtype, weight_bits=0.0, quantized="all", dense_bits=0.0, embedding_bits=0.0)
+    # Published 4-bit checkpoints of MLA models, and of Qwen's hybrids, keep attention in 16 bits.
+    but_attention = replace(model, quantized="mlp")
+    if model.kv_latent and dtype in ("nvfp4", "mxfp4"):
+        return but_attention
+    if model.state_layers and "qwen" in model.name.lower() and dtype in ("nvfp4", "mxfp4", "int4"):
+        return replace(model, dense_bits=round(but_attention.mean_dense_bits, 3))
+    return model

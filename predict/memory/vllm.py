@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import choice
-from sweepfit.configs.models.spec import BITS, GGUF_BITS, ModelSpec
+from sweepfit.configs.models.spec import GGUF_BITS, ModelSpec
 
 MAX_CONTEXT = 100_000_000
-# Bytes for a cached value. q8_0 and q4_0 are llama.cpp's.
+# Bytes for a cached value. q8_0 and q4_0 are llama.cpp's. fp8_ds_mla keeps a latent of 576 values in 656 bytes.
 KV_BYTES = {
     "auto": 2, "bf16": 2, "fp16": 2, "bfloat16": 2, "float16": 2, "f16": 2, "fp32": 4, "fp8": 1, "fp8_e4m3": 1,
-    "fp8_e5m2": 1, "int8": 1, "q8_0": 1.0625, "q4_0": 0.5625,
+    "fp8_e5m2": 1, "int8": 1, "q8_0": 1.0625, "q4_0": 0.5625, "fp8_ds_mla": 656 / 576,
 }  # fmt: skip
 
 
@@ -48,21 +48,18 @@ class KvLayout(NamedTuple):
 
 
 def weight_bytes(model: ModelSpec) -> Weights:
-    dtype = model.weight_dtype
-    bits = model.weight_bits or BITS[dtype]
-    plain = head = table = 32.0 if dtype == "fp32" else 16.0
-    quantized = model.quantized
+    dtype, bits, unquantized = model.weight_dtype, model.bits, model.plain_params
+    plain = 32.0 if dtype == "fp32" else 16.0
+    head = table = model.embedding_bits or plain
     if dtype == "mxfp4_moe":
-        plain, head, table, quantized = 8.5, 8.5, 8.5, "experts"
+        plain, head, table, unquantized = 8.5, 8.5, 8.5, model.dense_params
     elif dtype in GGUF_BITS:
         plain, head, table = bits, max(bits, GGUF_BITS["q6_k"]), bits
-    attention = min(model.attention_params, model.dense_params)
-    unquantized = {"all": 0, "mlp": attention, "experts": model.dense_params}[quantized]
     return Weights(
         dense=(unquantized * plain + (model.dense_params - unquantized) * bits) / 8,
         experts=model.expert_params * bits / 8,
         head=model.embedding_params * head / 8,
-        embedding=0 if model.tied_embeddings else model.embedding_params * table / 8,
+        embedding=(model.embedding_params * (not model.tied_embeddings) + model.layer_embedding_params) * table / 8,
         vision=0 if dtype in GGUF_BITS else model.vision_params * plain / 8,
     )
 
@@ -74,11 +71,19 @@ def kv_layout(model: ModelSpec, kv_dtype: str | None = "auto", tp: int = 1, *, p
     # Every rank keeps the whole latent of MLA, and at least one KV head otherwise.
     full = model.kv_latent or 2 * math.ceil(model.kv_heads / tp) * model.head_dim
     window = 2 * math.ceil((model.window_kv_heads or model.kv_heads) / tp) * (model.window_head_dim or model.head_dim)
-    counts = [model.full_layers, model.window_layers]
+    # Layers that share a cache are taken to be of each kind in proportion, as Gemma 4's are.
+    owners = model.layers - model.kv_shared_layers
+    counts = [math.ceil(count * owners / model.layers) for count in (model.full_layers, model.window_layers)]
     if paged and min(counts):
         group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
         counts = [math.ceil(count / group) * group for count in counts]
-    return KvLayout(counts[0] * full * value, counts[1] * window * value, model.window, model.state_bytes / tp)
+    full_per_token = counts[0] * full * value + index_bytes(model)
+    return KvLayout(full_per_token, counts[1] * window * value, model.window, model.state_bytes / tp)
+
+
+def index_bytes(model: ModelSpec) -> int:
+    """Sparse attention's keys for a token: on every rank, in 8 bits whatever kv_dtype, with a 4-byte scale."""
+    return model.index_layers * (model.index_dim + 4)
 
 
 def check_parallel(model: ModelSpec, tp: int, pp: int = 1) -> None:
@@ -99,6 +104,6 @@ def tp_sizes(model: ModelSpec) -> list[int]:
 
 def forward_bytes(model: ModelSpec, tokens: float, tp: int = 1) -> float:
     """The 16-bit tensors alive in one layer while it works on this many tokens."""
-    in_use = model.active_params - model.embedding_params * (2 - model.tied_embeddings)
+    in_use = model.dense_params + model.expert_params * model.experts_per_token / (model.experts or 1)
     mlp = max(in_use - model.attention_params, in_use / 2) / (model.layers * model.hidden)
     return 2 * tokens * (mlp / tp + 4 * model.hidden)

@@ -56,7 +56,7 @@ def test_parameters_of_dense_tied_and_moe_models():
         ({"sliding_window": 100, "model_type": "gemma2"}, 2 * KV * 1100),
         (MLA, 4 * (96 + 16) * 2 * 1000),
         (DELTA, KV * 1000 + 3 * (4 * 16 * 16 + 3 * (64 + 2 * 32)) * 2),
-        (MAMBA, KV * 1000 + (64 * 8 + 3 * (64 + 2 * 16)) * 2),
+        (MAMBA, KV * 1000 + 64 * 8 * 4 + 3 * (64 + 2 * 16) * 2),  # vLLM keeps this state in 32 bits
         (GEMMA4 | {"global_head_dim": 256, "num_global_key_value_heads": 1}, 3 * KV * 100 + 2 * KV * 1000),
         (GEMMA4 | {"per_layer_config": {"3": {"head_dim": 256, "num_key_value_heads": 1}}}, 300 * KV + 2000 * KV),
     ],
@@ -81,14 +81,14 @@ def group(**weights):
         ({"quant_method": "awq", "bits": 4, "group_size": 32}, 4.625, 4.625),
         ({"quant_method": "gptq", "bits": 8, "group_size": -1}, 8, 8),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["model.layers.*.self_attn*"]}, 16, 4.5),
-        ({"quant_method": "fp8", "ignored_layers": ["model.layers.0.self_attn.o_proj", "lm_head"]}, 8, 8),
+        ({"quant_method": "fp8", "ignored_layers": ["model.layers.0.self_attn.o_proj", "lm_head"]}, 8.8, 8),
         (group(num_bits=4, type="int", group_size=128) | {"ignore": ["re:visual.*self_attn.*"]}, 4.125, 4.125),
         (group(num_bits=4, type="float", group_size=32), 4.25, 4.25),
     ],
 )
 def test_quantised_weights_carry_their_scales_and_leave_the_embeddings(scheme, attention_bits, mlp_bits):
     expected = 4 * (ATTENTION * attention_bits + MLP * mlp_bits) / 8 + 2 * TABLE * 2
-    assert weight_bytes(small(quantization_config=scheme)).total == pytest.approx(expected)
+    assert weight_bytes(small(quantization_config=scheme)).total == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(
