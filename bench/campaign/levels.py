@@ -1,5 +1,6 @@
 """What a campaign asks of each deployment: its levels, and the labels that their points carry."""
 
+import re
 import shlex
 from collections.abc import Container, Iterable
 from typing import NamedTuple
@@ -62,4 +63,14 @@ def declared_labels(deployment: ServerSpec) -> Labels:
         labels.max_num_seqs = deployment.number("--max-num-seqs")
         labels.max_model_len = deployment.number("--max-model-len")
         labels.max_num_batched_tokens = deployment.number("--max-num-batched-tokens")
+        labels.spec_decode = _speculation(deployment.flags)
     return labels
+
+
+def _speculation(flags: str) -> str | None:
+    """From --speculative-config, as JSON or in dotted parts, or from the separate flags of other releases."""
+    if not re.search(r"(^|\s)(--spec(ulative)?[-_](config|model|method)|-sc)\b", flags):
+        return None
+    method = re.search(r"""\bmethod[\\"':= ]+(\w+)""", flags)
+    tokens = re.search(r"""(?:num[-_]speculative|--spec)[-_]tokens[\\"':= ]+([1-9]\d?)\b""", flags)
+    return ",".join(filter(None, [method[1] if method else "draft", tokens and f"tokens={tokens[1]}"]))

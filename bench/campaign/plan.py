@@ -1,6 +1,8 @@
 """A dry run: what the predictor says of a campaign's levels, whether they fit, and what they will cost."""
 
 import math
+import re
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -36,6 +38,15 @@ CPU_START_S = 60.0
 DOWNLOAD_BYTES_S = 200e6
 BETWEEN_LEVELS_S = 2.0
 USUAL_WINDOW_S = 1.5 * MIN_WINDOW_S
+# The engine's flags that a prediction applies, and those that change neither speed nor memory.
+_APPLIED = re.compile(
+    r"--(max-(num-seqs|num-batched-tokens|model-len)|(pipeline|data)-parallel-size|gpu-memory-utilization"
+    r"|enforce-eager|spec(ulative)?-(config.*|method|model|tokens)|num-speculative-tokens)|-(pp|dp|sc.*)"
+)
+_HARMLESS = re.compile(
+    r"--(trust-remote-code|served-model-name|host|seed|download-dir|(code-|tokenizer-)?revision|tokenizer(-mode)?"
+    r"|chat-template.*|.*-parser|enable-auto-tool-choice|.*-log-.*|(override-)?generation-config)"
+)
 
 
 class Action(StrEnum):
@@ -101,6 +112,7 @@ def plan_campaign(campaign: Campaign, folder: Path, here: bool) -> Plan:
         plan.levels += levels
         plan.max_minutes += min(sum(level.max_minutes for level in levels), machine.budget_s() / 60)
         plan.notes += filter(None, [*machine.left_out, machine.price_note()])
+        plan.notes += _prediction_notes(machine, levels)
     measured = [level for level in plan.levels if level.action is Action.MEASURE]
     plan.minutes = sum(level.minutes for level in measured)
     if any(level.pred_output_tok_s is None for level in measured):
@@ -112,6 +124,25 @@ def plan_campaign(campaign: Campaign, folder: Path, here: bool) -> Plan:
     else:
         plan.notes.append("No price is known for some of it. Give the deployments usd_per_gpu_hour.")
     return plan
+
+
+def _prediction_notes(machine: Machine, levels: list[PlannedLevel]) -> list[str]:
+    """What the predictions of these levels leave out, or assume."""
+    predicted = {level.deployment for level in levels if level.pred_output_tok_s}
+    deployments = [deployment for deployment in machine.campaign.deployments if str(deployment) in predicted]
+    ignored = []
+    for deployment in deployments:
+        words = (word.partition("=")[0].replace("_", "-") for word in shlex.split(deployment.flags))
+        flags = (word for word in words if re.match("--?[a-zA-Z]", word))
+        ignored += [flag for flag in flags if not (_APPLIED.fullmatch(flag) or _HARMLESS.fullmatch(flag))]
+        ignored += [name for name in deployment.env if name.startswith(("VLLM_", "NCCL_"))]
+        ignored += ["the flags inside its command"] if " -" in deployment.command else []
+    notes = []
+    if ignored:
+        notes.append(f"The predictions ignore what may change speed or memory: {', '.join(dict.fromkeys(ignored))}.")
+    if any(machine.labels_of(deployment).spec_decode for deployment in deployments):
+        notes.append("Speculation is predicted at a typical acceptance and draft cost, without the draft's memory.")
+    return notes
 
 
 def _plan_machine(machine: Machine, done: set[str | None]) -> list[PlannedLevel]:

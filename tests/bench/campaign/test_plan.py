@@ -4,9 +4,10 @@ import pytest
 
 from sweepfit import api
 from sweepfit.bench.campaign import plan
-from sweepfit.bench.campaign.levels import levels_of
+from sweepfit.bench.campaign.levels import declared_labels, levels_of
 from sweepfit.common.errors import SweepfitError
 from sweepfit.configs.campaign import load_campaign
+from sweepfit.configs.server import ServerSpec
 from sweepfit.results import store
 from sweepfit.results.point import Point
 from tests.support.campaigning import (
@@ -54,6 +55,35 @@ def test_a_plan_reads_the_flags_and_counts_one_download(tmp_path):
     assert [row["minutes"] for row in measured(result)] == pytest.approx(
         [each + 141.1e9 / 200e6 / 60, each, each], 1e-3
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "label"),
+    [
+        ("""--speculative-config '{"method": "eagle3", "model": "a/b", "num_speculative_tokens": 5}'""", "eagle3,tokens=5"),
+        (r"""--speculative_config="{\"method\":\"mtp\"}" --seed 1""", "mtp"),
+        ("-sc.method ngram -sc.num_speculative_tokens=2", "ngram,tokens=2"),
+        ("--spec-method mtp --spec-tokens 1", "mtp,tokens=1"),
+        ("--speculative-model a/b --num-speculative-tokens 4", "draft,tokens=4"),
+        ("--max-num-seqs 8", None),
+    ],
+)  # fmt: skip
+def test_speculation_is_read_from_the_flags(flags, label):
+    assert declared_labels(ServerSpec(**LLAMA, flags=flags)).spec_decode == label
+
+
+def test_a_plan_applies_speculation_and_names_the_flags_that_it_ignores(tmp_path):
+    def planned(flags):
+        workload = {"input_tokens": 100, "output_tokens": 500, "concurrency": 1}
+        campaign = {"deployments": [LLAMA | {"flags": flags}], "workloads": [workload]}
+        (path := tmp_path / "flags.json").write_text(json.dumps(campaign))
+        result = api.run(path, dry_run=True)
+        return result["levels"][0]["pred_output_tok_s"], " ".join(result["notes"])
+
+    plain, notes = planned("--trust-remote-code --max-num-seqs 8 --seed -1")
+    assert "ignore" not in notes and "Speculation" not in notes
+    faster, notes = planned("""--speculative-config '{"num_speculative_tokens": 3}' --cpu_offload_gb=4 -O0""")
+    assert faster > 1.1 * plain and "typical acceptance" in notes and "memory: --cpu-offload-gb, -O0." in notes
 
 
 def test_deployments_larger_than_the_machine_do_not_raise_its_price(tmp_path, monkeypatch):

@@ -15,6 +15,8 @@ from sweepfit.configs.models.lookup import load_model
         ("ggml-org/gpt-oss-20b-GGUF", "openai/gpt-oss-20b", "mxfp4_moe"),
         ("unsloth/DeepSeek-R1", "deepseek-ai/DeepSeek-R1", "fp8"),
         ("llama3.1:8b-q4", "meta-llama/Llama-3.1-8B", "q4_k_m"),
+        ("unsloth/Qwen3-32B-GGUF:UD-Q4_K_XL", "Qwen/Qwen3-32B", "q4_k_xl"),
+        ("nemotron-3-nano-30b-a3b-fp8", "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "fp8"),
         ("qwen3-next-80b-fp8", "Qwen/Qwen3-Next-80B-A3B-Instruct", "fp8"),
     ],
 )
@@ -28,6 +30,7 @@ def test_other_spellings_and_quantised_copies_work_offline(name, like, dtype):
     [
         ("llama-4-scout", "meta-llama/Llama-4-Scout-17B-16E-Instruct"),
         ("Llama 4 Scout 17B", "meta-llama/Llama-4-Scout-17B-16E-Instruct"),
+        ("llama-4-maverick", "meta-llama/Llama-4-Maverick-17B-128E-Instruct"),
         ("qwen3-next", "Qwen/Qwen3-Next-80B-A3B-Instruct"),
         ("qwen3:30b", "Qwen/Qwen3-30B-A3B"),
         ("qwen3-235b", "Qwen/Qwen3-235B-A22B"),
@@ -54,3 +57,8 @@ def test_a_short_name_with_one_meaning_is_taken_and_noted(typed, meant):
 def test_a_name_that_may_mean_another_model_gets_suggestions(typed, first):
     with pytest.raises(InputError, match=f"Did you mean {first}"):
         load_model(typed)
+
+
+def test_every_shipped_model_has_a_context_limit():
+    assert [name for name, model in shipped_models().items() if model.max_context < 2048] == []
+    assert load_model("mistralai/Mistral-7B-v0.1").max_context == 32_768

@@ -1,4 +1,6 @@
 import csv
+import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -11,6 +13,7 @@ from sweepfit.configs.models.huggingface import parse_config
 from sweepfit.configs.models.lookup import load_model
 from sweepfit.predict.memory.vllm import kv_layout, weight_bytes
 
+FAULTS = Path(__file__).parents[2] / "samples" / "faults"
 SMALL = {
     "model_type": "llama", "num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 8,
     "num_key_value_heads": 2, "head_dim": 64, "intermediate_size": 1024, "vocab_size": 1000,
@@ -68,6 +71,44 @@ def test_the_cache_goes_by_layer_type(changes, expected):
 def test_tp_divides_neither_a_latent_nor_the_last_kv_head():
     assert [kv_layout(small(), tp=tp).at(1) for tp in (1, 2, 8)] == [4 * KV, 2 * KV, 2 * KV]
     assert kv_layout(small(**MLA), tp=8) == kv_layout(small(**MLA))
+
+
+@pytest.mark.parametrize(
+    ("name", "kv_dtype", "expected"),
+    [("deepseek-v32", "fp8", 43_188), ("deepseek-v32", "fp8_ds_mla", 48_068), ("glm-52", "auto", 92_628)],
+)
+def test_an_indexer_keeps_its_keys_in_8_bits_in_the_layers_that_have_one(name, kv_dtype, expected):
+    assert kv_layout(load_model(FAULTS / f"{name}.json"), kv_dtype, tp=8).at(1) == pytest.approx(expected)
+
+
+def test_indexers_are_counted_from_their_frequency_as_from_their_list():
+    config = json.loads((FAULTS / "glm-52.json").read_text())
+    assert parse_config(config | {"indexer_types": None}, "glm").index_layers == 21
+
+
+def test_layers_that_share_a_cache_keep_none_and_per_layer_embeddings_are_not_read():
+    kinds = GEMMA4 | {"layer_types": ["sliding_attention", "full_attention"] * 2}
+    plain, sharing = small(**kinds), small(**kinds, num_kv_shared_layers=2, use_double_wide_mlp=True)
+    assert kv_layout(sharing).at(1000) == KV * 1100 and sharing.params == plain.params + 2 * MLP
+    before, after = weight_bytes(plain), weight_bytes(small(**kinds, hidden_size_per_layer_input=16))
+    assert (after.embedding, after.dense - before.dense) == (2 * 1000 * 4 * 16, 2 * 3 * 256 * 4 * 16)
+
+
+def test_latent_experts_are_as_wide_as_their_latent():
+    moe = MAMBA | MOE | {"model_type": "nemotron_h", "hybrid_override_pattern": "ME*E"}
+    wide, latent = small(**moe), small(**moe, moe_latent_size=64)
+    assert latent.expert_params == pytest.approx(2 * 16 * 2 * 64 * 128)
+    assert latent.dense_params - wide.dense_params == pytest.approx(2 * 2 * 256 * 64)
+
+
+def test_qwen3_next_has_the_mtp_layer_that_its_config_leaves_out():
+    assert small(**DELTA).mtp_layers == load_model("qwen3-next").mtp_layers == 1
+
+
+def test_what_is_not_applied_is_named():
+    scheme = {"quant_method": "fp8", "sparsity_config": {"format": "2:4"}, "kv_cache_scheme": {"num_bits": 8}}
+    note = small(audio_config={"hidden_size": 8}, quantization_config=scheme).note
+    assert "audio_config, sparsity_config" in note and "kv_dtype" in note and not small().note
 
 
 def group(**weights):
@@ -140,3 +181,8 @@ def test_the_reference_figures_and_names(shared):
     assert {row["name"] for row in rows("accelerators.csv")} <= shipped_accelerators().keys()
     for row in rows("public/sweeps.csv") + rows("public/kv_logs.csv"):
         assert row["model"] in shipped_models() and load_accelerator(row["gpu"])
+    for path in (shared / "data" / "models").glob("*.json"):
+        assert load_model(path).params == shipped_models()[path.stem.replace("--", "/")].params
+    for row in rows("public/sweeps-2026.csv"):
+        name = row["predict_as"].removeprefix("models/").removesuffix(".json").replace("--", "/")
+        assert load_accelerator(row["gpu"]) and (not name or name in shipped_models())
