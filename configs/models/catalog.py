@@ -12,7 +12,7 @@ from sweepfit.configs.models.spec import BITS, DTYPE_ALIASES, ModelSpec, with_pr
 _FORMAT_WORDS = "|".join(sorted((word.replace("_", "[-_]") for word in (*BITS, *DTYPE_ALIASES)), key=len, reverse=True))
 _FORMAT = rf"[-_.: ]({_FORMAT_WORDS})(?![a-z0-9])"
 # Words in a name that change nothing in the shape.
-_SAME_SHAPE = r"^(meta|nvidia)-|[-_. ](instruct|it|chat|base|hf|thinking|quantized|gguf|qat|dynamic|ud|kv)(?![a-z0-9])"
+_SAME_SHAPE = r"^(meta|nvidia)-|[-_.: ](instruct|it|chat|base|hf|thinking|quantized|gguf|qat|dynamic|ud|kv)(?![a-z0-9])"
 # A last word that people leave out: active parameters, experts, a revision, or the size of a model that has only one.
 # No other size is implied, as a family may come in more sizes than are shipped: GLM-4.7 is not GLM-4.7-Flash.
 _IMPLIED = re.compile(

@@ -254,6 +254,8 @@ def _with_attention(model: ModelSpec, config: _Config, kinds: list[str]) -> tupl
         "state": ("state", in_state, out_state),
     }
     blocks = [Block(layer, *sizes[kind]) for layer, kind in enumerate(kinds) if kind in sizes]
+    for at in range(len(blocks))[len(blocks) - model.kv_shared_layers :]:  # these project no keys or values
+        blocks[at] = blocks[at]._replace(params=query_sized * blocks[at].out_params)
     params = sum(block.params for block in blocks)
     if model.kv_latent and (topk := config.size("index_topk")):
         index_heads, dim = config.size("index_n_heads", default=None), config.size("index_head_dim", default=None)

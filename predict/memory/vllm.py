@@ -83,7 +83,7 @@ def kv_layout(model: ModelSpec, kv_dtype: str | None = "auto", tp: int = 1, *, p
 
 def index_bytes(model: ModelSpec) -> int:
     """Sparse attention's keys for a token: on every rank, in 8 bits whatever kv_dtype, with a 4-byte scale."""
-    return model.index_layers * (model.index_dim + 4)
+    return min(model.index_layers, model.full_layers) * (model.index_dim + 4)
 
 
 def check_parallel(model: ModelSpec, tp: int, pp: int = 1) -> None:

@@ -60,7 +60,7 @@ def test_a_plan_reads_the_flags_and_counts_one_download(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "label"),
     [
-        ("""--speculative-config '{"method": "eagle3", "model": "a/b", "num_speculative_tokens": 5}'""", "eagle3,tokens=5"),
+        ("""--speculative-config '{"method": "eagle3", "num_speculative_tokens": 5}'""", "eagle3,tokens=5"),
         (r"""--speculative_config="{\"method\":\"mtp\"}" --seed 1""", "mtp"),
         ("-sc.method ngram -sc.num_speculative_tokens=2", "ngram,tokens=2"),
         ("--spec-method mtp --spec-tokens 1", "mtp,tokens=1"),

@@ -11,6 +11,7 @@ from sweepfit.configs.accelerators import load_accelerator, shipped_accelerators
 from sweepfit.configs.models.catalog import shipped_models
 from sweepfit.configs.models.huggingface import parse_config
 from sweepfit.configs.models.lookup import load_model
+from sweepfit.predict.memory.draft import load_draft
 from sweepfit.predict.memory.vllm import kv_layout, weight_bytes
 
 FAULTS = Path(__file__).parents[2] / "samples" / "faults"
@@ -81,6 +82,10 @@ def test_an_indexer_keeps_its_keys_in_8_bits_in_the_layers_that_have_one(name, k
     assert kv_layout(load_model(FAULTS / f"{name}.json"), kv_dtype, tp=8).at(1) == pytest.approx(expected)
 
 
+def test_an_mtp_layer_adds_one_layers_cache():
+    assert kv_layout(load_draft(load_model("DeepSeek-V3.2"), "mtp").model).at(1) == 2 * 576 + 132
+
+
 def test_indexers_are_counted_from_their_frequency_as_from_their_list():
     config = json.loads((FAULTS / "glm-52.json").read_text())
     assert parse_config(config | {"indexer_types": None}, "glm").index_layers == 21
@@ -89,7 +94,8 @@ def test_indexers_are_counted_from_their_frequency_as_from_their_list():
 def test_layers_that_share_a_cache_keep_none_and_per_layer_embeddings_are_not_read():
     kinds = GEMMA4 | {"layer_types": ["sliding_attention", "full_attention"] * 2}
     plain, sharing = small(**kinds), small(**kinds, num_kv_shared_layers=2, use_double_wide_mlp=True)
-    assert kv_layout(sharing).at(1000) == KV * 1100 and sharing.params == plain.params + 2 * MLP
+    assert kv_layout(sharing).at(1000) == KV * 1100
+    assert sharing.params == plain.params + 2 * (MLP - 2 * 256 * 2 * 64)
     before, after = weight_bytes(plain), weight_bytes(small(**kinds, hidden_size_per_layer_input=16))
     assert (after.embedding, after.dense - before.dense) == (2 * 1000 * 4 * 16, 2 * 3 * 256 * 4 * 16)
 
