@@ -6,15 +6,19 @@ from typing import NamedTuple
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.records import plain
+from sweepfit.configs.labels import Labels
 from sweepfit.fit.observations import sort_points
 from sweepfit.fit.pooled import fit_offsets
 from sweepfit.fit.report import Findings
 from sweepfit.fit.validate import advice, cross_validate, outliers
 from sweepfit.predict.calibration.file import Calibration, Measured, load_calibration
+from sweepfit.predict.calibration.pooling import hardware_name
 from sweepfit.predict.deployment import HARDWARE, OWN_SOURCE
 from sweepfit.results.point import Point
+from sweepfit.results.sweeps import group
 
 MAX_POINTS = 20_000
+_NOT_KEPT = ("command", "origin", "note", "deployment", "outcomes", "flags", "valid", "tokens_each_s")
 
 
 class Fit(NamedTuple):
@@ -30,7 +34,7 @@ def fit_points(points: Iterable[Point], validate: bool = False, offline: bool = 
     if len(described) + len(undescribed) > MAX_POINTS:
         raise InputError(f"a fit takes at most {MAX_POINTS:,} points. Fit fewer deployments at once.", "paths")
     calibration = fit_offsets(described, shipped) if described else shipped
-    seen = any(shipped.group_offsets(deployment)[-1] for deployment in {one.deployment for one in described})
+    seen = not {hardware_name(one.deployment) for one in described}.isdisjoint(shipped.about.get("hardware", ()))
     findings = Findings(shipped_has_seen=seen, left_out=left_out)
     if validate and described:
         widths, findings.held_out = cross_validate(described, shipped)
@@ -44,14 +48,29 @@ def fit_points(points: Iterable[Point], validate: bool = False, offline: bool = 
         findings.held_out += scores
         findings.left_out += unfitted
     fitted = len(points) - len(findings.left_out)
-    about = {"points": fitted, **plain(findings), "starts_from": shipped.about}
-    measured = [replace(one, broke_at=_broke_at(one, points)) for one in calibration.measured]
-    return Fit(replace(calibration, about=about, measured=measured), fitted, findings)
+    about = {
+        "points": fitted,
+        **plain(findings),
+        "gpus": shipped.about.get("gpus", []),
+        "credit": shipped.about.get("credit"),
+    }
+    alike = {_hardware(same[0]): same for same in group(points, _hardware)}
+    measured = [replace(one, broke_at=_broke_at(one, alike[_hardware(one.labels)])) for one in calibration.measured]
+    unused = {one.point_id for one in findings.left_out}
+    observations = [_kept(point) for point in points if point.point_id not in unused]
+    return Fit(replace(calibration, about=about, measured=measured, observations=observations), fitted, findings)
 
 
-def _broke_at(measured: Measured, points: Sequence[Point]) -> int | None:
+def _hardware(labels: Labels) -> tuple[object, ...]:
+    return tuple(getattr(labels, name) for name in (*HARDWARE, "engine_flags"))
+
+
+def _kept(point: Point) -> dict[str, object]:
+    """A calibration is passed around, so it holds no address, path or server's message."""
+    return {name: value for name, value in point.known().items() if name not in _NOT_KEPT}
+
+
+def _broke_at(measured: Measured, same: Sequence[Point]) -> int | None:
     """The fewest users, past all that were fitted, at which a point of this deployment had to be left out."""
     highest = max(point.concurrency or 0 for point in measured.points)
-    names = (*HARDWARE, "engine_flags")
-    same = (point for point in points if all(getattr(point, name) == getattr(measured.labels, name) for name in names))
     return min((users for point in same if (users := point.concurrency or 0) > highest > 0), default=None)

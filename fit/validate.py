@@ -10,8 +10,9 @@ from sweepfit.common.errors import InputError
 from sweepfit.fit.observations import Observation, left_out
 from sweepfit.fit.pooled import fit_offsets
 from sweepfit.fit.report import Advice, LeftOut, Score
+from sweepfit.predict.calibration.design import narrowing
 from sweepfit.predict.calibration.file import Calibration, Widths
-from sweepfit.predict.calibration.intervals import covariance_of, deviations, linearize, narrowing
+from sweepfit.predict.calibration.intervals import RANK_SCORES, drawn_logs
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import Load
 from sweepfit.predict.model.arrays import FITTED_METRICS
@@ -29,16 +30,17 @@ _ADVISED_LOADS = 3
 
 
 def errors_of(observations: Sequence[Observation], calibration: Calibration) -> tuple[Array, Array]:
-    """Predicted minus measured logs [point, metric], and the standard deviations that the model expected."""
+    """Predicted minus measured logs [point, metric], and where each measurement falls among the draws, as a normal score."""
     rows = defaultdict(list)
     for row, observation in enumerate(observations):
         rows[calibration.settle(observation.deployment)[0]].append(row)
-    errors, expected = np.empty((2, len(observations), len(FITTED_METRICS)))
+    errors, scores = np.full((2, len(observations), len(FITTED_METRICS)), np.nan)
     for deployment, own in rows.items():
-        logs, jacobian = linearize(deployment, [observations[row].load for row in own], calibration)
-        errors[own] = logs[:, :3] - [observations[row].logs for row in own]
-        expected[own] = deviations(jacobian[:, :3], covariance_of(deployment, calibration))
-    return errors, expected
+        logs, drawn = drawn_logs(deployment, [observations[row].load for row in own], calibration)
+        for row, predicted, ordered in zip(own, logs[:, :3], drawn[:, :3], strict=True):
+            errors[row] = predicted - (measured := observations[row].logs)
+            scores[row] = [np.interp(one, among, RANK_SCORES) for one, among in zip(measured, ordered, strict=True)]
+    return errors, scores
 
 
 def cross_validate(observations: Sequence[Observation], start: Calibration) -> tuple[Widths, list[Score]]:
@@ -55,13 +57,13 @@ def cross_validate(observations: Sequence[Observation], start: Calibration) -> t
         held = [one for one, key in zip(observations, keys, strict=True) if fold_of[key] == fold]
         kept = [one for one, key in zip(observations, keys, strict=True) if fold_of[key] != fold]
         folds.append((*errors_of(held, fit_offsets(kept, start)), errors_of(held, start)[0]))
-    errors, expected, uncalibrated = (np.vstack(part).T for part in zip(*folds, strict=True))
+    errors, normal_scores, uncalibrated = (np.vstack(part).T for part in zip(*folds, strict=True))
     scores, widths = [], list(start.widths.measured)
     for i, metric in enumerate(FITTED_METRICS):
         known = np.isfinite(errors[i])
         if count := int(known.sum()):
             scores.append(score("step-time model", metric, errors[i, known], uncalibrated[i, known]))
-            own = np.quantile(abs(errors[i, known] / expected[i, known]), 0.8)
+            own = np.quantile(abs(normal_scores[i, known]), 0.8)
             widths[i] = round(float((count * own + _PRIOR_POINTS * widths[i]) / (count + _PRIOR_POINTS)), 3)
     return replace(start.widths, measured=widths), scores
 

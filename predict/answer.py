@@ -9,10 +9,12 @@ import numpy as np
 
 from sweepfit.predict.calibration.coefficients import Coefficients
 from sweepfit.predict.calibration.file import Calibration
-from sweepfit.predict.calibration.intervals import covariance_of, deviations, linearize
+from sweepfit.predict.calibration.gaps import gaps
+from sweepfit.predict.calibration.intervals import interval_factors
 from sweepfit.predict.deployment import SETTINGS, Deployment
 from sweepfit.predict.load import Load, load_of
 from sweepfit.predict.model.case import case_of
+from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.roofline import ceiling_tok_s, power_share
 from sweepfit.predict.model.scheduler import tail_ratios
 from sweepfit.predict.model.serving import ENDLESS, Batch, Outcome, decode_steps, full_batch, kv_room, room, serve
@@ -22,7 +24,6 @@ from sweepfit.predict.prediction import BASES, Estimate, Prediction
 _API_AT_RISK = 0.52  # of the API process's fitted ceiling: our H200's fell behind from about here
 _API_BOUND = 0.8  # streaming sets the pace once it takes this share of the TPOT
 _COMPUTE_BOUND = 1.3  # the matrix kernels' time, over that of their reading alone
-_MAX_LOG_WIDTH = 10
 # What a percentile's interval adds to its mean's, in logs, as the distribution's shape is not fitted.
 _TTFT_TAIL_WIDTHS = {"p50": 0.25, "p95": 0.35, "p99": 0.35}
 _TAIL_WIDTHS = {"p50": 0.03, "p95": 0.1, "p99": 0.15}
@@ -73,27 +74,29 @@ def answers(
     """One for each load. `tails` adds percentiles, which take a simulation."""
     deployment, coef = calibration.settle(deployment)
     measured = calibration.find(deployment)
-    scale = calibration.widths.measured if measured else calibration.widths.unmeasured
-    jacobian = linearize(deployment, loads, calibration)[1]
-    widths = deviations(jacobian, covariance_of(deployment, calibration)) * [*scale, scale[1]]  # E2E is mostly TPOT
+    factors = interval_factors(deployment, loads, calibration).tolist()
     measured_loads = [
         load_of(point)
         for point in (measured.points if measured else ())
         if all(getattr(point, name) == getattr(deployment, name) for name in SETTINGS)
     ]
+    places = {
+        mode: np.log([_place(one) for one in measured_loads if one.mode == mode])
+        for mode in {load.mode for load in loads}
+    }
     predictions = []
-    for load, log_widths in zip(loads, widths.tolist(), strict=True):
+    for load, ends in zip(loads, factors, strict=True):
         case = as_run(case_of(deployment, load), coef)
         outcome = serve(case, coef)
         mean = _means(case, coef, outcome)
         ratios = tail_ratios(deployment, load, calibration) if tails else {}
         basis = (
-            _basis(load, measured_loads) if measured else "transferred" if calibration.measured else "specifications"
+            _basis(load, places[load.mode]) if measured else "transferred" if calibration.measured else "specifications"
         )
         power_w = deployment.gpus * deployment.gpu.tdp_w * power_share(case, outcome.batch.running, mean.output_tok_s)
         streaming_share = mean.output_tok_s / case.replicas * coef.api_token_us / 1e6
         prediction = Prediction(
-            _figures(case, mean, log_widths, ratios),
+            _figures(case, mean, ends, ratios),
             basis,
             BASES[basis],
             power_w=power_w or None,
@@ -106,41 +109,44 @@ def answers(
     return predictions
 
 
-def _figures(case: Case, mean: Means, log_widths: list[float], ratios: dict[str, float]) -> dict[str, Estimate | None]:
-    tok_s_width, tpot_width, ttft_width, e2e_width = log_widths
+def _figures(case: Case, mean: Means, ends: list[list[float]], ratios: dict[str, float]) -> dict[str, Estimate | None]:
+    """`ends` are those of each of METRICS' intervals, over its value."""
+    (low, high), tpot_ends, ttft_ends, e2e_ends = ends
+    high = max(1, min(high, ceiling_tok_s(case) / mean.output_tok_s))
     tpot_ms = mean.tpot_ms if case.output_tokens > 1 else math.nan
-    max_tok_s = max(ceiling_tok_s(case), mean.output_tok_s)
-    latencies = {"ttft": (mean.ttft_ms, ttft_width), "tpot": (tpot_ms, tpot_width), "e2e": (mean.e2e_ms, e2e_width)}
+    latencies = {"ttft": (mean.ttft_ms, *ttft_ends), "tpot": (tpot_ms, *tpot_ends), "e2e": (mean.e2e_ms, *e2e_ends)}
     figures = {
-        "output_tok_s": _estimate(mean.output_tok_s, tok_s_width, max_tok_s),
-        "req_s": _estimate(mean.req_s, tok_s_width, max_tok_s / case.output_tokens),
-        "request_tok_s": _estimate(1000 / tpot_ms, tpot_width),
-        **{f"{name}_mean_ms": _estimate(ms, width) for name, (ms, width) in latencies.items()},
+        "output_tok_s": _estimate(mean.output_tok_s, low, high),
+        "req_s": _estimate(mean.req_s, low, high),
+        "request_tok_s": _estimate(1000 / tpot_ms, 1 / tpot_ends[1], 1 / tpot_ends[0]),
+        **{f"{name}_mean_ms": _estimate(*figure) for name, figure in latencies.items()},
     }
     for key, ratio in ratios.items():
         name, percentile = key.split("_")
-        ms, width = latencies[name]
-        tail_width = (_TTFT_TAIL_WIDTHS if name == "ttft" else _TAIL_WIDTHS)[percentile]
-        figures[f"{key}_ms"] = _estimate(ms * ratio, math.hypot(width, tail_width))
+        ms, *factors = latencies[name]
+        shape = (_TTFT_TAIL_WIDTHS if name == "ttft" else _TAIL_WIDTHS)[percentile]
+        below, above = (math.hypot(math.log(factor), shape) for factor in factors)
+        figures[f"{key}_ms"] = _estimate(ms * ratio, math.exp(-below), math.exp(above))
     return figures
 
 
-def _estimate(value: float, log_width: float, ceiling: float = math.inf) -> Estimate | None:
-    factor = math.exp(min(log_width, _MAX_LOG_WIDTH))
-    return Estimate(value, value / factor, min(value * factor, ceiling)) if math.isfinite(value) else None
+def _estimate(value: float, low: float, high: float) -> Estimate | None:
+    return Estimate(value, value * low, value * high) if math.isfinite(value) else None
 
 
-def _basis(load: Load, measured: Sequence[Load]) -> str:
-    def place(one: Load) -> list[float]:
-        return [one.concurrency or one.rate or 0, one.input_tokens, one.output_tokens, 1.1 - one.cache_hit]
+def _place(load: Load) -> list[float]:
+    return [load.concurrency or load.rate or 0, load.input_tokens, load.output_tokens, 1.1 - load.cache_hit]
 
-    here = np.log(place(load))
-    places = np.log([place(one) for one in measured if one.mode == load.mode]).reshape(-1, len(here))
-    if np.all(abs(places - here) <= _SAME_LOAD, axis=1).any():
+
+def _basis(load: Load, measured: Array) -> str:
+    """`measured` has the log of the place of each load of this mode."""
+    here = np.log(_place(load))
+    if not len(measured):
+        return "extrapolated"
+    if np.all(abs(measured - here) <= _SAME_LOAD, axis=1).any():
         return "measured"
-    if len(places) and np.all((places.min(axis=0) - _SAME_LOAD <= here) & (here <= places.max(axis=0) + _SAME_LOAD)):
-        return "interpolated"
-    return "extrapolated"
+    inside = (measured.min(axis=0) - _SAME_LOAD <= here) & (here <= measured.max(axis=0) + _SAME_LOAD)
+    return "interpolated" if inside.all() else "extrapolated"
 
 
 def _limit(case: Case, coef: Coefficients, at: Batch) -> str:
@@ -174,7 +180,7 @@ def _limit(case: Case, coef: Coefficients, at: Batch) -> str:
 
 
 def _assumed(deployment: Deployment, load: Load, calibration: Calibration, streaming_share: float) -> str | None:
-    model, gpu, engine = deployment.model, deployment.gpu, deployment.engine
+    model = deployment.model
     notes, measured = [model.note], calibration.find(deployment)
     if measured and measured.broke_at and (load.concurrency or 0) >= measured.broke_at:
         notes.append(
@@ -186,16 +192,12 @@ def _assumed(deployment: Deployment, load: Load, calibration: Calibration, strea
             "At this many tokens a second one API process may saturate, and then does far worse than this interval. "
             "Measure it, or raise vLLM's --api-server-count."
         )
-    if engine.name not in calibration.offsets.get("engine", ()):
-        notes.append(f"No measurement of the engine {engine.label!r} is known, so it is taken to be an average one.")
-    if gpu.vendor not in calibration.offsets.get("vendor", ()):
-        notes.append(f"No device like {gpu.name} has been measured, so it is taken to be as efficient as a GPU.")
-    if gpu.link_gb_s and deployment.spans_machines:
-        notes.append(f"The fast link joins at most {gpu.node_gpus}, so ranks are taken to talk at PCIe speed.")
+    if missing := [gap.what for gap in gaps(deployment, calibration)]:
+        notes.append(f"The interval is wider, as little or no data covers {'; '.join(missing)}.")
     if load.mode == "closed" and not load.num_requests:
         notes.append("num_requests is not given, so each user is taken to send ten.")
     if speculation := deployment.speculation:
-        notes.append(f"Speculation is taken as {speculation}; no measurement of it is in the shipped calibration.")
+        notes.append(f"Speculation is taken as {speculation}. Acceptance depends on the prompts: measure it on yours.")
     if 0 < model.max_context < load.input_tokens + load.output_tokens:
         notes.append(f"The request is longer than the model's stated context of {model.max_context:,} tokens.")
     return " ".join(filter(None, notes)) or None

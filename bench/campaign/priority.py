@@ -10,8 +10,8 @@ from sweepfit.configs.labels import Labels
 from sweepfit.configs.traces import trace_rate
 from sweepfit.configs.workload import DEFAULT_TOKENS
 from sweepfit.predict.answer import means
+from sweepfit.predict.calibration.design import most_informative
 from sweepfit.predict.calibration.file import load_calibration
-from sweepfit.predict.calibration.intervals import most_informative
 from sweepfit.predict.deployment import deployment_of
 from sweepfit.predict.load import Load
 

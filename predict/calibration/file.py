@@ -4,7 +4,7 @@ The records are the file's schema. Their ranges refuse whatever would fail later
 """
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,8 +17,8 @@ from sweepfit.common.errors import InputError
 from sweepfit.common.files import read_text
 from sweepfit.configs.engine import Engine
 from sweepfit.configs.labels import Labels
-from sweepfit.predict.calibration.coefficients import NAMES, VERSION1_OFFSETS, Coefficients, values_at
-from sweepfit.predict.calibration.pooling import LATEST_ERA, LEVELS, SPREADS, era, groups, hardware_name
+from sweepfit.predict.calibration.coefficients import NAMES, RETIRED, VERSION1_OFFSETS, Coefficients, values_at
+from sweepfit.predict.calibration.pooling import LEVELS, SPREADS, groups, hardware_name
 from sweepfit.predict.deployment import IDENTITY, MODEL_VERSION, SETTINGS, Deployment
 from sweepfit.predict.load import WORKLOAD, Load, load_of
 from sweepfit.predict.model.case import case_of
@@ -75,10 +75,17 @@ class Curve:
 
 @dataclass(frozen=True)
 class Widths:
-    """The standard deviations in half of an 80% interval."""
+    """Which draws end an 80% interval, in normal scores: 1.28 either side of 0 if the draws were just right."""
 
-    measured: ByMetric  # for a deployment that the user measured
+    measured: ByMetric  # half its width, for a deployment that the user measured
     unmeasured: ByMetric
+    # Its middle, for one that they did not: a set-up is more often slower than it could be than faster.
+    skew: Annotated[tuple[Annotated[float, Interval(gt=-10, lt=10)], ...], Len(3, 3)] = (0, 0, 0)
+
+    def scores(self, measured: bool) -> Array:
+        """[metric, end]."""
+        half, middle = (self.measured, (0, 0, 0)) if measured else (self.unmeasured, self.skew)
+        return np.outer(half, [-1, 1]) + np.array(middle)[:, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,15 +96,13 @@ class Calibration:
     curves: list[Curve]
     offsets: dict[str, dict[str, Offsets]]  # by level and group
     model_version: int = 1  # of the model that these are offsets to. Format 1 does not state it.
+    # The fitted points, by their columns, so that `fit` can take this file as results. Format 1 has none.
+    observations: list[dict[str, Any]] = field(default_factory=list)
 
     def group_offsets(self, deployment: Deployment) -> list[Offsets | None]:
         """At each level; None for a group that no fit has seen."""
         keys = zip(LEVELS, groups(deployment), strict=True)
-        found = [self.offsets.get(level, {}).get(key or "") for level, key in keys]
-        if found[-1] is None and era(deployment) == LATEST_ERA:
-            plain = replace(deployment, source=None, engine=Engine(deployment.engine.label))
-            found[-1] = self.offsets.get("deployment", {}).get(groups(plain)[-1] or "")
-        return found
+        return [self.offsets.get(level, {}).get(key or "") for level, key in keys]
 
     def total_offsets(self, deployment: Deployment) -> Array:
         known = [group for group in self.group_offsets(deployment) if group]
@@ -112,11 +117,7 @@ class Calibration:
 
     def find(self, deployment: Deployment) -> Measured | None:
         """The user's measurements of this deployment: those that contradict nothing that it states."""
-        same = self._by_hardware.get(hardware_name(deployment), [])
-        if exact := [one for one in same if one.group == groups(deployment)[-1]]:
-            return exact[0]
-        fitting = [one for one in same if groups(_with_software(deployment, one.labels))[-1] == one.group]
-        return max(fitting, key=lambda one: (not one.labels.engine_flags, len(one.points)), default=None)
+        return _find(self, deployment)
 
     def settle(self, deployment: Deployment) -> tuple[Deployment, Coefficients]:
         """The deployment, with what it leaves open as the user ran it, and its coefficients."""
@@ -128,10 +129,11 @@ class Calibration:
         return as_run(case_of(deployment, load), coef), coef
 
     @cached_property
-    def _by_hardware(self) -> dict[str, list[Measured]]:
-        table: dict[str, list[Measured]] = {}
+    def by_hardware(self) -> dict[str, dict[str, Measured]]:
+        """And then by their finest group."""
+        table: dict[str, dict[str, Measured]] = {}
         for measured in self.measured:
-            table.setdefault(measured.hardware, []).append(measured)
+            table.setdefault(measured.hardware, {}).setdefault(measured.group, measured)
         return table
 
     def to_json(self) -> str:
@@ -150,6 +152,15 @@ def _with_software(deployment: Deployment, labels: Labels) -> Deployment:
     )
     kv_dtype = labels.kv_dtype if deployment.kv_dtype in (None, "auto") else deployment.kv_dtype
     return replace(deployment, engine=engine, source=deployment.source or labels.source, kv_dtype=kv_dtype)
+
+
+@lru_cache(maxsize=4096)
+def _find(calibration: Calibration, deployment: Deployment) -> Measured | None:
+    same = calibration.by_hardware.get(hardware_name(deployment), {})
+    if exact := same and same.get(groups(deployment)[-1] or ""):
+        return exact
+    fitting = [one for one in same.values() if groups(_with_software(deployment, one.labels))[-1] == one.group]
+    return max(fitting, key=lambda one: (not one.labels.engine_flags, len(one.points)), default=None)
 
 
 @lru_cache(maxsize=4096)
@@ -184,15 +195,17 @@ def load_calibration(path: str | Path | Calibration | None = None) -> Calibratio
     text = read_text(Path(path), LIMIT_MB)
     try:
         data = json.loads(text)
-        if (version := data["format_version"]) <= FORMAT_VERSION:
+        version = data["format_version"]
+        if version <= FORMAT_VERSION and data.get("model_version", 1) <= MODEL_VERSION:
             calibration = TypeAdapter(Calibration).validate_python(data)
-            if any(group.keys() - NAMES for level in calibration.offsets.values() for group in level.values()):
+            named = {name for level in calibration.offsets.values() for group in level.values() for name in group}
+            if named - {*NAMES, *RETIRED}:
                 raise ValueError("an unknown coefficient")
             return calibration
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         problem = f"{path} is not a calibration, or is damaged. Write one with `sweepfit fit RESULTS --out FILE`."
         raise InputError(problem, "calibration") from error
-    raise InputError(f"{path} has format version {version}, and this sweepfit reads {FORMAT_VERSION}. Upgrade it.")
+    raise InputError(f"{path} is of a later sweepfit (format version {version}). Upgrade this one.")
 
 
 @cache

@@ -1,88 +1,114 @@
-"""Intervals by the delta method: the offsets' covariance, carried through the model's Jacobian."""
+"""Intervals from seeded draws of the coefficients. Each end is one draw's answer, so it is finite and possible."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
 from sweepfit.common.errors import InputError
+from sweepfit.predict.calibration.coefficients import NAMES, PRIORS
 from sweepfit.predict.calibration.file import Calibration
+from sweepfit.predict.calibration.gaps import gaps
 from sweepfit.predict.deployment import SETTINGS, Deployment
 from sweepfit.predict.load import Load, load_of
-from sweepfit.predict.model.arrays import stack, with_jacobian
+from sweepfit.predict.model.arrays import METRICS, log_metrics, stack, with_jacobian
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.number import Array
 
 # The scatter of sound points around the model, in logs, for each of FITTED_METRICS.
 NOISE = np.array([0.04, 0.04, 0.1])
+DRAWS = 200
+# A draw that cannot keep up with an endless rate has no mean wait. It counts with that of a run this long.
+HORIZON_S = 600
+_GAP_WIDENING = 1.6  # of the spreads of the coefficients that no measurement bears on: a judgement, not a fit
+_ANCHORS = 24  # of a deployment's points, those that each draw is held to
+_AS_METRICS = [0, 1, 2, 1]  # from FITTED_METRICS to METRICS: E2E is mostly TPOT
+# The draw of rank r stands for the normal quantile of (r + 1/2) / DRAWS.
+RANK_SCORES = np.array([NormalDist().inv_cdf((rank + 0.5) / DRAWS) for rank in range(DRAWS)])
 
 
-class Pick(NamedTuple):
-    candidate: int  # its index
-    narrows_by: float  # its deployment's intervals, as a share, after the picks before it
+class Belief(NamedTuple):
+    """About one deployment's offsets."""
+
+    centre: Array
+    covariance: Array
+    draws: Array  # [draw, coefficient]
 
 
-def linearize(deployment: Deployment, loads: Sequence[Load], calibration: Calibration) -> tuple[Array, Array]:
-    """The logs of a settled deployment's metrics, and their Jacobian."""
-    cases = stack([case_of(deployment, load) for load in loads])
-    return with_jacobian(cases, np.tile(calibration.total_offsets(deployment), (len(cases), 1)))
+@cache
+def _standard_normals() -> Array:
+    """[draw, coefficient then metric]. Mirrored and orthogonal, so that means and covariances have no sampling error."""
+    half = np.linalg.qr(np.random.default_rng(0).standard_normal((DRAWS // 2, len(NAMES) + len(NOISE))))[0]
+    return np.vstack([half, -half]) * np.sqrt(DRAWS / 2)
 
 
 @lru_cache(maxsize=256)
-def covariance_of(deployment: Deployment, calibration: Calibration) -> Array:
-    """Of a settled deployment's offsets, given the user's points on it. The levels' variances add up."""
-    prior: Array = np.diag((calibration.spreads(deployment) ** 2).sum(axis=0))
-    measured = calibration.find(deployment)
-    if not measured:
-        return prior
+def belief_about(deployment: Deployment, calibration: Calibration) -> Belief:
+    """Of a settled deployment. The levels' variances add up, and the user's points on it then narrow them."""
+    centre, normals = calibration.total_offsets(deployment), _standard_normals()[:, : len(NAMES)]
+    unknown = {kind for gap in gaps(deployment, calibration) for kind in gap.kinds}
+    widening = [_GAP_WIDENING if prior.kind in unknown else 1 for prior in PRIORS.values()]
+    spreads = np.sqrt((calibration.spreads(deployment) ** 2).sum(axis=0)) * widening
+    before = Belief(centre, np.diag(spreads**2), centre + normals * spreads)
+    if not (measured := calibration.find(deployment)):
+        return before
     try:
-        cases = [
-            case_of(replace(deployment, **{name: getattr(point, name) for name in SETTINGS}), load_of(point))
-            for point in measured.points
-        ]
+        settings = ({name: getattr(point, name) for name in SETTINGS} for point in measured.points)
+        cases = stack(
+            [case_of(replace(deployment, **s), load_of(p)) for s, p in zip(settings, measured.points, strict=True)]
+        )
     except InputError:  # the same card with less memory cannot run them
-        return prior
-    jacobian = with_jacobian(stack(cases), np.tile(calibration.total_offsets(deployment), (len(cases), 1)))[1]
-    weights = np.array([point.weights for point in measured.points])
-    return _posterior(prior, jacobian[:, :3] * np.sqrt(weights)[..., None])
+        return before
+    logs, jacobian = (part[:, :3] for part in with_jacobian(cases, np.tile(centre, (len(cases), 1))))
+    root_weights = np.sqrt([point.weights for point in measured.points])
+    covariance = posterior(before.covariance, jacobian * root_weights[..., None])
+    draws = centre + normals @ np.linalg.cholesky(covariance).T
+
+    # That covariance is of the linearised model. Where the real one bends, a draw would miss the user's own points,
+    # so Gauss-Newton steps take each back to what the linear model says there: x += C J' W (linear - f(x)).
+    rows = np.unique(np.linspace(0, len(cases) - 1, _ANCHORS).round().astype(int))
+    linear = logs[rows, None] + np.einsum("pmc,dc->pdm", jacobian[rows], draws - centre)
+    scaled = jacobian[rows] * root_weights[rows, :, None]
+    pull = scaled * (root_weights[rows] / NOISE**2)[..., None] @ posterior(before.covariance, scaled)
+    for _ in range(2):
+        missed = linear - log_metrics(cases[rows], _for_each(draws, len(rows)))[..., :3]
+        draws = draws + np.einsum("pdm,pmc->dc", missed.clip(-0.5, 0.5), pull)  # one past a kink must not fly off
+    return Belief(centre, covariance, draws)
 
 
-def _posterior(prior: Array, jacobian: Array) -> Array:
+def posterior(prior: Array, jacobian: Array) -> Array:
     """Precisions add: (prior^-1 + J'J / noise^2)^-1."""
     design = (jacobian / NOISE[:, None]).reshape(-1, len(prior))
     return np.linalg.inv(np.linalg.inv(prior) + design.T @ design)
 
 
-def deviations(jacobian: Array, covariance: Array) -> Array:
-    """Standard deviations of the logs [load, metric]: sqrt(J C J' + noise^2). E2E scatters as throughput does."""
-    noise = np.append(NOISE, NOISE[0])[: jacobian.shape[1]]
-    result: Array = np.sqrt(((jacobian @ covariance) * jacobian).sum(axis=2) + noise**2)
-    return result
+def drawn_logs(deployment: Deployment, loads: Sequence[Load], calibration: Calibration) -> tuple[Array, Array]:
+    """Of a settled deployment's METRICS: their logs [load, metric], and the draws' in order [load, metric, rank]."""
+    centre, _, draws = belief_about(deployment, calibration)
+    offsets = np.vstack([centre, draws])
+    logs = log_metrics(stack([case_of(deployment, load) for load in loads]), _for_each(offsets, len(loads)))
+    if endless := {row: load.rate for row, load in enumerate(loads) if load.rate and not load.requests}:
+        runs = [replace(loads[row], num_requests=1 + round(rate * HORIZON_S)) for row, rate in endless.items()]
+        bounded = log_metrics(stack([case_of(deployment, run) for run in runs]), _for_each(draws, len(runs)))
+        waits = [METRICS.index("ttft_mean_ms"), METRICS.index("e2e_mean_ms")]
+        for row, run in zip(endless, bounded, strict=True):
+            logs[row][1:, waits] = np.minimum(logs[row][1:, waits], run[:, waits])
+    noise = (_standard_normals()[:, len(NAMES) :] * NOISE)[:, _AS_METRICS]
+    return logs[:, 0], np.sort((logs[:, 1:] + noise).swapaxes(1, 2))
 
 
-def most_informative(candidates: Sequence[tuple[Deployment, Load]], calibration: Calibration, count: int) -> list[int]:
-    """The candidates whose measurement would narrow the intervals over all of them most, best first."""
-    return [pick.candidate for pick in narrowing(candidates, calibration, count)]
+def interval_factors(deployment: Deployment, loads: Sequence[Load], calibration: Calibration) -> Array:
+    """The ends of the 80% intervals of a settled deployment's METRICS, over their values [load, metric, end]."""
+    logs, drawn = drawn_logs(deployment, loads, calibration)
+    scores = calibration.widths.scores(measured=bool(calibration.find(deployment)))[_AS_METRICS]
+    ranks = np.interp(scores, RANK_SCORES, np.arange(DRAWS)).round().astype(int)
+    low, high = (np.take_along_axis(drawn, ranks[None], axis=2) - logs[..., None]).T
+    floor = NOISE[_AS_METRICS, None] / 2  # at a kink, nearly all the draws may fall on one side
+    return np.exp([np.minimum(low, -floor), np.maximum(high, floor)]).T
 
 
-def narrowing(candidates: Sequence[tuple[Deployment, Load]], calibration: Calibration, count: int) -> list[Pick]:
-    """Picks greedily within each deployment, and then merges them by their gain over all its candidates."""
-    indices = defaultdict(list)
-    for index, (deployment, _) in enumerate(candidates):
-        indices[calibration.settle(deployment)[0]].append(index)
-    worth: dict[Pick, float] = {}
-    for deployment, own in indices.items():
-        jacobian = linearize(deployment, [candidates[index][1] for index in own], calibration)[1][:, :3]
-        covariance, left, ceiling = covariance_of(deployment, calibration), list(range(len(own))), np.inf
-        for _ in range(min(count, len(own))):
-            width = np.log(deviations(jacobian, covariance)).mean()
-            posteriors = [_posterior(covariance, jacobian[index]) for index in left]
-            gains = [width - np.log(deviations(jacobian, posterior)).mean() for posterior in posteriors]
-            best = int(np.argmax(gains))
-            ceiling = min(ceiling, gains[best] * len(own))  # keeps a deployment's picks in their order
-            covariance = posteriors[best]
-            worth[Pick(own[left.pop(best)], float(1 - np.exp(-gains[best])))] = ceiling
-    return sorted(worth, key=lambda pick: -worth[pick])[:count]
+def _for_each(offsets: Array, cases: int) -> Array:
+    return np.broadcast_to(offsets, (cases, *offsets.shape))

@@ -19,6 +19,7 @@ LEVELS = {
     "engine":      (0.3, 0.4, 0.3, 0.4, 0.7, 0.7, 0.6, 0.0, 0.0),
     "era":         (0.2, 0.3, 0.2, 0.3, 0.7, 0.5, 0.8, 0.0, 0.0),
     "vendor":      (0.5, 0.5, 0.6, 0.5, 0.0, 0.8, 0.0, 0.0, 0.0),
+    "format":      (0.4, 0.4, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0),
     "family":      (0.5, 0.4, 0.5, 0.5, 0.0, 0.0, 0.0, 0.0, 0.0),
     "gpu":         (0.3, 0.2, 0.3, 0.3, 0.0, 0.0, 0.0, 0.0, 0.0),
     "precision":   (0.5, 0.5, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0),
@@ -64,7 +65,8 @@ def groups(deployment: Deployment) -> tuple[str | None, ...]:
     model, gpu, engine, source = deployment.model, deployment.gpu, deployment.engine.name, deployment.source
     shape, bits = shape_name(model), BITS[model.weight_dtype]
     native = native_tflops(model, gpu) > gpu.tflops
-    precision = "16 bits" if bits >= 16 else f"{8 if bits >= 7 else 4} bits, {'native' if native else 'unpacked'}"
+    width = f"{16 if bits >= 16 else 8 if bits >= 7 else 4} bits"
+    precision = width if bits >= 16 else f"{width}, {'native' if native else 'unpacked'}"
     software = f"{engine} {deployment.engine.version or ''}".strip()
     kv = f"kv {deployment.kv_dtype}" if KV_BYTES[deployment.kv_dtype or "auto"] < 2 else None
     speculative = "speculative" if deployment.speculation else None
@@ -74,6 +76,7 @@ def groups(deployment: Deployment) -> tuple[str | None, ...]:
         engine,
         era(deployment),
         gpu.vendor or None,
+        width if deployment.model_version > 1 else None,
         gpu.family or None,
         gpu.name,
         precision,

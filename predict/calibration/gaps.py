@@ -1,0 +1,28 @@
+"""What no measurement stands behind. Each gap widens the intervals, and the answer names it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sweepfit.predict.calibration.file import Calibration
+from sweepfit.predict.deployment import Deployment
+
+
+class Gap(NamedTuple):
+    what: str
+    kinds: tuple[str, ...]  # of the coefficients that it leaves open
+
+
+def gaps(deployment: Deployment, calibration: Calibration) -> Iterator[Gap]:
+    if calibration.find(deployment):
+        return
+    gpu, engine = deployment.gpu, deployment.engine
+    if engine.name not in calibration.offsets.get("engine", ()):
+        yield Gap(f"the engine {engine.label!r}, which is taken to be an average one", ("host", "launch", "scheduler"))
+    if gpu.vendor not in calibration.offsets.get("vendor", ()):
+        yield Gap(f"a device like {gpu.name}, which is taken to be as efficient as a GPU", ("matrix", "attention"))
+    if deployment.spans_machines:
+        yield Gap(f"ranks beyond one machine's {gpu.node_gpus}, which are taken to talk at PCIe speed", ("link",))
+    if deployment.pp > 1:
+        yield Gap("pipelines", ("link", "form"))
+    if engine.eager:
+        yield Gap("eager mode", ("launch",))
