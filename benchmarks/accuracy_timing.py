@@ -1,4 +1,4 @@
-"""Times the predictor: `python benchmarks/accuracy_timing.py`, on a quiet machine."""
+"""Times the predictor: `python -m benchmarks.accuracy_timing`, on a quiet machine."""
 
 import subprocess
 import sys
@@ -7,8 +7,8 @@ import timeit
 from pathlib import Path
 from statistics import median
 
+from benchmarks.reference import OWN_POINTS
 from sweepfit.configs.labels import Labels
-from sweepfit.fit.ship import OWN_POINTS
 from sweepfit.predict.answer import answers, means
 from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.deployment import deployment_of

@@ -37,6 +37,8 @@ def _as_asked(point: Point, data: Path) -> Point:
     if point.load_mode == "steady_batch" or point.source in ("ml-energy", "voipmonitor"):
         point.input_tokens = point.input_tokens or float(point.extra.get("nominal_input") or 0) or UNSTATED_PROMPT
         point.output_tokens = point.output_tokens or UNSTATED_OUTPUT
+    if point.extra.get("dataset") == "padded context, cached":
+        point.cache_hit = 1
     return point
 
 

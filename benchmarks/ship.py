@@ -2,12 +2,12 @@
 
     python -m benchmarks.ship ../shared/data configs/data/calibration.json
 
-Whatever is particular to a card, a machine or a deployment is fitted for each author apart, and then thrown away. So a
-shared offset moves only as far as independent authors agree, and no card is slower than its data sheet makes it.
+Each author weighs the same, and has a bounded pull, so an offset moves only as far as independent authors agree. Nothing
+is fitted to a card or a machine: where one author alone measured it, their quirks would become the card's.
 """
 
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from functools import cache
@@ -19,37 +19,43 @@ import numpy as np
 from benchmarks.reference import is_scored, reference_points
 from sweepfit.common.files import write_text
 from sweepfit.fit.observations import Observation
-from sweepfit.fit.pooled import Group, fit_offsets
+from sweepfit.fit.pooled import fit_offsets
 from sweepfit.fit.validate import errors_of
 from sweepfit.predict.calibration.coefficients import NAMES
 from sweepfit.predict.calibration.file import Calibration, Widths
-from sweepfit.predict.calibration.pooling import LEVELS, groups, hardware_name
+from sweepfit.predict.calibration.pooling import LEVELS, SPREADS, groups, hardware_name
 from sweepfit.predict.calibration.scheduling import Scheduling
-from sweepfit.predict.deployment import MODEL_VERSION, Deployment
+from sweepfit.predict.deployment import MODEL_VERSION
+from sweepfit.predict.model.arrays import log_metrics, stack, with_jacobian
 from sweepfit.predict.model.number import Array
 
 SHARED = ("all", "engine", "era", "vendor", "format", "model")
-SCALES = (0.3, 0.6, 1.2)  # the candidates, as multiples of the shared levels' spreads
-BLOCKS = 4  # of authors, which are held out in turn to choose the scale and the intervals' widths
-ROWS_EACH = 70  # of an author's for one engine, at most: thousands of rows are still one set-up
+# How many independent points one author counts for, against the priors. The fit chooses one of these.
+EVIDENCE = (1.5, 4, 10)
+TYPICAL = np.array([0.1, 0.1, 0.25])  # in logs: an error much over this has little more pull than one of this size
+FEW_ROWS = 3  # an author with this many counts half
+ROWS_EACH = 70  # of an author's for one engine, at most, which keeps a fit to seconds
+STEPS = 6
+BLOCKS = 4  # of authors, which are held out in turn to choose the evidence and the intervals' widths
 OWN_POINTS = 6
 UNFITTED = Calibration({}, Widths([1.28] * 3, [1.28] * 3), [], [], {}, MODEL_VERSION)
 
-# benchmarks/scheduler.py sets these against the scheduler, of which public rows say little.
-_PHYSICAL = np.array([name not in {field.name for field in fields(Scheduling)} for name in NAMES])
+# benchmarks/scheduler.py sets the others against the scheduler, of which public rows say little.
+_PHYSICAL = ~np.isin(NAMES, [field.name for field in fields(Scheduling)])
 # A vendor's kernels may use less of the peaks. With latencies of its own too, its best card could lose to a poor one.
 _EFFICIENCIES = np.array([name.endswith(("_bandwidth", "_flops")) for name in NAMES])
 
 
 class HeldOut(NamedTuple):
-    """One author's points under a fit that did not see them."""
+    """Points under a fit that did not see them."""
 
+    observations: Sequence[Observation]
     errors: Array  # predicted less measured logs [point, metric]
     scores: Array  # where each measurement fell among the draws, as a normal score
 
 
 class Reference:
-    """Fits to any set of authors, each made once."""
+    """Fits without any set of authors, each made once."""
 
     def __init__(self, observations: Iterable[Observation]) -> None:
         self.scored, alike = defaultdict(list), defaultdict(list)
@@ -57,52 +63,71 @@ class Reference:
             alike[one.deployment.source, one.deployment.engine.name].append(one)
             if is_scored(one):
                 self.scored[one.deployment.source].append(one)
-        self.fitted = [one for rows in alike.values() for one in _sample(rows, ROWS_EACH)]
-        authors = np.random.default_rng(0).permutation(sorted(self.scored)).tolist()
+        self.fitted = [one for rows in alike.values() for one in sample(rows, ROWS_EACH)]
+        authors = sample(sorted(self.scored), len(self.scored))
         self.blocks = [frozenset(authors[first::BLOCKS]) for first in range(BLOCKS)]
         self.fit = cache(self._fit)
 
-    def _fit(self, without: frozenset[str], scale: float) -> Calibration:
-        print(f"Fitting without {len(without)} authors, at a scale of {scale}.", file=sys.stderr)
-        return fit_shared([one for one in self.fitted if one.deployment.source not in without], scale)
+    def _fit(self, without: frozenset[str], evidence: float) -> Calibration:
+        return fit_shared([one for one in self.fitted if one.deployment.source not in without], evidence)
 
     def choose(self, without: frozenset[str] = frozenset()) -> tuple[float, Widths]:
-        """The scale and the widths, by holding out each block in turn. Nothing of `without` is fitted or scored."""
-        folds = [(block - without, block | without) for block in self.blocks if block - without]
+        """The evidence and the widths, by holding out each block in turn. Nothing of `without` is fitted or scored."""
+        folds = [(author, block | without) for block in self.blocks for author in sorted(block - without)]
+        rows = {author: sample(self.scored[author], ROWS_EACH) for author, _ in folds}
 
-        def held_out(scale: float) -> list[HeldOut]:
-            pairs = ((author, self.fit(unseen, scale)) for authors, unseen in folds for author in sorted(authors))
-            return [HeldOut(*errors_of(_sample(self.scored[author], ROWS_EACH), fit)) for author, fit in pairs]
+        def loss(evidence: float) -> float:
+            errors = (mean_errors(rows[author], self.fit(unseen, evidence)) for author, unseen in folds)
+            return float(np.mean([np.nanmean(np.log1p((part / TYPICAL) ** 2)) for part in errors]))
 
-        tried = {scale: held_out(scale) for scale in SCALES}
-        scale = min(SCALES, key=lambda scale: np.nanmean(np.log([median_errors(one) for one in tried[scale]])))
-        low, high = (quantile_over_authors([one.scores for one in tried[scale]], share) for share in (0.1, 0.9))
-        own = [
-            after_own_points(self.scored[author], self.fit(unseen, scale), 2)
-            for authors, unseen in folds
-            for author in sorted(authors)
-        ]
+        evidence = min(EVIDENCE, key=loss)
+        scores = [errors_of(rows[author], self.fit(unseen, evidence))[1] for author, unseen in folds]
+        low, high = (quantile_over_authors(scores, share) for share in (0.1, 0.9))
+        own = [after_own_points(self.scored[author], self.fit(unseen, evidence), 2) for author, unseen in folds]
         measured = quantile_over_authors([abs(one.scores) for one in own], 0.8)
-        return scale, Widths(*(np.round(part, 2).tolist() for part in (measured, (high - low) / 2, (high + low) / 2)))
+        widths = (np.round(part, 2).tolist() for part in (measured, (high - low) / 2, (high + low) / 2))
+        return evidence, Widths(*widths)
 
 
-def fit_shared(observations: Sequence[Observation], scale: float) -> Calibration:
-    def regroup(deployment: Deployment, group: Group) -> Group:
-        if group.level not in SHARED:
-            return group._replace(key=f"{deployment.source} | {groups(deployment)[2]} | {group.key}")
-        free = _EFFICIENCIES if group.level == "vendor" else _PHYSICAL
-        return group._replace(spreads=scale * group.spreads * free)
-
-    authors = defaultdict(set)
-    for deployment in {one.deployment for one in observations}:
-        for level, key in zip(LEVELS, groups(deployment), strict=True):
-            authors[level, key].add(deployment.source)
-    offsets = fit_offsets(observations, UNFITTED, regroup).offsets
+def fit_shared(observations: Sequence[Observation], evidence: float) -> Calibration:
+    """Minimises sum(weight * log(1 + (error / TYPICAL)^2)) + |offsets / spreads|^2, by reweighted Gauss-Newton steps."""
+    members, authors = defaultdict(list), defaultdict(set)
+    for row, one in enumerate(observations):
+        for group in zip(LEVELS, groups(one.deployment), strict=True):
+            members[group].append(row)
+            authors[group].add(one.deployment.source)
     # One author's word on an engine or a model cannot be told from that author's set-up.
-    agreed = {
-        level: {key: group for key, group in offsets[level].items() if len(authors[level, key]) > 1} for level in SHARED
-    }
-    return replace(UNFITTED, offsets=agreed)
+    agreed = [(level, key) for level, key in members if key and level in SHARED and len(authors[level, key]) > 1]
+    belongs = np.array([np.isin(range(len(observations)), members[group]) for group in agreed], float).T
+    by_level = dict(zip(LEVELS, SPREADS, strict=True))
+    spreads = np.array([by_level[level] * (_EFFICIENCIES if level == "vendor" else _PHYSICAL) for level, _ in agreed])
+    group_of, coefficient_of = free = np.nonzero(spreads)
+
+    cases, measured = stack([one.case for one in observations]), np.array([one.logs for one in observations])
+    rows_of = Counter(one.deployment.source for one in observations)
+    weights = np.array([[evidence / (rows_of[one.deployment.source] + FEW_ROWS)] for one in observations])
+    offsets, moves = np.zeros_like(spreads), np.zeros(len(group_of))  # the second in units of the spreads
+    for _ in range(STEPS):
+        logs, jacobian = with_jacobian(cases, belongs @ offsets)
+        errors = (measured - logs[:, :3]) / TYPICAL
+        roots = np.sqrt(np.nan_to_num(weights / (1 + errors**2)))
+        design = (jacobian[:, :3] * (roots / TYPICAL)[..., None])[..., coefficient_of]
+        design = (design * (belongs[:, group_of] * spreads[free])[:, None])[roots > 0]
+        gradient = design.T @ (roots * errors)[roots > 0] - moves
+        moves += np.linalg.solve(design.T @ design + np.eye(len(moves)), gradient)
+        offsets[free] = moves * spreads[free]
+
+    table = {level: {} for level in SHARED}
+    for (level, key), row in zip(agreed, offsets.round(3).tolist(), strict=True):
+        table[level][key] = {name: offset for name, offset in zip(NAMES, row, strict=True) if abs(offset) >= 0.005}
+    return replace(UNFITTED, offsets=table)
+
+
+def mean_errors(observations: Sequence[Observation], calibration: Calibration) -> Array:
+    """As `errors_of`, without the draws."""
+    offsets = np.array([[calibration.total_offsets(one.deployment)] for one in observations])
+    logs = log_metrics(stack([one.case for one in observations]), offsets)
+    return logs[:, 0, :3] - [one.logs for one in observations]
 
 
 def after_own_points(observations: Sequence[Observation], start: Calibration, deployments: int) -> HeldOut:
@@ -110,17 +135,12 @@ def after_own_points(observations: Sequence[Observation], start: Calibration, de
     alike = defaultdict(list)
     for one in observations:
         alike[groups(one.deployment)[-1]].append(one)
-    parts = [(np.empty((0, 3)),) * 2]
-    for own in _sample([own for own in alike.values() if len(own) >= 10], deployments):
-        own = _sample(own, len(own))
+    held, parts = [], [(np.empty((0, 3)),) * 2]
+    for own in sample([own for own in alike.values() if len(own) >= 10], deployments):
+        own = sample(own, len(own))
+        held += own[OWN_POINTS:]
         parts.append(errors_of(own[OWN_POINTS:], fit_offsets(own[:OWN_POINTS], start)))
-    return HeldOut(*map(np.vstack, zip(*parts, strict=True)))
-
-
-def median_errors(held: HeldOut) -> list[float]:
-    """For each metric, as a share of what was measured. NaN where there is none."""
-    columns = (abs(np.expm1(errors[np.isfinite(errors)])) for errors in held.errors.T)
-    return [float(np.median(errors)) if len(errors) else np.nan for errors in columns]
+    return HeldOut(held, *map(np.vstack, zip(*parts, strict=True)))
 
 
 def quantile_over_authors(scores: Sequence[Array], share: float) -> Array:
@@ -133,21 +153,21 @@ def quantile_over_authors(scores: Sequence[Array], share: float) -> Array:
     return np.array(found)
 
 
-def _sample(items: Sequence, count: int) -> list:
+def sample(items: Sequence, count: int) -> list:
     return [items[index] for index in np.random.default_rng(0).permutation(len(items))[:count]]
 
 
 def shipped(reference: Reference) -> Calibration:
-    scale, widths = reference.choose()
+    evidence, widths = reference.choose()
     points = [one.point for one in reference.fitted if one.deployment.foreign]
     about = {
         "points": len(reference.fitted),
-        "scale": scale,
+        "evidence": evidence,
         "credit": {str(point.origin).split(":")[0].split("@")[0]: point.extra.get("licence") for point in points},
         "gpus": sorted({one.deployment.gpu.name for one in reference.fitted}),
         "hardware": sorted({hardware_name(one.deployment) for one in reference.fitted}),
     }
-    return replace(reference.fit(frozenset(), scale), about=about, widths=widths)
+    return replace(reference.fit(frozenset(), evidence), about=about, widths=widths)
 
 
 if __name__ == "__main__":

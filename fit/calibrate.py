@@ -48,12 +48,7 @@ def fit_points(points: Iterable[Point], validate: bool = False, offline: bool = 
         findings.held_out += scores
         findings.left_out += unfitted
     fitted = len(points) - len(findings.left_out)
-    about = {
-        "points": fitted,
-        **plain(findings),
-        "gpus": shipped.about.get("gpus", []),
-        "credit": shipped.about.get("credit"),
-    }
+    about = {"points": fitted, **plain(findings)} | {name: shipped.about.get(name, []) for name in ("gpus", "credit")}
     alike = {_hardware(same[0]): same for same in group(points, _hardware)}
     measured = [replace(one, broke_at=_broke_at(one, alike[_hardware(one.labels)])) for one in calibration.measured]
     unused = {one.point_id for one in findings.left_out}

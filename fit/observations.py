@@ -66,6 +66,9 @@ def _objection(point: Point, logs: Array) -> str | None:
     if point.valid is False:
         evidence = [flag.evidence for flag in point.flags or () if flag.severity == "error"]
         return "invalid: " + ("; ".join(evidence) or "marked so")
+    for flag in point.flags or ():
+        if flag.code == "irregular_load":
+            return f"the model has no such load: {flag.evidence}"
     if (suspect := str(point.extra.get("suspect") or "")).lower() not in ("", "0", "false", "no"):
         return f"suspect: {suspect}"
     if not np.isfinite(logs).any():

@@ -1,9 +1,7 @@
 """Fits the step-time model's offsets to observations, starting from another calibration."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +11,7 @@ from sweepfit.predict.calibration.coefficients import NAMES
 from sweepfit.predict.calibration.file import Calibration, Measured, MeasuredPoint
 from sweepfit.predict.calibration.intervals import NOISE
 from sweepfit.predict.calibration.pooling import LEVELS, groups, hardware_name
-from sweepfit.predict.deployment import IDENTITY, SETTINGS, Deployment
+from sweepfit.predict.deployment import IDENTITY, SETTINGS
 from sweepfit.predict.model.arrays import stack
 from sweepfit.predict.model.number import Array
 from sweepfit.predict.rows import select
@@ -27,34 +25,23 @@ _INDEPENDENT_POINTS, _CROWDING = 5, 0.4
 _TTFT_SCATTER = 0.15  # of one request, in logs
 
 
-class Group(NamedTuple):
-    """One that a deployment belongs to."""
-
-    level: str
-    key: str
-    spreads: Array  # of its offsets, by coefficient
-
-
-def fit_offsets(
-    observations: Sequence[Observation], start: Calibration, regroup: Callable[[Deployment, Group], Group] | None = None
-) -> Calibration:
+def fit_offsets(observations: Sequence[Observation], start: Calibration) -> Calibration:
     """`start`, moved toward the observations, which become its measured deployments."""
     index: dict[tuple[str, str], int] = {}  # of each level's groups, in the problem
-    spreads, members, priors = [], defaultdict(list), {}
+    spreads, before, members, priors = [], [], {}, {}
     timed = {one.deployment.source for one in observations if np.isfinite(one.logs[1:]).any()}
     for deployment in dict.fromkeys(one.deployment for one in observations):
-        priors[deployment] = start.total_offsets(deployment)
-        for level, key, spread in zip(LEVELS, groups(deployment), start.spreads(deployment), strict=True):
-            if not key:
-                continue
-            group = Group(
-                level, key, spread * (_BLIND_ROOM if level in _SET_UP and deployment.source not in timed else 1)
-            )
-            group = regroup(deployment, group) if regroup else group
-            if group[:2] not in index:
-                index[group.level, group.key] = len(index)
-                spreads.append(group.spreads)
-            members[deployment].append(index[group.level, group.key])
+        path, known_offsets = [], start.group_offsets(deployment)
+        for level, key, spread, known in zip(
+            LEVELS, groups(deployment), start.spreads(deployment), known_offsets, strict=True
+        ):
+            if key and (level, key) not in index:
+                before.append(known or {})
+                index[level, key] = len(index)
+                spreads.append(spread * (_BLIND_ROOM if level in _SET_UP and deployment.source not in timed else 1))
+            if key:
+                path.append(index[level, key])
+        members[deployment], priors[deployment] = path, start.total_offsets(deployment)
     finest = np.array([members[one.deployment][-1] for one in observations])
     crowding = np.maximum(1, np.bincount(finest)[finest] / _INDEPENDENT_POINTS) ** _CROWDING
     problem = Problem(
@@ -68,8 +55,7 @@ def fit_offsets(
     solver = Solver(problem)
     moves = solver.solve()
     offsets = {level: dict(start.offsets.get(level, {})) for level in LEVELS}
-    for (level, key), move in zip(index, moves.tolist(), strict=True):
-        known = offsets[level].get(key, {})
+    for (level, key), known, move in zip(index, before, moves.tolist(), strict=True):
         total = {name: known.get(name, 0.0) + change for name, change in zip(NAMES, move, strict=True)}
         offsets[level][key] = {name: round(x, 3) for name, x in total.items() if abs(x) >= _SMALLEST_OFFSET}
     weights = point_weights(solver.errors(moves), problem.noise) * (NOISE / problem.noise) ** 2

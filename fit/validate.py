@@ -30,7 +30,7 @@ _ADVISED_LOADS = 3
 
 
 def errors_of(observations: Sequence[Observation], calibration: Calibration) -> tuple[Array, Array]:
-    """Predicted minus measured logs [point, metric], and where each measurement falls among the draws, as a normal score."""
+    """Predicted minus measured logs [point, metric], and each measurement's normal score among the draws."""
     rows = defaultdict(list)
     for row, observation in enumerate(observations):
         rows[calibration.settle(observation.deployment)[0]].append(row)

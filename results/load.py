@@ -79,7 +79,7 @@ def _read(source: Any, time_unit: str | None) -> Iterator[tuple[Path, list[Run]]
     else:
         for file in _files(source):
             try:
-                yield file, read_file(file, time_unit)
+                yield file, read_file(file, time_unit, in_folder=True)
             except UnknownFormat:
                 if file.name == store.POINTS_FILE:
                     raise

@@ -85,7 +85,7 @@ class Widths:
     def scores(self, measured: bool) -> Array:
         """[metric, end]."""
         half, middle = (self.measured, (0, 0, 0)) if measured else (self.unmeasured, self.skew)
-        return np.outer(half, [-1, 1]) + np.array(middle)[:, None]
+        return np.array([(at - width, at + width) for at, width in zip(middle, half, strict=True)])
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """Intervals from seeded draws of the coefficients. Each end is one draw's answer, so it is finite and possible."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -40,9 +41,9 @@ class Belief(NamedTuple):
 
 @cache
 def _standard_normals() -> Array:
-    """[draw, coefficient then metric]. Mirrored and orthogonal, so that means and covariances have no sampling error."""
+    """[draw, coefficient then metric]. Mirrored and orthogonal, so that their covariance has no sampling error."""
     half = np.linalg.qr(np.random.default_rng(0).standard_normal((DRAWS // 2, len(NAMES) + len(NOISE))))[0]
-    return np.vstack([half, -half]) * np.sqrt(DRAWS / 2)
+    return np.vstack([half, -half]) * math.sqrt(DRAWS / 2)
 
 
 @lru_cache(maxsize=256)

@@ -39,6 +39,7 @@ _BY_KEYS: dict[tuple[str, ...], Callable[[Path, list[Any]], list[Run]]] = {
     ("conc", "output_tput_per_gpu"): inferencemax.read,
     ("test_info", "results"): gpu_conc.read,
     ("point_id", "sweep_id"): table.read_own,
+    ("offsets", "observations"): table.read_calibration,
 }
 # A reader of text, by a pattern that the text holds.
 _BY_MARK: dict[str, Callable[[Path, str], list[Run]]] = {
@@ -59,14 +60,16 @@ _LOG_PREFIX = re.compile(
 )
 
 
-def read_file(path: Path, time_unit: str | None = None) -> list[Run]:
+def read_file(path: Path, time_unit: str | None = None, in_folder: bool = False) -> list[Run]:
     if path.suffix == ".parquet":
         return table.read_parquet(path, time_unit)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".zip", ".gz"):
         raise UnknownFormat(f"{path} is a workbook or an archive. Save it as CSV, or unpack it.")
     text = read_text(path, MAX_MB)
     try:
-        return _reader(path, text, time_unit)()
+        read = _reader(path, text, time_unit)
+        # A calibration that lies beside results holds copies of them, or of some that were since thrown out.
+        return [] if in_folder and read.func is table.read_calibration else read()
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -74,7 +77,7 @@ def read_file(path: Path, time_unit: str | None = None) -> list[Run]:
         raise InputError(f"cannot import {path}: {detail}. Give the whole file, as its tool wrote it.") from error
 
 
-def _reader(path: Path, text: str, time_unit: str | None) -> Callable[[], list[Run]]:
+def _reader(path: Path, text: str, time_unit: str | None) -> partial[list[Run]]:
     try:
         records = read_records(text)
     except json.JSONDecodeError as error:

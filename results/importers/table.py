@@ -41,6 +41,13 @@ def read_own(path: Path, records: Sequence[dict[str, Any]]) -> list[Run]:
     return runs
 
 
+def read_calibration(path: Path, records: Sequence[dict[str, Any]]) -> list[Run]:
+    """The points that a calibration was fitted to, so that a later model can be fitted to them too."""
+    if not records[0]["observations"]:
+        raise UnknownFormat(f"{path} is a calibration that holds no points. Give the results that it was fitted to.")
+    return read_own(path, records[0]["observations"])
+
+
 def from_rows(rows: Sequence[Row], time_unit: str | None) -> list[Run]:
     _require_speed(rows[0].path, rows[0].cells)
     meanings = understood(rows)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sweepfit.predict.calibration.intervals import most_informative
+from sweepfit.predict.calibration.design import most_informative
 from sweepfit.predict.load import Load
 from tests.support.predicting import SHIPPED, answer, deployment
 
