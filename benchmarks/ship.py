@@ -2,8 +2,8 @@
 
     python -m benchmarks.ship ../shared/data configs/data/calibration.json
 
-Each author weighs the same, and has a bounded pull, so an offset moves only as far as independent authors agree. Nothing
-is fitted to a card or a machine: where one author alone measured it, their quirks would become the card's.
+Each author weighs the same, and has a bounded pull, so an offset moves only as far as independent authors agree.
+Nothing is fitted to a card or a machine: where one author alone measured it, their quirks would become the card's.
 """
 
 import sys
@@ -90,7 +90,7 @@ class Reference:
 
 
 def fit_shared(observations: Sequence[Observation], evidence: float) -> Calibration:
-    """Minimises sum(weight * log(1 + (error / TYPICAL)^2)) + |offsets / spreads|^2, by reweighted Gauss-Newton steps."""
+    """Minimises sum(weight * log(1 + (error / TYPICAL)^2)) + |offsets / spreads|^2, by reweighted Gauss-Newton."""
     members, authors = defaultdict(list), defaultdict(set)
     for row, one in enumerate(observations):
         for group in zip(LEVELS, groups(one.deployment), strict=True):

@@ -25,6 +25,8 @@ DRAWS = 200
 # A draw that cannot keep up with an endless rate has no mean wait. It counts with that of a run this long.
 HORIZON_S = 600
 _GAP_WIDENING = 1.6  # of the spreads of the coefficients that no measurement bears on: a judgement, not a fit
+# Draws for an unmeasured set-up reach further, lest the ends that held-out errors pick be the last few of them.
+_REACH = 1.6
 _ANCHORS = 24  # of a deployment's points, those that each draw is held to
 _AS_METRICS = [0, 1, 2, 1]  # from FITTED_METRICS to METRICS: E2E is mostly TPOT
 # The draw of rank r stands for the normal quantile of (r + 1/2) / DRAWS.
@@ -55,7 +57,7 @@ def belief_about(deployment: Deployment, calibration: Calibration) -> Belief:
     spreads = np.sqrt((calibration.spreads(deployment) ** 2).sum(axis=0)) * widening
     before = Belief(centre, np.diag(spreads**2), centre + normals * spreads)
     if not (measured := calibration.find(deployment)):
-        return before
+        return before._replace(draws=centre + normals * spreads * (_REACH if calibration.model_version > 1 else 1))
     try:
         settings = ({name: getattr(point, name) for name in SETTINGS} for point in measured.points)
         cases = stack(
