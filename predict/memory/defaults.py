@@ -48,7 +48,7 @@ def scheduler_limits(deployment: Deployment) -> tuple[int, int]:
 
 
 def release_note(deployment: Deployment) -> str:
-    """Which defaults an answer assumes."""
+    """Which defaults an answer assumes, for a deployment that the calibration has settled."""
     (major, minor), (seqs, tokens) = assumed_release(deployment), scheduler_limits(deployment)
     return (
         f"Memory and scheduling are taken as in vLLM {major}.{minor}, with gpu_memory_utilization "

@@ -1,13 +1,16 @@
 """The KV cache that the predictor counts on, and whether to believe the one that a server reports."""
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import GIB
 from sweepfit.predict.deployment import Deployment
+from sweepfit.predict.load import Load
 from sweepfit.predict.memory.budget import (
     kv_pool_bytes,
+    kv_pool_tokens,
     longest_context,
     max_pool_bytes,
     missing_for_one,
@@ -17,8 +20,11 @@ from sweepfit.predict.memory.budget import (
     stored_layout,
     token_bytes,
 )
-from sweepfit.predict.memory.defaults import scheduler_limits
+from sweepfit.predict.memory.defaults import assumed_release, scheduler_limits
 from sweepfit.predict.memory.vllm import KvLayout, kv_layout
+
+_MIN_MIXED_SHARE = 0.4  # of the counted pool. A miscount is by the number of groups of layers, which is 3 or more.
+_RUNNING_TOLERANCE = 1.25  # throughput x TPOT counts preempted requests too
 
 
 class KvCache(NamedTuple):
@@ -61,3 +67,35 @@ def kv_cache(deployment: Deployment) -> KvCache:
             "tp",
         )
     return KvCache(read, stored, pool, stored.at(longest_context(deployment)))
+
+
+class CheckedPool(NamedTuple):
+    tokens: int | None  # in every attention layer, as `Deployment.kv_cache_tokens` is
+    doubt: str | None = None  # why the reported figure is not believed
+
+
+def check_reported_pool(deployment: Deployment, load: Load, max_model_len: int | None, running: float) -> CheckedPool:
+    """What to believe of a server's `kv_cache_tokens`, given that `running` requests of `load` ran at once."""
+    reported, layout, per_token = deployment.kv_cache_tokens, stored_layout(deployment), token_bytes(deployment)
+    if not reported or not per_token:
+        return CheckedPool(None)
+
+    def doubted(why: str) -> CheckedPool:
+        return CheckedPool(None, f"the reported KV cache of {reported:,} tokens is not believed: {why}")
+
+    tokens, counted = reported, kv_pool_tokens(replace(deployment, kv_cache_tokens=None)) or 0
+    if layout.state or layout.window_per_token:
+        if assumed_release(deployment) >= (0, 21):
+            # The figure is max_model_len times the requests of that length that fit, each with a batch in its windows.
+            if not max_model_len:
+                return doubted("for a model with windows or states it depends on max_model_len, which is not known")
+            longest = layout._replace(window=layout.window + scheduler_limits(deployment)[1]).at(max_model_len)
+            tokens = round(reported / max_model_len * longest / per_token)
+        if tokens < _MIN_MIXED_SHARE * counted:
+            return doubted("it is far less than the card has room for, as when blocks of several kinds are miscounted")
+    if not stated_pool_bytes(replace(deployment, kv_cache_tokens=tokens)):
+        return doubted(f"it would take {tokens * per_token / GIB:,.0f} GiB of each {deployment.gpu.name}")
+    held = running / deployment.dp * layout.at(load.input_tokens * (1 - load.cache_hit))
+    if held > _RUNNING_TOLERANCE * tokens * per_token:
+        return doubted(f"it could not hold the prompts of the {running:,.0f} requests that ran at once")
+    return CheckedPool(tokens)

@@ -1,7 +1,8 @@
-"""What the data sheet allows: a bound that no engine can pass, and a stand-in for power."""
+"""What the data sheet allows: a bound that no engine can pass, and the power that a load draws."""
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from sweepfit.common.errors import InputError
 from sweepfit.configs.labels import Labels
@@ -11,10 +12,21 @@ from sweepfit.predict.load import load_of
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.step import Case
 
-# Shares of the rated power: at rest under a server, and for full use of the bandwidth and of the arithmetic units.
-_RESTING, _READING, _COMPUTING = 0.26, 0.72, 1.4
 _ROUTING = 0.85  # as the coefficient of that name
 _MAX_DRAFTED = 8  # tokens: speculation whose settings went unrecorded drafts no more
+
+
+class PowerShares(NamedTuple):
+    """Of the rated power. benchmarks/power.py fits them, and the factor."""
+
+    working: float = 0.51  # while any request runs
+    reading: float = 0.38  # added at full use of the bandwidth
+    computing: float = 1.01  # added at full use of the arithmetic units
+
+
+FITTED_POWER = PowerShares()
+_IDLE_POWER = 0.26  # with no request. Not fitted: every reading is of a server at work.
+POWER_FACTOR_80 = 1.31  # 80% of the readings of an author who is held out are within this factor, either way
 
 
 def ideal_ms(case: Case, running: float, experts_touched: float) -> tuple[float, float]:
@@ -46,8 +58,10 @@ def max_output_tok_s(labels: Labels) -> float | None:
         return None
 
 
-def power_share(case: Case, running: float, output_tok_s: float) -> float:
-    """Of the rated power. Set by eye from one H200's readings: a stand-in, not a fit."""
-    reading, computing = ideal_ms(case, running, 1 - (1 - case.expert_share) ** running**_ROUTING)
+def power_share(case: Case, running: float, output_tok_s: float, shares: PowerShares = FITTED_POWER) -> float:
+    """Of the rated power: a floor, and a part for the share of the time that each peak rate would need."""
+    batch = max(running, 1)
+    reading_ms, computing_ms = ideal_ms(case, batch, 1 - (1 - case.expert_share) ** batch**_ROUTING)
+    floor = _IDLE_POWER + (shares.working - _IDLE_POWER) * min(running, 1)
     per_ms = output_tok_s / case.replicas / 1000
-    return float(min(1.0, _RESTING + (_READING * reading + _COMPUTING * computing) * per_ms))
+    return float(min(1.0, floor + (shares.reading * reading_ms + shares.computing * computing_ms) * per_ms))

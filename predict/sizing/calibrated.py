@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.predict.memory.caveats import model_caveats, vllm_caveats
+from sweepfit.predict.memory.defaults import release_note
 from sweepfit.predict.sizing.demand import Demand
 from sweepfit.predict.sizing.explain import fleet_notes, fleet_working, search_notes
 from sweepfit.predict.sizing.records import Sizing
@@ -23,7 +24,7 @@ def size_by_model(demand: Demand, search: Search) -> Sizing:
     fleets = search.cheapest(deployments, demand, 1 if search.gpu else OPTIONS_LISTED)
     if not fleets:
         why = obstacle(deployments, demand, calibration)._replace(gpu=search.gpu.name if search.gpu else None)
-        return Sizing("calibrated", demand.effective_tokens, why, notes)
+        return Sizing("calibrated", demand.effective_tokens, why, [*notes, release_note(deployments[-1])])
     # What the user has measured is always in the list, however dear, so that the guesses can be set against it.
     if not any(calibration.find(fleet.deployment) for fleet in fleets):
         fleets += search.cheapest(list(filter(calibration.find, deployments)), demand, 1)
@@ -32,8 +33,12 @@ def size_by_model(demand: Demand, search: Search) -> Sizing:
     listed = not search.gpu or len(options) > 1
     notes += fleet_notes(demand, best)
     notes += search_notes(fleets, options, checkpoint) if listed else vllm_caveats(fleet.deployment)
+    notes.append(release_note(fleet.deployment))
     gpus = dict.fromkeys(fleet.deployment.gpu.name for fleet in fleets)
-    if unmeasured := [name for name in gpus if name not in calibration.offsets.get("gpu", {})]:
+    # A version-1 calibration has an offset for each card that was measured.
+    measured = {*calibration.about.get("gpus", ()), *calibration.offsets.get("gpu", ())}
+    measured |= {name for name in gpus for one in calibration.measured if f"| {name} " in f"{one.hardware} "}
+    if unmeasured := [name for name in gpus if name not in measured]:
         notes.append(f"No measurement at all covers {', '.join(unmeasured)}: only the data sheet does.")
     moves = what_ifs(demand, fleet.replicas, fleet.deployment.gpus, best.price)
     working = fleet_working(fleet, best.replicas)
