@@ -76,10 +76,7 @@ def main(data):
         own = [row for row in rows if row.author == author]
         errors += (held := log_errors(own, fit([row for row in rows if row.author != author]))).tolist()
         unseen, seen = (np.median(np.abs(np.expm1(logs))) for logs in (held, log_errors(own, shares)))
-        bias = np.expm1(np.median(held))
-        print(
-            f"{author}: {len(own)} readings, median error {unseen:.1%} held out (bias {bias:+.0%}), {seen:.1%} fitted"
-        )
+        print(f"{author}: {len(own)} readings, median error {unseen:.1%} held out, {seen:.1%} fitted")
     width = np.quantile(np.abs(errors), 0.8, weights=author_weights(rows), method="inverted_cdf")
     print(f"80% within a factor of {np.exp(width):.2f}, held out. Fitted on all: {shares}")
     ratio = np.exp(np.median(log_errors(unified, shares)))

@@ -74,6 +74,8 @@ def parse_cache_config(text: str) -> Labels:
         )
         if size.isdecimal():
             return int(size)
+        if labels.get("mamba_block_size", "None") != "None":  # a hybrid model's blocks hold states as well as tokens
+            return 0
         return int(blocks) * int(block) if blocks.isdecimal() and block.isdecimal() else 0
 
     dtype = engines[0].get("cache_dtype", "auto") if engines else "auto"

@@ -178,12 +178,17 @@ def max_num_seqs_to_start(deployment: Deployment) -> int | None:
     return max(1, int(0.9 * blocks))
 
 
+def peak_sequence_bytes(deployment: Deployment, context: int) -> float:
+    """While a prompt is being read, window layers hold a batch beyond the window; from 0.26, every batch in flight."""
+    layout, batch = stored_layout(deployment), scheduler_limits(deployment)[1]
+    in_flight = batch * (deployment.pp + 1 if assumed_release(deployment) >= (0, 26) else 1)
+    return layout._replace(window=layout.window + in_flight).at(context)
+
+
 def stage_memory(deployment: Deployment, context: int, sequences: int) -> list[DeviceMemory]:
     """One GPU of each pipeline stage, while it holds these sequences."""
     model, draft, tp, layout = deployment.model, deployment.draft, deployment.tp, stored_layout(deployment)
-    # While a prompt is being read, its window layers hold a whole batch beyond the window.
-    batch = scheduler_limits(deployment)[1]
-    cache = (sequences - 1) * layout.at(context) + layout._replace(window=layout.window + batch).at(context)
+    cache = (sequences - 1) * layout.at(context) + peak_sequence_bytes(deployment, context)
     if deployment.max_num_seqs and not deployment.measured:
         cache = max(cache, deployment.max_num_seqs * _state_block_bytes(deployment))
     draft_cache = sequences * kv_layout(draft.model, deployment.kv_dtype, tp).at(context) if draft else 0

@@ -36,7 +36,7 @@ def scheduler_limits(deployment: Deployment) -> tuple[int, int]:
     gpu, engine, name = deployment.gpu, deployment.engine, deployment.gpu.name.lower()
     by_release = deployment.model_version > 1 and engine.name == "vllm"
     release = assumed_release(deployment) if by_release else (0, 28)
-    small = gpu.memory_gib < 70 or ("a100" in name and release >= (0, 9)) or ("gb10" in name and release >= (0, 34))
+    small = gpu.memory_gib < 70 or ("a100" in name and release >= (0, 9)) or ("gb10" in name and release >= (0, 33))
     seqs, tokens = (256, 2048) if small else (1024, 16384 if gpu.memory_gib >= 160 and release >= (0, 28) else 8192)
     if (engine.release or release) < (0, 8):
         seqs = 256

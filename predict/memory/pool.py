@@ -14,6 +14,7 @@ from sweepfit.predict.memory.budget import (
     longest_context,
     max_pool_bytes,
     missing_for_one,
+    peak_sequence_bytes,
     stage_budgets,
     state_blocks,
     stated_pool_bytes,
@@ -86,11 +87,10 @@ def check_reported_pool(deployment: Deployment, load: Load, max_model_len: int |
     tokens, counted = reported, kv_pool_tokens(replace(deployment, kv_cache_tokens=None)) or 0
     if layout.state or layout.window_per_token:
         if assumed_release(deployment) >= (0, 21):
-            # The figure is max_model_len times the requests of that length that fit, each with a batch in its windows.
+            # The figure is max_model_len times the requests of that length that fit.
             if not max_model_len:
                 return doubted("for a model with windows or states it depends on max_model_len, which is not known")
-            longest = layout._replace(window=layout.window + scheduler_limits(deployment)[1]).at(max_model_len)
-            tokens = round(reported / max_model_len * longest / per_token)
+            tokens = round(reported / max_model_len * peak_sequence_bytes(deployment, max_model_len) / per_token)
         if tokens < _MIN_MIXED_SHARE * counted:
             return doubted("it is far less than the card has room for, as when blocks of several kinds are miscounted")
     if not stated_pool_bytes(replace(deployment, kv_cache_tokens=tokens)):

@@ -3,11 +3,14 @@
 from dataclasses import replace
 
 from sweepfit.configs.models.spec import ModelSpec
+from sweepfit.predict.answer import answers
+from sweepfit.predict.load import MAX_USERS, Load
 from sweepfit.predict.memory.caveats import model_caveats, vllm_caveats
 from sweepfit.predict.memory.defaults import release_note
 from sweepfit.predict.sizing.demand import Demand
 from sweepfit.predict.sizing.explain import fleet_notes, fleet_working, search_notes
-from sweepfit.predict.sizing.records import Sizing
+from sweepfit.predict.sizing.fleet import Fleet
+from sweepfit.predict.sizing.records import SizedFleet, Sizing
 from sweepfit.predict.sizing.search import Search, obstacle
 from sweepfit.predict.sizing.sensitivity import what_ifs
 
@@ -28,7 +31,10 @@ def size_by_model(demand: Demand, search: Search) -> Sizing:
     # What the user has measured is always in the list, however dear, so that the guesses can be set against it.
     if not any(calibration.find(fleet.deployment) for fleet in fleets):
         fleets += search.cheapest(list(filter(calibration.find, deployments)), demand, 1)
-    options = [fleet.sized(search.prices.get(fleet.deployment.gpu.name), checkpoint) for fleet in fleets]
+    options = [
+        _with_pool_error(fleet, fleet.sized(search.prices.get(fleet.deployment.gpu.name), checkpoint))
+        for fleet in fleets
+    ]
     fleet, best = fleets[0], options[0]
     listed = not search.gpu or len(options) > 1
     notes += fleet_notes(demand, best)
@@ -43,6 +49,26 @@ def size_by_model(demand: Demand, search: Search) -> Sizing:
     moves = what_ifs(demand, fleet.replicas, fleet.deployment.gpus, best.price)
     working = fleet_working(fleet, best.replicas)
     return Sizing("calibrated", demand.effective_tokens, best, notes, working, moves, options if listed else ())
+
+
+def _with_pool_error(fleet: Fleet, sized: SizedFleet) -> SizedFleet:
+    """Where a KV pool that is only counted decides the users of a replica, they are as unsure as its throughput."""
+    demand, deployment, level = fleet.demand, fleet.deployment, fleet.highest_level(fleet.demand)
+    if not fleet.closed or deployment.kv_cache_tokens or level < fleet.ceiling(demand):
+        return sized
+    users = min(2 * round(level), MAX_USERS)
+    overload = Load(demand.input_tokens, demand.output_tokens, users, cache_hit=demand.cache_hit)
+    (full,) = answers(deployment, [overload], fleet.calibration)
+    if full.limit != "KV capacity" or not (speed := full.figures["output_tok_s"]):
+        return sized
+
+    def gpus(tok_s: float) -> int:
+        each = max(1, level * tok_s / speed.value)
+        return deployment.gpus * demand.whole_replicas((fleet.replicas(demand) or 0) * level / each)
+
+    # With a target, a larger pool may be of no use.
+    low = sized.gpus_lo if demand.ttft_target_ms or demand.tpot_target_ms else gpus(speed.high)
+    return replace(sized, gpus_lo=low, gpus_hi=sized.gpus_hi and max(sized.gpus_hi, gpus(speed.low)))
 
 
 def _for_model(demand: Demand, model: ModelSpec, notes: list[str]) -> Demand:

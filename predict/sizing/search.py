@@ -131,7 +131,7 @@ def obstacle(deployments: list[Deployment], demand: Demand, calibration: Calibra
             "memory",
             f"The model and one request of {context:,} tokens do not fit: {_name(nearest)} lacks "
             f"{missing_for_one(nearest, context) / GIB:,.1f} GiB. More GPUs in a replica (tp, pp), a GPU with more "
-            f"memory{', a lower max_num_seqs' if nearest.max_num_seqs else ''} or a smaller weight_dtype would lift that.",
+            "memory, a lower max_num_seqs or a smaller weight_dtype would lift that.",
         )
 
     fleet = min(fleets, key=Fleet.worst_miss)

@@ -26,6 +26,11 @@ def test_old_names_two_engines_and_both_names_at_once():
     assert parse_cache_config('vllm:cache_config_info{block_size="16",num_gpu_blocks="10"} 1').kv_cache_tokens == 160
 
 
+def test_a_hybrid_models_blocks_are_not_read_as_tokens():
+    page = 'vllm:cache_config_info{block_size="16",num_gpu_blocks="856",mamba_block_size="262144"} 1'
+    assert parse_cache_config(page).kv_cache_tokens is None
+
+
 @given(st.text('{}="\\,# 1\nNa'))
 def test_a_broken_metrics_page_gives_nothing_or_numbers(noise):
     reading = parse_reading(f"vllm:num_requests_running{noise}", 0)
