@@ -17,8 +17,8 @@ def assumed_release(deployment: Deployment) -> Release:
 
 
 def grows_its_pool(deployment: Deployment) -> bool:
-    """From 0.35, CUDA and ROCm size the KV cache from measured memory, and keep only a margin free."""
-    return assumed_release(deployment) >= (0, 35) and deployment.gpu.vendor in ("NVIDIA", "AMD", "")
+    """From 0.34, CUDA and ROCm size the KV cache from measured memory, and keep only a margin free."""
+    return assumed_release(deployment) >= (0, 34) and deployment.gpu.vendor in ("NVIDIA", "AMD", "")
 
 
 def stated_utilization(deployment: Deployment) -> float | None:

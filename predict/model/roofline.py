@@ -19,9 +19,9 @@ _MAX_DRAFTED = 8  # tokens: speculation whose settings went unrecorded drafts no
 class PowerShares(NamedTuple):
     """Of the rated power. benchmarks/power.py fits them, and the factor."""
 
-    working: float = 0.51  # while any request runs
-    reading: float = 0.38  # added at full use of the bandwidth
-    computing: float = 1.01  # added at full use of the arithmetic units
+    working: float = 0.5  # while any request runs
+    reading: float = 0.39  # added at full use of the bandwidth
+    computing: float = 1.02  # added at full use of the arithmetic units
 
 
 FITTED_POWER = PowerShares()

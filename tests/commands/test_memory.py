@@ -67,7 +67,7 @@ def test_the_longest_context_is_the_models_or_else_that_of_memory():
     assert memory(**asked)["max_context"] == 40_960
     extended = memory(**asked, context=50_000)
     assert extended["max_context"] == extended["kv_tokens"] > 300_000
-    assert any("memory alone" in note for note in memory(model="Llama-2-7b-hf", gpu="h100")["notes"])
+    assert any("memory alone" in note for note in memory(model="7B", gpu="h100")["notes"])
     assert any("--max-model-len 8192" in note for note in memory(model="Llama-3.1-8B", gpu="4090")["notes"])
 
 

@@ -207,7 +207,7 @@ def test_the_command_limits_the_context_where_vllm_would_refuse_to_start():
     command = size(**LLAMA | {"gpu": "4090"}, tp=1, rate=1)["command"].split()
     assert 1300 < int(command[command.index("--max-model-len") + 1]) < 60_000
     assert size(**LLAMA, tp=1, rate=1)["command"] == "vllm serve meta-llama/Llama-3.1-8B"
-    assert size(**LLAMA | {"gpu": "4090", "model": "Llama-2-7b-hf"}, rate=1)["command"].endswith("-len auto")
+    assert size(**LLAMA | {"gpu": "4090", "model": "9B"}, tp=1, rate=1)["command"].endswith("-len auto")
     assert size(**LLAMA, tp=1, rate=1, weight_dtype="fp16")["command"].endswith("Llama-3.1-8B --dtype float16")
 
 
