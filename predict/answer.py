@@ -16,8 +16,8 @@ from sweepfit.predict.load import Load, load_of
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.roofline import ceiling_tok_s, power_share
-from sweepfit.predict.model.scheduler import tail_ratios
-from sweepfit.predict.model.serving import ENDLESS, Batch, Outcome, decode_steps, full_batch, kv_room, room, serve
+from sweepfit.predict.model.serving import ENDLESS, Batch, Outcome, capacity_per_ms, decode_steps, kv_room, room, serve
+from sweepfit.predict.model.simulation import tail_ratios
 from sweepfit.predict.model.step import Case, as_run, step
 from sweepfit.predict.prediction import BASES, Estimate, Prediction
 
@@ -51,17 +51,16 @@ def means(deployment: Deployment, load: Load, calibration: Calibration) -> Means
 def capacity(deployment: Deployment, load: Load, calibration: Calibration) -> float:
     """The most requests a second of these lengths that all replicas together can serve."""
     case, coef = calibration.case(deployment, replace(load, mode="steady", num_requests=None))
-    return 1000 * deployment.dp * _capacity_per_ms(case, coef)
-
-
-def _capacity_per_ms(case: Case, coef: Coefficients) -> float:
-    full = full_batch(case._replace(requests=ENDLESS), coef)
-    return full.running / full.life_ms
+    return 1000 * deployment.dp * capacity_per_ms(case, coef)
 
 
 def _means(case: Case, coef: Coefficients, outcome: Outcome) -> Means:
     tok_s, ttft, tpot, at = outcome
-    stable = not case.requests_per_ms or case.requests_per_ms < _capacity_per_ms(case, coef)
+    stable = (
+        not case.requests_per_ms
+        or case.client_cap < case.requests
+        or case.requests_per_ms < capacity_per_ms(case, coef)
+    )
     if not stable and case.requests >= ENDLESS:
         ttft = math.inf
     e2e = ttft + (case.output_tokens - 1) * tpot
@@ -103,7 +102,7 @@ def answers(
             stable=mean.stable,
             limit=_limit(case, coef, outcome.batch),
             assumed=_assumed(deployment, load, calibration, streaming_share),
-            capacity_req_s=1000 * deployment.dp * _capacity_per_ms(case, coef) if load.rate else None,
+            capacity_req_s=1000 * deployment.dp * capacity_per_ms(case, coef) if load.rate else None,
         )
         predictions.append(prediction)
     return predictions

@@ -83,9 +83,10 @@ def _unloaded(deployment: Deployment) -> Case:
         accepted_tokens=speculation.accepted_tokens if speculation else 1,
         draft_share=speculation.tokens * speculation.draft_cost if speculation else 0,
         acceptance_is_guess=float(bool(speculation and not speculation.acceptance_stated)),
+        current=float(current),
         max_sequences=max_seqs * deployment.pp,
         chunk_tokens=max_tokens,
-        chunk_is_guess=float(not deployment.max_num_batched_tokens),
+        chunk_is_guess=float(not deployment.max_num_batched_tokens and (deployment.foreign or not current)),
         kv_pool_is_guess=float(not deployment.kv_cache_tokens),
         kv_dtype_is_guess=float(deployment.kv_dtype is None and model.weight_dtype in ("fp8", "nvfp4", "mxfp4")),
     )
@@ -108,11 +109,15 @@ def case_of(deployment: Deployment, load: Load) -> Case:
             "input_tokens",
         )
     cached = min(prompt * load.cache_hit, prompt - 1)  # the last token is always computed, for its logits
-    spread = load.spread if deployment.model_version > 1 else _version1_spread(load)
+    current = deployment.model_version > 1
+    spread = load.spread if current else _version1_spread(load)
     # A running answer is half done, and long ones run for longer: E[L^2] / 2E[L] = mean / 2 * (1 + spread^2).
     context = prompt + output / 2 * (1 + spread**2)
     shared_bytes = cached * stored.full_per_token
     own_bytes = max(stored.at(context) - shared_bytes, 1)
+    # Attention grows as the square of a prompt's length, and the mean square is mean^2 + variance.
+    input_spread = load.input_spread * current
+    uneven = 1 + (input_spread * (prompt - cached)) ** 2 / (prompt**2 - cached**2)
     work = attention(deployment, prompt, cached, context)
     replicas = min(deployment.dp, load.concurrency or deployment.dp, load.requests or deployment.dp)
     requests = load.requests / replicas if load.requests else ENDLESS
@@ -121,7 +126,7 @@ def case_of(deployment: Deployment, load: Load) -> Case:
         kv_read_ms=work.read_ms,
         shared_kv_read_ms=work.shared_read_ms,
         decode_attention_ms=work.decode_ms,
-        prefill_attention_ms=work.prefill_ms,
+        prefill_attention_ms=work.prefill_ms * uneven,
         kv_sequences=max(pool_bytes - shared_bytes, 0) / own_bytes,
         kv_growth=own_bytes / max(stored.at(prompt) - shared_bytes, 1),
         input_tokens=prompt,
@@ -129,7 +134,10 @@ def case_of(deployment: Deployment, load: Load) -> Case:
         output_tokens=output,
         cache_hit_is_guess=float(deployment.foreign and load.may_repeat_prompts),
         lengths_are_nominal=float(load.nominal),
+        context_tokens=context,
         spread=spread,
+        input_spread=input_spread,
+        gap_variance=1 / load.burstiness if current else 1,
         users=min(max((load.concurrency or 0) / replicas, 1), requests),
         client_cap=max(load.concurrency / replicas, 1) if load.rate and load.concurrency else ENDLESS,
         requests_per_ms=(load.rate or 0) / 1000 / replicas,

@@ -26,6 +26,18 @@ _LONGEST_GROWTH = 0.3  # exponent: how fast the longest of n answers nears its b
 _STRAGGLERS = 30  # one in so many of a batch runs on beside the longest answer
 _RAGGED_GROWTH = 0.7  # rounds by which users drift apart, for each spread and root of a round
 _ARRIVALS_SHARPNESS = 1.5  # of the cap on the batch by the requests that were sent
+# These were set against the simulated scheduler, and apply where `case.current` is 1.
+_UNUSED_ROOM = 0.65  # of a request's size, in a full cache
+_WANDER = 1.25  # standard deviations of the cache's use, within which some requests queue
+_LONG_TAIL = 0.27  # exponent, for each spread: how the longest of n lognormal answers grows with n
+_READMITTED = 0.5  # of those that an empty cache admits early, the share that a full one does too
+_UNEVEN_ADMISSION = 1.7  # how much variance in answers cuts early admission
+_UNEVEN_LEFT = 2.35  # how much it adds to the work that is left in a batch
+_WAVE_LOAD = 1.45  # prompts bunch once reading them takes 1 / this of the time
+_SHORT_RUN = 3.8  # a run of n requests queues as if idle for this / sqrt(n) of the time
+_SLOWING = 0.75  # exponent: a batch that slows as it grows swings more widely
+_LAST_SAVING = 0.3  # of the part of a life that others cause, what the last request is spared
+_LAST_STALLS = 0.7  # of the prompts that would stall the last batch, those that never come
 
 
 class Batch(NamedTuple, Generic[Number]):
@@ -56,10 +68,21 @@ def chunk_tokens(case: Case[Number], coef: Coefficients[Number]) -> Number:
     return case.chunk_tokens * scale
 
 
-def kv_room(case: Case[Number], coef: Coefficients[Number]) -> Number:
-    """Sequences that the KV cache holds."""
+def kv_sequences(case: Case[Number], coef: Coefficients[Number]) -> Number:
+    """The KV cache, in running requests of the mean size."""
     scale: Number = (coef.kv_pool / kv_size(case, coef)) ** case.kv_pool_is_guess
     return maximum(case.kv_sequences * scale, 1.0)
+
+
+def _size_variance(case: Case[Number]) -> Number:
+    """Of a running request's cache, over its mean squared. An even answer is anywhere between its start and end."""
+    answer = 1 - 1 / case.kv_growth
+    return (case.input_spread / case.kv_growth) ** 2 + answer**2 * (1 / 3 + case.spread**2)
+
+
+def kv_room(case: Case[Number], coef: Coefficients[Number]) -> Number:
+    """Requests that a full cache runs. It leaves room unused while the first in the queue does not fit."""
+    return maximum(kv_sequences(case, coef) - case.current * _UNUSED_ROOM * (1 + case.input_spread**2), 1.0)
 
 
 def prompt_room(case: Case[Number], coef: Coefficients[Number]) -> Number:
@@ -141,27 +164,32 @@ def _pressure(case: Case[Number], coef: Coefficients[Number], wanted: Number) ->
 
 def _admitted(case: Case[Number], coef: Coefficients[Number], slots: Number) -> Number:
     """An empty cache takes in more prompts than it can see through. Those wait after their first token, not before."""
-    by_cache: Number = kv_room(case, coef) * case.kv_growth**coef.eagerness
+    eagerness = coef.eagerness / (1 + case.current * _UNEVEN_ADMISSION * case.spread**2)
+    by_cache: Number = kv_room(case, coef) * case.kv_growth**eagerness
     by_scheduler = minimum(case.max_sequences, prompt_room(case, coef))
     return maximum(minimum(minimum(by_cache, by_scheduler), case.requests), slots)
 
 
 def _drain_ms(case: Case[Number], coef: Coefficients[Number], running: Number) -> Number:
     """How much longer than the average one the longest answer of a batch runs, nearly alone."""
-    excess: Number = case.spread * coef.longest * (1 - running**-_LONGEST_GROWTH)
+    tail = running ** (case.current * _LONG_TAIL * case.spread)  # wide spreads are lognormal, which has no bound
+    excess: Number = case.spread * coef.longest * (1 - running**-_LONGEST_GROWTH) * tail
     return excess * case.output_tokens / case.accepted_tokens * step(case, coef, 1 + running / _STRAGGLERS, 0.0).total
+
+
+def _fixed_ms(case: Case[Number], coef: Coefficients[Number], at: Batch[Number]) -> Number:
+    """The part of a life that does not grow with the batch. A step is about a + b x batch: this is a for each."""
+    fixed_step_ms = 2 * step(case, coef, maximum(at.running / 2 / case.stages, 1.0), 0.0).total - at.decode_ms
+    return minimum(maximum(fixed_step_ms, 0.0) * decode_steps(case), at.life_ms)
 
 
 def _run_ms(
     case: Case[Number], coef: Coefficients[Number], at: Batch[Number], slots: Number, ragged: Number | float
 ) -> Number:
     """The time to serve every request through `slots`. `ragged` is 1 where the rounds have run into each other."""
-    rounds = case.requests / slots
-    # A step is about a + b x batch, so 2 x step(batch / 2) - step(batch) is a: what a round costs however empty.
-    fixed_step_ms = 2 * step(case, coef, maximum(at.running / 2 / case.stages, 1.0), 0.0).total - at.decode_ms
-    fixed_ms = minimum(maximum(fixed_step_ms, 0.0) * decode_steps(case), at.life_ms)
+    rounds, fixed_ms = case.requests / slots, _fixed_ms(case, coef, at)
     # The last round pays that in full: for its empty part, or for half a round on average if it is ragged.
-    unfilled = (1 - ragged) * (-rounds % 1) + ragged * minimum(rounds - 1, 0.5)
+    unfilled = (1 - ragged) * ((_TINY - case.requests / case.users) % 1) + ragged * minimum(rounds - 1, 0.5)
     variable_ms = case.requests * (at.life_ms - fixed_ms) / at.running
     return variable_ms + (rounds + unfilled) * fixed_ms + _drain_ms(case, coef, slots)
 
@@ -176,16 +204,26 @@ def _mean_tpot_ms(
     return at.tpot_ms + skew_ms + coef.preempted_share * preempted_ms / maximum(case.output_tokens - 1, 1.0)
 
 
+def _slots(case: Case[Number], coef: Coefficients[Number]) -> Number:
+    """The users that run. The sum of their sizes wanders, so a cache that is nearly full on average is often full."""
+    held = kv_room(case, coef)
+    wander = case.current * _WANDER * (held * _size_variance(case)) ** 0.5 + _TINY
+    rounded_corner = maximum(wander - abs(case.users - held), 0.0) ** 2 / (4 * wander)
+    by_cache: Number = minimum(case.users, held) - rounded_corner
+    slots: Number = minimum(room(case, coef), maximum(by_cache, 1.0))
+    return slots
+
+
 def closed_loop(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]:
     users, requests = case.users, case.requests
-    slots = minimum(users, room(case, coef))
+    slots = _slots(case, coef)
     first_wave = case.together * slots / requests
     queued = users - slots
     # Rounds blur with any queue, or as the users' sums of lengths drift apart like a random walk.
     ragged = minimum(maximum(queued, _RAGGED_GROWTH * case.spread * (requests / slots - 1) ** 0.5), 1.0)
     # The batch that the average request sees: `last` of them run among `last`, and the rest among `slots`.
-    last = requests % slots * case.together * (1 - ragged)
-    running = maximum(slots - last * (slots - last) / requests, 1.0)
+    last = requests % users * case.together * (1 - ragged)
+    running = maximum(slots - last * (users - last) / requests, 1.0)
     at = batch(case, coef, running, first_wave, _pressure(case, coef, users))
     gap_ms = at.life_ms / slots  # between departures
 
@@ -194,7 +232,8 @@ def closed_loop(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Numbe
     # Those admitted early do their waiting after the first token, but for the prompts that are ahead of theirs.
     early = minimum(_admitted(case, coef, slots), users) - slots
     early_prompts_ms = early * first_wave * at.prompt_ms * (slots + early) / (2 * slots)
-    preempted_ms = maximum(minimum(early * first_wave, waiting) * gap_ms - early_prompts_ms, 0.0)
+    preempted = early * (first_wave + case.current * _READMITTED * (1 - first_wave))
+    preempted_ms = maximum(minimum(preempted, waiting) * gap_ms - early_prompts_ms, 0.0)
     api_ms = outside_ms(case, coef, running)
     ttft_ms = at.first_ms + maximum(api_ms, waiting * gap_ms - preempted_ms) + first_wave * coef.cold_start_ms
 
@@ -210,19 +249,26 @@ def closed_loop(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Numbe
 
 
 def full_batch(case: Case[Number], coef: Coefficients[Number]) -> Batch[Number]:
-    """The batch of an overloaded server. Its `running / life_ms` is the capacity."""
+    """The largest batch, before preemption costs anything."""
     slots = minimum(minimum(room(case, coef), case.requests), case.client_cap)
-    return batch(case, coef, slots, 0.0, _pressure(case, coef, case.requests))
+    return batch(case, coef, slots, 0.0, 0.0)
 
 
-def _open_batch(case: Case[Number], coef: Coefficients[Number], full: Batch[Number]) -> Batch[Number]:
+def capacity_per_ms(case: Case[Number], coef: Coefficients[Number]) -> Number:
+    """The most requests that one replica serves, whatever the load."""
+    endless: Number = ENDLESS + 0 * case.requests
+    full = full_batch(case._replace(requests=endless, client_cap=endless, together=0 * endless), coef)
+    return full.running / full.life_ms
+
+
+def _open_running(case: Case[Number], coef: Coefficients[Number], full: Batch[Number]) -> Number:
     """Solves running = 1 + rate x life(running): an arrival, and those that it finds by Little's law."""
 
     def excess(at: Batch[Number]) -> Number:
         found = case.requests_per_ms * at.life_ms  # but never more than were sent
         return at.running - 1 - found / smoothmax(found / case.requests, 1.0, _ARRIVALS_SHARPNESS)
 
-    # Bisection in logs, then one secant step, which keeps the answer smooth for the Jacobian.
+    # Bisection in logs, then one secant step, which keeps the answer smooth.
     low, high = 1.0 + 0 * full.running, full.running
     below, above = excess(batch(case, coef, low, 0.0, 0.0)), excess(full)
     overloaded = above <= 0
@@ -233,49 +279,78 @@ def _open_batch(case: Case[Number], coef: Coefficients[Number], full: Batch[Numb
         over, under = error > 0, error <= 0
         low, below = under * middle + over * low, under * error + over * below
         high, above = over * middle + under * high, over * error + under * above
-    running = maximum(low + (high - low) * below / (below - above), overloaded * full.running)
-    return batch(case, coef, running, 0.0, overloaded * _pressure(case, coef, case.requests))
+    return maximum(low + (high - low) * below / (below - above), overloaded * full.running)
 
 
-def _backlog_ms(case: Case[Number], coef: Coefficients[Number], gap_ms: Number, slots: Number) -> Number:
+def _backlog_ms(
+    case: Case[Number], coef: Coefficients[Number], full: Batch[Number], fixed_ms: Number, slots: Number
+) -> Number:
     """The mean wait in an overloaded server: a triangle, as it grows evenly from the moment that the slots are full."""
+    gap_ms = full.life_ms / full.running
     growth_ms = maximum(gap_ms - 1 / case.requests_per_ms, 1e-12)  # from one request to the next
-    last_wait_ms = maximum(case.requests * growth_ms - slots * gap_ms * coef.head_start, 0.0)
+    # A request waits for the work that has piled up, less the decoding that is left in the slots.
+    uneven = 1 + case.current * _UNEVEN_LEFT * case.spread**2
+    left_ms = slots * (gap_ms - case.current * full.prompt_ms) * coef.head_start * uneven
+    # While they filled, the steps' fixed cost was shared by half as many.
+    wasted_ms = case.current * fixed_ms / (2 * case.requests_per_ms * gap_ms)
+    last_wait_ms = maximum(case.requests * growth_ms - maximum(left_ms - wasted_ms, 0.0), 0.0)
     return last_wait_ms * minimum(last_wait_ms / growth_ms, case.requests - slots) / (2 * case.requests)
+
+
+def _chance_waits_ms(
+    case: Case[Number], coef: Coefficients[Number], at: Batch[Number], full: Batch[Number], fixed_ms: Number
+) -> tuple[Number, Number]:
+    """For prefill and for a slot, because arrivals bunch. Both grow as 1 / (1 - utilisation)."""
+    rate, slots, gap_ms = case.requests_per_ms, full.running, full.life_ms / full.running
+    min_idle = _SHORT_RUN**case.current * case.requests**-0.5
+    # Kingman's G/D/1: service x u / (1 - u) x half of the gaps' cv^2. A client's cap takes the bunches out.
+    prefilling, uncapped = minimum(rate * at.prompt_ms, 1.0), 1 - at.running / case.client_cap
+    prefill_ms = at.prompt_ms * prefilling / maximum(1 - prefilling, min_idle) * case.gap_variance / 2 * uncapped
+    # Sakasegawa's G/G/c: u^(sqrt(2c + 2) - 1) x half of the cv^2s x gap / (1 - u). Wider swings act as fewer slots.
+    swing = (1 + case.gap_variance) / 2 * (full.life_ms / (fixed_ms + gap_ms)) ** (case.current * _SLOWING)
+    crowded = minimum(rate * at.life_ms / slots, 1.0) ** ((2 * slots / swing + 2) ** 0.5 - 1)
+    sizes = case.current * _size_variance(case) * (slots / kv_room(case, coef)) ** 4  # only if the cache sets the slots
+    variance = case.gap_variance + case.spread**2 + sizes
+    return coef.queueing * prefill_ms, crowded * variance / 2 * gap_ms / maximum(1 - rate * gap_ms, min_idle)
 
 
 def open_loop(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]:
     """Past capacity, the wait grows with the number of requests, and so is absurd for an endless load."""
-    rate, requests = case.requests_per_ms, case.requests
+    rate, requests, cap = case.requests_per_ms, case.requests, case.client_cap
     full = full_batch(case, coef)
-    at = _open_batch(case, coef, full)
-    slots, gap_ms = full.running, full.life_ms / full.running
+    slots, running = full.running, _open_running(case, coef, full)
+    pressure = _pressure(case, coef, minimum(minimum(rate * full.life_ms, requests), cap))
+    full = batch(case, coef, slots, 0.0, pressure)
+    gap_ms, fixed_ms = full.life_ms / slots, _fixed_ms(case, coef, full)
+    # Requests that come faster than their prompts are read start as a wave. Only a client's cap repeats it.
+    bunched = case.current * maximum(1 - 1 / (rate * full.prompt_ms * _WAVE_LOAD), 0.0)
+    one_batch = running / requests
+    at = batch(case._replace(together=bunched * slots / cap), coef, running, bunched * one_batch, pressure)
 
-    # Waits grow as 1 / (1 - utilisation). In a run of n requests a queue has time to reach only about sqrt(n).
-    min_idle = requests**-0.5
-    # For prefill, M/D/1: service x u / 2(1 - u).
-    prefilling = minimum(rate * at.prompt_ms, 1.0)
-    wait_ms = coef.queueing * at.prompt_ms * prefilling / (2 * maximum(1 - prefilling, min_idle))
-    # For one of c slots, Sakasegawa's M/G/c: u^(sqrt(2c + 2) - 1) x (1 + cv^2) / 2 x gap / (1 - u).
-    busy = minimum(rate * at.life_ms / slots, 1.0)
-    crowded = busy ** ((2 * slots + 2) ** 0.5 - 1) * (1 + case.spread**2) / 2
+    prefill_ms, slot_ms = _chance_waits_ms(case, coef, at, full, fixed_ms)
     admitted = _admitted(case, coef, slots)
-    wait_ms = wait_ms + crowded * gap_ms / maximum(1 - rate * gap_ms, min_idle) * (1 - admitted / requests)
     # Either the slots or prefill may fall behind. What early admission takes off the backlog comes later.
-    backlog_ms = maximum(_backlog_ms(case, coef, gap_ms, admitted), requests * (at.prompt_ms - 1 / rate) / 2)
-    preempted_ms = maximum(_backlog_ms(case, coef, gap_ms, slots) - backlog_ms, 0.0) * (requests < ENDLESS)
-    queued_ms = minimum(wait_ms + backlog_ms, (case.client_cap - slots) * gap_ms)  # the rest is in the client
-    ttft_ms = outside_ms(case, coef, at.running) + at.first_ms + queued_ms
-    preempted_ms = minimum(preempted_ms, queued_ms + ENDLESS * (case.client_cap >= ENDLESS))
+    unread_ms = requests * (1 - case.current * one_batch**2) * (at.prompt_ms - 1 / rate) / 2
+    backlog_ms = maximum(_backlog_ms(case, coef, full, fixed_ms, admitted), unread_ms)
+    preempted_ms = maximum(_backlog_ms(case, coef, full, fixed_ms, slots) - backlog_ms, 0.0) * (requests < ENDLESS)
+    # Any wait beyond that of a closed loop is spent in the client.
+    longest_ms = (cap - slots) * gap_ms * (1 - (cap < ENDLESS) * cap / (2 * requests + cap))
+    queued_ms = minimum(slot_ms * (1 - admitted / requests) + backlog_ms, longest_ms)
+    ttft_ms = outside_ms(case, coef, running) + at.first_ms + prefill_ms + queued_ms
+
+    # Nothing arrives behind the last batch, to stall it.
+    stall_ms = maximum(at.tpot_ms - at.decode_ms / case.accepted_tokens, 0.0)
+    spared_ms = case.current * _LAST_STALLS * one_batch * (1 - bunched) * stall_ms
+    tpot_ms = _mean_tpot_ms(case, coef, at, one_batch, minimum(preempted_ms, longest_ms)) - spared_ms
 
     # Requests leave at the pace of their arrivals or of the slots, whichever is slower.
     if np.all(requests >= ENDLESS):
         request_ms = maximum(1 / rate, gap_ms)
     else:
-        paced_ms = (requests - 1) / rate + at.life_ms + _drain_ms(case, coef, at.running)
+        last_ms = at.life_ms - case.current * _LAST_SAVING * maximum(at.life_ms - fixed_ms, 0.0)
+        paced_ms = (requests - 1) / rate + last_ms + _drain_ms(case, coef, running)
         request_ms = maximum(paced_ms, _run_ms(case, coef, full, slots, 1.0)) / requests
-    tok_s = 1000 * case.output_tokens * case.replicas / request_ms
-    return Outcome(tok_s, ttft_ms, _mean_tpot_ms(case, coef, at, at.running / requests, preempted_ms), at)
+    return Outcome(1000 * case.output_tokens * case.replicas / request_ms, ttft_ms, tpot_ms, at)
 
 
 def serve(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]:

@@ -54,6 +54,7 @@ class Case(NamedTuple, Generic[Number]):
     draft_share: Number  # the draft's passes, as a share of a step
     acceptance_is_guess: Number
     # The scheduler. An `_is_` field is 1 or 0, so that it can switch a term on in an array.
+    current: Number  # 0 for a version-1 calibration, which keeps the forms that it was fitted with
     max_sequences: Number
     chunk_tokens: Number  # the token budget of a step
     chunk_is_guess: Number
@@ -67,7 +68,10 @@ class Case(NamedTuple, Generic[Number]):
     output_tokens: Number
     lengths_are_nominal: Number
     cache_hit_is_guess: Number
+    context_tokens: Number  # of a running request
     spread: Number
+    input_spread: Number
+    gap_variance: Number  # of the time between arrivals, over its mean squared
     users: Number
     client_cap: Number  # the most requests in flight, in an open load
     requests_per_ms: Number
@@ -110,9 +114,16 @@ def kv_size(case: Case[Number], coef: Coefficients[Number]) -> Number:
 
 
 def step(
-    case: Case[Number], coef: Coefficients[Number], sequences: Number | float, prompt_tokens: Number | float
+    case: Case[Number],
+    coef: Coefficients[Number],
+    sequences: Number | float,
+    prompt_tokens: Number | float,
+    context: float = 1,
 ) -> Step[Number]:
-    """A step that decodes `sequences` and reads `prompt_tokens`, less the prompts' own attention."""
+    """A step that decodes `sequences` and reads `prompt_tokens`, less the prompts' own attention.
+
+    `context` is that of the sequences, as a multiple of the case's.
+    """
     decoded = sequences * case.verified_tokens
     tokens = decoded + prompt_tokens
 
@@ -133,8 +144,8 @@ def step(
 
     # Each sequence reads its own cache. All but the first may find a shared prefix in the GPU's L2.
     saved = maximum(case.shared_kv_read_ms * (sequences - 1), 0.0) * coef.shared_prefix_saving
-    kv_read = (sequences * case.kv_read_ms - saved) * kv_size(case, coef) / coef.kv_bandwidth
-    kv = smoothmax(kv_read, decoded * case.decode_attention_ms / coef.decode_flops, _ATTENTION_SHARPNESS)
+    kv_read = maximum(sequences * context * case.kv_read_ms - saved, 0.0) * kv_size(case, coef) / coef.kv_bandwidth
+    kv = smoothmax(kv_read, decoded * context * case.decode_attention_ms / coef.decode_flops, _ATTENTION_SHARPNESS)
     kv = kv + decoded * case.state_read_ms * coef.state_passes
 
     # Latency for each hop, plus bytes over bandwidth. Messages reach the link's full speed only at a few megabytes.

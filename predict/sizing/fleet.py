@@ -15,7 +15,7 @@ from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import MAX_RATE, MAX_USERS, MIN_RATE, Load
 from sweepfit.predict.memory.budget import missing_for_one
-from sweepfit.predict.model.scheduler import tail_ratios
+from sweepfit.predict.model.simulation import tail_ratios
 from sweepfit.predict.prediction import BASES, Estimate, Prediction
 from sweepfit.predict.sizing.demand import Demand, cost_of
 from sweepfit.predict.sizing.records import OperatingPoint, SizedFleet

@@ -20,7 +20,7 @@ from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import MAX_TOKENS
 from sweepfit.predict.memory.caveats import VLLM_KV_DTYPES
 from sweepfit.predict.memory.vllm import check_parallel
-from sweepfit.predict.model.scheduler import MAX_PERCENTILE
+from sweepfit.predict.model.simulation import MAX_PERCENTILE
 from sweepfit.predict.sizing.arithmetic import size_by_arithmetic
 from sweepfit.predict.sizing.calibrated import size_by_model
 from sweepfit.predict.sizing.demand import PERIOD_S, Demand

@@ -1,6 +1,8 @@
 """The predictor's physics, on the shipped calibration."""
 
 from dataclasses import replace
+from itertools import pairwise
+from sweepfit.predict.memory.defaults import scheduler_limits
 
 import numpy as np
 import pytest
@@ -9,8 +11,9 @@ from hypothesis import strategies as st
 
 from sweepfit.common.errors import InputError
 from sweepfit.predict.answer import answers, capacity, means
-from sweepfit.predict.calibration.intervals import linearize
-from sweepfit.predict.load import Load
+from sweepfit.predict.calibration.coefficients import PRIORS
+from sweepfit.predict.model.arrays import log_metrics, stack
+from sweepfit.predict.load import SPREADS, Load, Spread
 from sweepfit.predict.memory.vllm import weight_bytes
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.roofline import ceiling_tok_s
@@ -18,6 +21,11 @@ from sweepfit.predict.model.serving import kv_room, prompt_room
 from tests.support.predicting import SHIPPED, answer, deployment, mean
 
 MODELS = ["Llama-3.1-8B", "Qwen3-30B-A3B", "gpt-oss-120b", "gemma-3-27b-it", "DeepSeek-R1", "Qwen3.5-27B", "1B"]
+NUMERIC_INPUTS = {
+    **{"input_tokens": (16, 20_000), "output_tokens": (2, 4000), "cache_hit": (0, 1), "rate": (0.01, 200)},
+    **{"spread": (0, 1.5), "input_spread": (0, 1.5), "burstiness": (0.1, 10)},
+    **{"max_num_seqs": (1, 1000), "max_num_batched_tokens": (256, 16_384), "kv_cache_tokens": (40_000, 200_000)},
+}
 
 
 def sizes(low, high):
@@ -47,6 +55,13 @@ runs = st.builds(
     spread=st.sampled_from([0, 0.1, 1]),
 )
 finite_rates = st.builds(replace, rates, num_requests=sizes(1, 5000))
+capped_rates = st.builds(replace, rates | finite_rates, concurrency=sizes(1, 500))
+loads = st.builds(
+    lambda load, spread, burstiness: replace(load, spread=spread.output, input_spread=spread.input, burstiness=burstiness),
+    users | rates | runs | finite_rates | capped_rates,
+    st.sampled_from([*SPREADS.values(), Spread(1, 1)]),
+    st.sampled_from([1, 0.25, np.inf]),
+)
 
 
 def fitting(deployed, load):
@@ -58,7 +73,7 @@ def fitting(deployed, load):
 
 @pytest.mark.slow
 @settings(max_examples=200)
-@given(deployments, users | rates | runs | finite_rates)
+@given(deployments, loads)
 def test_never_above_the_roofline(deployed, load):
     found = fitting(deployed, load)
     assert 0 < found.output_tok_s <= ceiling_tok_s(case_of(deployed, load))
@@ -99,7 +114,7 @@ def test_littles_law_holds_in_steady_state(deployed, load):
 
 @pytest.mark.slow
 @settings(max_examples=25)
-@given(deployments, users | rates | runs | finite_rates)
+@given(deployments, loads)
 def test_intervals_and_percentiles_are_in_order(deployed, load):
     fitting(deployed, load)
     found = answers(deployed, [load], SHIPPED, tails=True)[0].as_row()
@@ -110,12 +125,77 @@ def test_intervals_and_percentiles_are_in_order(deployed, load):
 
 
 @pytest.mark.slow
-@given(deployments, users | rates | runs | finite_rates)
+@given(deployments, loads)
 def test_the_fit_and_the_answers_use_one_model(deployed, load):
     found = fitting(deployed, load)
     assume(found.stable)
-    logs = linearize(deployed, [load], SHIPPED)[0][0]
+    logs = log_metrics(stack([case_of(deployed, load)]), SHIPPED.total_offsets(deployed)[None, None])[0, 0]
     assert np.exp(logs) == pytest.approx([found.output_tok_s, found.tpot_ms, found.ttft_ms, found.e2e_ms], rel=1e-6)
+
+
+def largest_jump(figures_at, low, high):
+    """In logs. It halves the range towards its larger change, which vanishes unless there is a step in it."""
+    ends = [(x, figures_at(x)) for x in (low, high)]
+    for _ in range(30):
+        x = (ends[0][0] + ends[1][0]) / 2
+        middle = x, figures_at(x)
+        ends = max([ends[0], middle], [middle, ends[1]], key=lambda pair: abs(pair[0][1] - pair[1][1]).max())
+    return abs(ends[0][1] - ends[1][1]).max()
+
+
+@pytest.mark.slow
+@settings(max_examples=300)
+@given(deployments, loads, st.sampled_from([*NUMERIC_INPUTS]))
+def test_an_answer_is_continuous_in_each_input(deployed, load, name):
+    assume(load.rate or name not in ("rate", "burstiness"))
+    if load.rate:  # an endless one has no finite wait past capacity
+        load = replace(load, num_requests=load.num_requests or 10**5)
+
+    def figures_at(x):
+        found = fitting(*((deployed, replace(load, **{name: x})) if name in vars(load) else (replace(deployed, **{name: x}), load)))
+        return np.log([found.output_tok_s, found.ttft_ms, found.e2e_ms])
+
+    assert largest_jump(figures_at, *NUMERIC_INPUTS[name]) < 0.01
+
+
+def test_the_wait_grows_without_a_step_up_to_capacity():
+    most = capacity(deployment(), Load(1000, 1000, rate=1), SHIPPED)
+    waits = [mean(Load(1000, 1000, rate=share * most)).ttft_ms for share in np.linspace(0.5, 0.995, 500)]
+    assert all(1 <= after / before < 1.35 for before, after in pairwise(waits))
+
+
+@pytest.mark.slow
+@settings(max_examples=300)
+@given(deployments, loads)
+def test_no_load_beats_the_capacity(deployed, load):
+    found = fitting(deployed, load)
+    assert found.req_s <= capacity(deployed, replace(load, rate=1, concurrency=None), SHIPPED) * (1 + 1e-9)
+
+
+@pytest.mark.slow
+@settings(max_examples=200)
+@given(deployments, loads)
+def test_answers_are_finite_for_any_likely_coefficients(deployed, load):
+    fitting(deployed, load)
+    offsets = np.random.default_rng(0).uniform(-5, 5, (1, 100, len(PRIORS))) * [one.spread for one in PRIORS.values()]
+    assert np.isfinite(log_metrics(stack([case_of(deployed, load)]), offsets)).all()
+
+
+def test_stating_the_default_token_budget_changes_nothing():
+    load, budget = Load(1000, 200, 64, mode="closed"), scheduler_limits(deployment())[1]
+    assert mean(load, max_num_batched_tokens=budget) == mean(load)
+
+
+def test_a_client_s_cap_makes_an_overload_a_closed_loop():
+    closed, capped = mean(Load(1000, 200, 16)), mean(Load(1000, 200, 16, rate=20))
+    assert capped.stable
+    assert capped[:-1] == pytest.approx(closed[:-1], rel=0.15)
+
+
+def test_bursty_arrivals_and_uneven_prompts_wait_longer():
+    load = Load(4000, 200, rate=0.8 * capacity(deployment(), Load(4000, 200, rate=1), SHIPPED))
+    even, bursty = (mean(replace(load, burstiness=shape)).ttft_ms for shape in (np.inf, 0.25))
+    assert even < mean(load).ttft_ms < min(bursty, mean(replace(load, input_spread=1)).ttft_ms)
 
 
 def test_a_cached_token_is_not_free():

@@ -1,0 +1,155 @@
+"""A load, run through the scheduler on the step-time model. Seeded, so that the same question gets the same answer."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+
+from sweepfit.predict.calibration.coefficients import Coefficients
+from sweepfit.predict.calibration.file import Calibration
+from sweepfit.predict.deployment import Deployment
+from sweepfit.predict.load import SPREADS, WIDEST_UNIFORM, Load
+from sweepfit.predict.model.block_pool import BlockPool, Piece
+from sweepfit.predict.model.number import Array
+from sweepfit.predict.model.scheduler import Request, Scheduler, Work, run
+from sweepfit.predict.model.serving import ENDLESS, chunk_tokens, kv_sequences, outside_ms, room, serve
+from sweepfit.predict.model.step import Case, step
+
+PERCENTILES = (50, 95, 99)
+MAX_PERCENTILE = 99.9  # leaves six of _MAX_REQUESTS beyond it
+_MIN_REQUESTS, _MAX_REQUESTS = 400, 6000
+_BEYOND = 10  # requests that are slower than the highest percentile
+_MAX_RUNNING = 1000
+_MAX_QUEUE = 3  # times the running batch: a longer one changes the mean wait, but hardly the shape
+
+
+def tail_ratios(
+    deployment: Deployment, load: Load, calibration: Calibration, percentiles: Sequence[float] = PERCENTILES
+) -> dict[str, float]:
+    """Each percentile over its mean, such as `ttft_p99`. The simulation gives the shape, and the fit the mean."""
+    return tails_of(*calibration.case(deployment, load), percentiles)
+
+
+def tails_of(case: Case, coef: Coefficients, percentiles: Sequence[float] = PERCENTILES) -> dict[str, float]:
+    count = min(max(round(_BEYOND / (1 - max(percentiles) / 100)), _MIN_REQUESTS), _MAX_REQUESTS)
+    samples = latencies_ms(simulate(_affordable(case, coef, count), coef, count))
+    return {
+        f"{name}_p{percentile}": float(value / times.mean())
+        for name, times in samples.items()
+        for percentile, value in zip(percentiles, np.percentile(times, percentiles), strict=True)
+    }
+
+
+def latencies_ms(ended: Sequence[Request]) -> dict[str, Array]:
+    rows = [(one.sent_ms, one.first_token_ms, one.last_token_ms, one.output_tokens) for one in ended]
+    sent, first, last, tokens = np.array(rows).T
+    return {"ttft": first - sent, "tpot": (last - first + 1e-9) / np.maximum(tokens - 1, 1), "e2e": last - sent}
+
+
+def _affordable(case: Case, coef: Coefficients, count: int) -> Case:
+    """A smaller load of the same shape."""
+    case = case._replace(max_sequences=min(case.max_sequences, _MAX_RUNNING))
+    most = math.ceil(room(case, coef)) * (1 + _MAX_QUEUE)
+    if case.requests >= ENDLESS:
+        return case._replace(users=min(case.users, most))
+    users = min(case.users, max(most, count))
+    requests = case.requests if case.requests_per_ms else case.requests * users / case.users
+    return case._replace(users=users, requests=min(requests, max(count, 2 * most)))
+
+
+def simulate(case: Case, coef: Coefficients, count: int, seed: int = 0) -> list[Request]:
+    """Every request of a finite load, or `count` from the middle of an endless one."""
+    rng, running = np.random.default_rng(seed), serve(case, coef).batch.running
+    outside = outside_ms(case, coef, running)
+    if case.requests < ENDLESS:
+        count = max(round(case.requests), 1)
+        users = min(round(case.client_cap), count) if case.requests_per_ms else round(case.users)
+        return list(run(scheduler_of(case, coef), [requests_of(case, rng, count)] * users, timer(case, coef), outside))
+    # Without a common start, lengths vary at least as `sweepfit bench` varies them.
+    case = case._replace(spread=max(case.spread, SPREADS["jitter"].output))
+    started = _part_way(case, rng, round(running - 1 if case.requests_per_ms else running))
+    first = len(started) if case.requests_per_ms else round(case.users)
+    count = max(count, 2 * len(started))
+    sent = [*started, *requests_of(case, rng, first + count)]
+    users = min(round(case.client_cap), len(sent)) if case.requests_per_ms else first
+    ended = run(scheduler_of(case, coef), [iter(sent)] * users, timer(case, coef), outside)
+    warm_up = set(sent[:first])
+    return list(islice((request for request in ended if request not in warm_up), count))
+
+
+def scheduler_of(case: Case, coef: Coefficients) -> Scheduler:
+    state = _state_tokens(case)
+    pool_tokens = kv_sequences(case, coef) * (state + case.prefill_tokens + _answered(case)) + _cached(case)
+    budget = max(round(chunk_tokens(case, coef) * case.stages), 1)
+    return Scheduler(BlockPool(pool_tokens, state), case.max_sequences, budget, case.accepted_tokens)
+
+
+def timer(case: Case, coef: Coefficients) -> Callable[[Work], float]:
+    """The time of a step. Attention is scaled from that of the case's mean request."""
+    state = _state_tokens(case)
+    usual_tokens = state + case.input_tokens + _answered(case)
+    pairs = (case.input_tokens**2 - _cached(case) ** 2 + (case.input_spread * case.prefill_tokens) ** 2) / 2
+    pair_ms = case.prefill_attention_ms / coef.attention_flops / pairs
+    overlap, plain = case.stages**coef.pipelining, case.stages == 1 and not case.draft_share
+
+    def step_ms(work: Work) -> float:
+        sequences, context_tokens, prompt_tokens, prompt_pairs = work
+        batch = max(sequences / case.stages, 1)
+        context = (state + context_tokens / sequences) / usual_tokens if sequences else 0
+        total_ms = step(case, coef, batch, prompt_tokens, context).total + prompt_pairs * pair_ms
+        if not plain:
+            decode_ms = step(case, coef, batch, 0, context).total
+            total_ms = decode_ms * (1 + case.draft_share) + (total_ms - decode_ms) / overlap
+        return total_ms
+
+    return step_ms
+
+
+def requests_of(case: Case, rng: np.random.Generator, count: int) -> Iterator[Request]:
+    cached = round(_cached(case))
+    prompts = _lengths(rng, case.prefill_tokens, case.input_spread, count)
+    answers = _lengths(rng, case.output_tokens, case.spread, count)
+    sent_ms = np.zeros(count)
+    if case.requests_per_ms:
+        gaps = rng.gamma(1 / case.gap_variance, 1, count) + 1e-9 if case.gap_variance > 1e-9 else np.ones(count)
+        sent_ms = (gaps.cumsum() - gaps[0]) / gaps.mean() / case.requests_per_ms
+    prefix = (Piece("common", cached),) if cached else ()
+    for prompt, answer, at_ms in zip(prompts, answers, sent_ms.tolist(), strict=True):
+        yield Request(cached + prompt, answer, at_ms, prefix=prefix, computed=cached)
+
+
+def _part_way(case: Case, rng: np.random.Generator, count: int) -> list[Request]:
+    """A batch in equilibrium, the oldest first. Long requests are likelier to be caught running."""
+    drawn = list(requests_of(case._replace(requests_per_ms=0), rng, 2 * count + 1))
+    weights = np.cumsum([one.output_tokens for one in drawn])
+    caught = np.searchsorted(weights, (np.arange(count) + 0.5) / max(count, 1) * weights[-1]).tolist()
+    batch = []
+    for index, share in zip(caught, ((rng.permutation(count) + 0.5) / max(count, 1)).tolist(), strict=True):
+        one, done = drawn[index], int(drawn[index].output_tokens * share)
+        known = one.input_tokens + done
+        batch.append((done, Request(known, one.output_tokens - done, prefix=one.prefix, computed=known - 1)))
+    return [request for _, request in sorted(batch, key=lambda pair: -pair[0])]
+
+
+def _lengths(rng: np.random.Generator, mean: float, spread: float, count: int) -> list[int]:
+    """Scaled to have just this mean. A lognormal's spread^2 is exp(sigma^2) - 1."""
+    if spread <= WIDEST_UNIFORM:
+        draws = 1 + spread / WIDEST_UNIFORM * rng.uniform(-1, 1, count)
+    else:
+        draws = rng.lognormal(0, math.log1p(spread**2) ** 0.5, count)
+    return list(np.maximum(draws * mean / draws.mean(), 1).round().astype(int).tolist())
+
+
+def _cached(case: Case) -> float:
+    return case.input_tokens - case.prefill_tokens
+
+
+def _answered(case: Case) -> float:
+    """By a running request, on average."""
+    return case.context_tokens - case.input_tokens
+
+
+def _state_tokens(case: Case) -> float:
+    """A request's cache is taken as a + b x tokens, through its sizes at the prompt and mid-answer. This is a / b."""
+    return max(_answered(case) / max(case.kv_growth - 1, 1e-6) - case.prefill_tokens, 0)
