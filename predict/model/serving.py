@@ -244,6 +244,7 @@ def closed_loop(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Numbe
     else:
         run_ms = _run_ms(case, coef, at, slots, ragged) + coef.cold_start_ms * case.together
         request_ms = run_ms / requests + maximum(cycle_ms - gap_ms, 0.0)
+        request_ms = maximum(request_ms, case.current / capacity_per_ms(case, coef))
     tok_s = 1000 * case.output_tokens * case.replicas / request_ms
     return Outcome(tok_s, ttft_ms, _mean_tpot_ms(case, coef, at, first_wave, preempted_ms), at)
 
