@@ -42,7 +42,8 @@ UNFITTED = Calibration({}, Widths([1.28] * 3, [1.28] * 3), [], [], {}, MODEL_VER
 
 # benchmarks/scheduler.py sets the others against the scheduler, of which public rows say little.
 _PHYSICAL = ~np.isin(NAMES, [field.name for field in fields(Scheduling)])
-# A vendor's kernels may use less of the peaks. With latencies of its own too, its best card could lose to a poor one.
+# Another vendor's kernels may use less of the peaks than NVIDIA's. With latencies of its own too, a vendor's best card
+# could lose to a poor one.
 _EFFICIENCIES = np.array([name.endswith(("_bandwidth", "_flops")) for name in NAMES])
 
 
@@ -101,7 +102,9 @@ def fit_shared(observations: Sequence[Observation], evidence: float) -> Calibrat
     belongs = np.array([np.isin(range(len(observations)), members[group]) for group in agreed], float).T
     by_level = dict(zip(LEVELS, SPREADS, strict=True))
     spreads = np.array([by_level[level] * (_EFFICIENCIES if level == "vendor" else _PHYSICAL) for level, _ in agreed])
+    spreads *= [[group != ("vendor", "NVIDIA")] for group in agreed]
     group_of, coefficient_of = free = np.nonzero(spreads)
+    ceiling = np.array([0 if agreed[group][0] == "vendor" else np.inf for group in group_of])
 
     cases, measured = stack([one.case for one in observations]), np.array([one.logs for one in observations])
     rows_of = Counter(one.deployment.source for one in observations)
@@ -114,7 +117,7 @@ def fit_shared(observations: Sequence[Observation], evidence: float) -> Calibrat
         design = (jacobian[:, :3] * (roots / TYPICAL)[..., None])[..., coefficient_of]
         design = (design * (belongs[:, group_of] * spreads[free])[:, None])[roots > 0]
         gradient = design.T @ (roots * errors)[roots > 0] - moves
-        moves += np.linalg.solve(design.T @ design + np.eye(len(moves)), gradient)
+        moves = np.minimum(ceiling, moves + np.linalg.solve(design.T @ design + np.eye(len(moves)), gradient))
         offsets[free] = moves * spreads[free]
 
     table = {level: {} for level in SHARED}

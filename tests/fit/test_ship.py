@@ -1,27 +1,46 @@
-"""The shipped calibration."""
+"""The shipped calibration, and the fit over authors that makes it."""
 
 import numpy as np
 import pytest
 
-from sweepfit.fit.ship import from_scratch, reference_points
-from sweepfit.fit.validate import errors_of
-from sweepfit.predict.calibration.file import load_calibration
+from benchmarks.reference import reference_points
+from benchmarks.ship import UNFITTED, Reference, fit_shared, mean_errors
+from sweepfit.fit.observations import sort_points
+from sweepfit.predict.answer import means
+from sweepfit.predict.load import Load
+from sweepfit.results.point import Point
+from tests.support.predicting import LLAMA, SHIPPED, deployment
 
 
-def test_the_shipped_calibration_credits_only_licensed_sources():
-    shipped = load_calibration()
-    assert shipped.about["credit"]["argonne-lcf/LLM-Inference-Bench"] == "BSD-3-Clause"
-    assert "sariekr" not in shipped.to_json()
+def measured_by(author, slowdown, levels=(1, 8, 64)):
+    """Points whose decoding is this much slower than the unfitted model's."""
+    for users in levels:
+        tpot_ms = slowdown * means(deployment(), Load(1000, 1000, users), UNFITTED).tpot_ms
+        load = {"input_tokens": 1000.0, "output_tokens": 1000.0, "cache_hit": 0.0, "concurrency": users}
+        yield Point(**LLAMA, **load, source=author, engine_version="0.35.0", tpot_mean_ms=tpot_ms)
+
+
+def learnt_slowdown(*authors):
+    fit = fit_shared(sort_points(point for points in authors for point in points).described, 4)
+    fitted, unfitted = (means(deployment(), Load(1000, 1000, 8), one).tpot_ms for one in (fit, UNFITTED))
+    return fitted / unfitted
+
+
+def test_the_fit_moves_as_far_as_authors_agree_however_many_rows_one_has():
+    assert learnt_slowdown(*(measured_by(author, 1.25) for author in "abc")) > 1.2
+    assert learnt_slowdown(measured_by("a", 1), measured_by("b", 1), measured_by("c", 1.5, range(1, 200))) < 1.05
+
+
+def test_the_shipped_calibration_credits_its_sources_and_knows_no_card():
+    assert SHIPPED.about["credit"]["argonne-lcf/LLM-Inference-Bench"] == "BSD-3-Clause"
+    assert "sariekr" not in SHIPPED.to_json()
+    assert not SHIPPED.offsets.keys() & {"family", "gpu", "kernels", "series", "source", "deployment"}
 
 
 @pytest.mark.slow
 def test_the_shipped_calibration_is_in_step_with_the_model(shared):
     """Fails when the physics, or a model's or a card's figures, changed and nobody rebuilt it."""
-    observations = reference_points(shared / "data/public/sweeps.csv").described
-    errors = errors_of(observations[::5], load_calibration())[0]
-    assert np.all(np.nanmedian(abs(errors), axis=0) < [0.03, 0.03, 0.08])
-    # From scratch, on one model and without its TP 8 rows: the pooling carries over to them.
-    llama = [o for o in observations if o.point.model.endswith("3.1-70B") and o.point.engine == "vllm"]
-    prior = from_scratch([o for o in llama if o.deployment.tp != 8])
-    errors = errors_of([o for o in llama if o.deployment.tp == 8], prior)[0]
-    assert np.all(np.median(abs(errors[:, 1:]), axis=0) < [0.1, 0.2])
+    reference = Reference(reference_points(shared / "data").described)
+    again = reference.fit(frozenset(), SHIPPED.about["evidence"])
+    moved = mean_errors(reference.fitted, again) - mean_errors(reference.fitted, SHIPPED)
+    assert np.nanquantile(abs(moved), 0.9) < 0.01

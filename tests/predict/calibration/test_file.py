@@ -6,25 +6,46 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sweepfit import api
 from sweepfit.common.errors import InputError
 from sweepfit.predict.calibration.file import SHIPPED as SHIPPED_FILE
 from sweepfit.predict.calibration.file import load_calibration
 from tests.support import SAMPLES
-from tests.support.predicting import LLAMA, SHIPPED, ask, point
+from tests.support.predicting import LLAMA, SHIPPED, ask, point, write
 
 SAMPLE = SAMPLES / "calibration-v1.json"
 
 
 def test_opens_a_version_1_calibration():
     calibration = load_calibration(SAMPLE)
-    assert json.loads(calibration.to_json()) == json.loads(SAMPLE.read_text())
+    kept, stored = json.loads(calibration.to_json()), json.loads(SAMPLE.read_text())
+    assert all(kept[part] == stored[part] for part in ("about", "measured", "curves", "offsets"))
     assert ask(calibration, **LLAMA)["basis"] == "interpolated"
     assert ask(calibration, model="tiny")["pred_tpot_mean_ms"] == pytest.approx(point(48)["tpot_mean_ms"], rel=0.05)
 
 
+def test_a_version_2_calibration_opens_and_can_be_fitted_again_from_its_observations(tmp_path):
+    sample = SAMPLES / "calibration-v2.json"
+    refitted = api.fit(sample, out=tmp_path / "again.json")
+    assert (refitted["points"], len(refitted["curves"])) == (7, 1)
+    for calibration in (sample, tmp_path / "again.json"):
+        answer = ask(calibration, **LLAMA, concurrency=16)
+        assert answer["basis"] == "measured"
+        assert answer["pred_tpot_mean_ms"] == pytest.approx(point(16)["tpot_mean_ms"], rel=0.03)
+
+
+def test_a_calibration_holds_no_address_and_adds_no_points_to_the_folder_that_it_lies_in(tmp_path):
+    rows = [point(users, command="sweepfit bench --url http://inside.example") for users in (1, 8, 64)]
+    api.fit(write(tmp_path / "points.csv", rows), out=tmp_path / "fit.json")
+    assert "inside.example" not in (tmp_path / "fit.json").read_text()
+    write(tmp_path / "points.csv", rows[:2])
+    assert len(api.check(tmp_path)) == 2
+
+
 def test_refuses_a_newer_or_a_truncated_calibration(tmp_path):
     text = SAMPLE.read_text()
-    for damaged, said in ((text[:500], "damaged"), (text.replace('version": 1', 'version": 2'), "Upgrade")):
+    newer = (text.replace('version": 1', later) for later in ('version": 3', 'version": 2, "model_version": 3'))
+    for damaged, said in ((text[:500], "damaged"), *((one, "Upgrade") for one in newer)):
         (tmp_path / "fit.json").write_text(damaged)
         with pytest.raises(InputError, match=said):
             load_calibration(tmp_path / "fit.json")
