@@ -21,7 +21,7 @@ SAME_SHAPE = {
 
 
 def question(point, deployment, load):
-    model = Path(point.model).stem.replace("--", "/") if point.model.endswith(".json") else point.model
+    model = point.model
     # A quantised checkpoint's own config tells the precision. A base model's name needs it said.
     quant = None if "FP" in model else GEMM_QUANT.get(deployment.model.weight_dtype)
     return {

@@ -21,16 +21,16 @@ UNSTATED_PROMPT, UNSTATED_OUTPUT = 300, 1000
 
 
 def reference_points(data: Path) -> Sorted:
-    """`data` holds `public/` and `models/`."""
     logging.getLogger("sweepfit").setLevel(logging.ERROR)  # the tables have many columns of their own
-    public = [_as_asked(point, data) for table in TABLES for point in load_points(data / "public" / table)]
+    public = [_as_asked(point) for table in TABLES for point in load_points(data / "public" / table)]
     own = [replace(point, source="sweepfit") for point in load_points(OWN_POINTS)]
     return sort_points(audit(own + [point for point in public if point.source != BROKEN_CLIENT]))
 
 
-def _as_asked(point: Point, data: Path) -> Point:
+def _as_asked(point: Point) -> Point:
     if stand_in := point.extra.get("predict_as"):
-        point.model = str(data / stand_in) if stand_in.startswith("models/") else stand_in
+        # A config in models/ is shipped too, under its name, and there with any quantisation that the file leaves out.
+        point.model = stand_in.removeprefix("models/").removesuffix(".json").replace("--", "/")
     point.source = SAME_AUTHOR.get(point.source, point.source)
     if point.source in VLLM_OF_2024 and point.engine == "vllm":
         point.engine_version = point.engine_version or "0.5"

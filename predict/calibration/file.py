@@ -165,7 +165,8 @@ def _find(calibration: Calibration, deployment: Deployment) -> Measured | None:
 
 @lru_cache(maxsize=4096)
 def _settle(calibration: Calibration, deployment: Deployment) -> tuple[Deployment, Coefficients]:
-    deployment = replace(deployment, model_version=calibration.model_version)
+    if calibration.model_version == 1:  # it knew of no layers that a checkpoint leaves unquantised here and there
+        deployment = replace(deployment, model_version=1, model=replace(deployment.model, dense_bits=0))
     if measured := calibration.find(deployment):
         seen = {name: {getattr(point, name) for point in measured.points} for name in SETTINGS}
         usual = {name: getattr(deployment, name) or values.pop() for name, values in seen.items() if len(values) == 1}
