@@ -2,7 +2,7 @@
 
     python -m benchmarks.accuracy ../shared/data [AICONFIGURATOR.csv]
 
-An author's fit takes its prior's weight and its intervals' widths from folds of other authors alone.
+An author's fit takes its recipe and its intervals' widths from folds of other authors alone.
 docs/accuracy.md has the results.
 """
 
@@ -47,10 +47,10 @@ def frame(method, held, ends=None):
 
 def held_out(reference):
     for block in reference.blocks:
-        evidence, widths = reference.choose(without=block)
-        print(f"Without {', '.join(sorted(block))}: evidence {evidence}, {widths}", file=sys.stderr)
+        recipe, widths = reference.choose(without=block)
+        print(f"Without {', '.join(sorted(block))}: {recipe}, {widths}", file=sys.stderr)
         for author in sorted(block):
-            points, fit = reference.scored[author], reference.fit(frozenset([author]), evidence)
+            points, fit = reference.scored[author], reference.fit(frozenset([author]), recipe)
             yield frame(OURS, HeldOut(points, *errors_of(points, fit)), widths.scores(measured=False))
             yield frame(START, HeldOut(points, mean_errors(points, UNFITTED), None))
             if (own := after_own_points(points, fit, DEPLOYMENTS_EACH)).observations:

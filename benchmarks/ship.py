@@ -21,7 +21,7 @@ from sweepfit.common.files import write_text
 from sweepfit.fit.observations import Observation
 from sweepfit.fit.pooled import fit_offsets
 from sweepfit.fit.validate import errors_of
-from sweepfit.predict.calibration.coefficients import NAMES
+from sweepfit.predict.calibration.coefficients import NAMES, PRIORS
 from sweepfit.predict.calibration.file import Calibration, Widths
 from sweepfit.predict.calibration.pooling import LEVELS, SPREADS, groups, hardware_name
 from sweepfit.predict.calibration.scheduling import Scheduling
@@ -30,13 +30,11 @@ from sweepfit.predict.model.arrays import log_metrics, stack, with_jacobian
 from sweepfit.predict.model.number import Array
 
 SHARED = ("all", "engine", "era", "vendor", "format", "model")
-# How many independent points one author counts for, against the priors. The fit chooses one of these.
-EVIDENCE = (1.5, 4, 10)
 TYPICAL = np.array([0.1, 0.1, 0.25])  # in logs: an error much over this has little more pull than one of this size
 FEW_ROWS = 3  # an author with this many counts half
 ROWS_EACH = 70  # of an author's for one engine, at most, which keeps a fit to seconds
-STEPS = 6
-BLOCKS = 4  # of authors, which are held out in turn to choose the evidence and the intervals' widths
+STEPS = 8
+BLOCKS = 4  # of authors, which are held out in turn to choose the recipe and the intervals' widths
 OWN_POINTS = 6
 UNFITTED = Calibration({}, Widths([1.28] * 3, [1.28] * 3), [], [], {}, MODEL_VERSION)
 
@@ -45,6 +43,14 @@ _PHYSICAL = ~np.isin(NAMES, [field.name for field in fields(Scheduling)])
 # Another vendor's kernels may use less of the peaks than NVIDIA's. With latencies of its own too, a vendor's best card
 # could lose to a poor one.
 _EFFICIENCIES = np.array([name.endswith(("_bandwidth", "_flops")) for name in NAMES])
+
+
+class Recipe(NamedTuple):
+    evidence: float  # the independent points that one author counts for, against the priors
+    set_ups: bool  # whether each author has offsets of their own, for what went unrecorded
+
+
+RECIPES = (Recipe(1.5, False), Recipe(4, False), Recipe(4, True), Recipe(12, True))  # held-out authors choose one
 
 
 class HeldOut(NamedTuple):
@@ -69,46 +75,49 @@ class Reference:
         self.blocks = [frozenset(authors[first::BLOCKS]) for first in range(BLOCKS)]
         self.fit = cache(self._fit)
 
-    def _fit(self, without: frozenset[str], evidence: float) -> Calibration:
-        return fit_shared([one for one in self.fitted if one.deployment.source not in without], evidence)
+    def _fit(self, without: frozenset[str], recipe: Recipe) -> Calibration:
+        return fit_shared([one for one in self.fitted if one.deployment.source not in without], recipe)
 
-    def choose(self, without: frozenset[str] = frozenset()) -> tuple[float, Widths]:
-        """The evidence and the widths, by holding out each block in turn. Nothing of `without` is fitted or scored."""
+    def choose(self, without: frozenset[str] = frozenset()) -> tuple[Recipe, Widths]:
+        """The recipe and the widths, by holding out each block in turn. Nothing of `without` is fitted or scored."""
         folds = [(author, block | without) for block in self.blocks for author in sorted(block - without)]
         rows = {author: sample(self.scored[author], ROWS_EACH) for author, _ in folds}
 
-        def loss(evidence: float) -> float:
-            errors = (mean_errors(rows[author], self.fit(unseen, evidence)) for author, unseen in folds)
+        def loss(recipe: Recipe) -> float:
+            errors = (mean_errors(rows[author], self.fit(unseen, recipe)) for author, unseen in folds)
             return float(np.mean([np.nanmean(np.log1p((part / TYPICAL) ** 2)) for part in errors]))
 
-        evidence = min(EVIDENCE, key=loss)
-        scores = [errors_of(rows[author], self.fit(unseen, evidence))[1] for author, unseen in folds]
+        recipe = min(RECIPES, key=loss)
+        scores = [errors_of(rows[author], self.fit(unseen, recipe))[1] for author, unseen in folds]
         low, high = (quantile_over_authors(scores, share) for share in (0.1, 0.9))
-        own = [after_own_points(self.scored[author], self.fit(unseen, evidence), 2) for author, unseen in folds]
+        own = [after_own_points(self.scored[author], self.fit(unseen, recipe), 2) for author, unseen in folds]
         measured = quantile_over_authors([abs(one.scores) for one in own], 0.8)
         widths = (np.round(part, 2).tolist() for part in (measured, (high - low) / 2, (high + low) / 2))
-        return evidence, Widths(*widths)
+        return recipe, Widths(*widths)
 
 
-def fit_shared(observations: Sequence[Observation], evidence: float) -> Calibration:
-    """Minimises sum(weight * log(1 + (error / TYPICAL)^2)) + |offsets / spreads|^2, by reweighted Gauss-Newton."""
+def fit_shared(observations: Sequence[Observation], recipe: Recipe) -> Calibration:
+    """Minimises sum(weight * log(1 + (error / TYPICAL)^2)) and the priors' cost, by reweighted Gauss-Newton steps.
+
+    The shared offsets' priors are normal. Those of an author's own, which keep a slow host from being put down to the
+    physics, are Laplace's, so that the shared ones stay at the median author.
+    """
     members, authors = defaultdict(list), defaultdict(set)
     for row, one in enumerate(observations):
         for group in zip(LEVELS, groups(one.deployment), strict=True):
             members[group].append(row)
             authors[group].add(one.deployment.source)
     # One author's word on an engine or a model cannot be told from that author's set-up.
-    agreed = [(level, key) for level, key in members if key and level in SHARED and len(authors[level, key]) > 1]
-    belongs = np.array([np.isin(range(len(observations)), members[group]) for group in agreed], float).T
-    by_level = dict(zip(LEVELS, SPREADS, strict=True))
-    spreads = np.array([by_level[level] * (_EFFICIENCIES if level == "vendor" else _PHYSICAL) for level, _ in agreed])
-    spreads *= [[group != ("vendor", "NVIDIA")] for group in agreed]
+    shared = [(level, key) for level, key in members if key and level in SHARED and len(authors[level, key]) > 1]
+    fitted = shared + [(level, key) for level, key in members if level == "source" and recipe.set_ups]
+    belongs = np.array([np.isin(range(len(observations)), members[group]) for group in fitted], float).T
+    spreads = np.array([_spreads(*group) for group in fitted])
     group_of, coefficient_of = free = np.nonzero(spreads)
-    ceiling = np.array([0 if agreed[group][0] == "vendor" else np.inf for group in group_of])
+    ceiling = np.array([0 if fitted[group][0] == "vendor" else np.inf for group in group_of])
 
     cases, measured = stack([one.case for one in observations]), np.array([one.logs for one in observations])
     rows_of = Counter(one.deployment.source for one in observations)
-    weights = np.array([[evidence / (rows_of[one.deployment.source] + FEW_ROWS)] for one in observations])
+    weights = np.array([[recipe.evidence / (rows_of[one.deployment.source] + FEW_ROWS)] for one in observations])
     offsets, moves = np.zeros_like(spreads), np.zeros(len(group_of))  # the second in units of the spreads
     for _ in range(STEPS):
         logs, jacobian = with_jacobian(cases, belongs @ offsets)
@@ -116,14 +125,23 @@ def fit_shared(observations: Sequence[Observation], evidence: float) -> Calibrat
         roots = np.sqrt(np.nan_to_num(weights / (1 + errors**2)))
         design = (jacobian[:, :3] * (roots / TYPICAL)[..., None])[..., coefficient_of]
         design = (design * (belongs[:, group_of] * spreads[free])[:, None])[roots > 0]
-        gradient = design.T @ (roots * errors)[roots > 0] - moves
-        moves = np.minimum(ceiling, moves + np.linalg.solve(design.T @ design + np.eye(len(moves)), gradient))
+        stiffness = np.where(group_of < len(shared), 1, 0.5 / np.hypot(moves, 0.3))
+        gradient = design.T @ (roots * errors)[roots > 0] - stiffness * moves
+        step = np.linalg.solve(design.T @ design + np.diag(stiffness), gradient)
+        moves = np.minimum(ceiling, moves + step.clip(-1, 1))
         offsets[free] = moves * spreads[free]
 
     table = {level: {} for level in SHARED}
-    for (level, key), row in zip(agreed, offsets.round(3).tolist(), strict=True):
+    for (level, key), row in zip(shared, offsets.round(3).tolist(), strict=False):
         table[level][key] = {name: offset for name, offset in zip(NAMES, row, strict=True) if abs(offset) >= 0.005}
     return replace(UNFITTED, offsets=table)
+
+
+def _spreads(level: str, key: str) -> Array:
+    if level == "source":
+        return np.array([prior.spread * (prior.kind == "unrecorded") for prior in PRIORS.values()])
+    free = _EFFICIENCIES * (key != "NVIDIA") if level == "vendor" else _PHYSICAL
+    return SPREADS[list(LEVELS).index(level)] * free
 
 
 def mean_errors(observations: Sequence[Observation], calibration: Calibration) -> Array:
@@ -161,16 +179,16 @@ def sample(items: Sequence, count: int) -> list:
 
 
 def shipped(reference: Reference) -> Calibration:
-    evidence, widths = reference.choose()
+    recipe, widths = reference.choose()
     points = [one.point for one in reference.fitted if one.deployment.foreign]
     about = {
         "points": len(reference.fitted),
-        "evidence": evidence,
+        "recipe": recipe._asdict(),
         "credit": {str(point.origin).split(":")[0].split("@")[0]: point.extra.get("licence") for point in points},
         "gpus": sorted({one.deployment.gpu.name for one in reference.fitted}),
         "hardware": sorted({hardware_name(one.deployment) for one in reference.fitted}),
     }
-    return replace(reference.fit(frozenset(), evidence), about=about, widths=widths)
+    return replace(reference.fit(frozenset(), recipe), about=about, widths=widths)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.reference import reference_points
-from benchmarks.ship import UNFITTED, Reference, fit_shared, mean_errors
+from benchmarks.ship import UNFITTED, Recipe, Reference, fit_shared, mean_errors
 from sweepfit.fit.observations import sort_points
 from sweepfit.predict.answer import means
 from sweepfit.predict.load import Load
@@ -21,7 +21,7 @@ def measured_by(author, slowdown, levels=(1, 8, 64)):
 
 
 def learnt_slowdown(*authors):
-    fit = fit_shared(sort_points(point for points in authors for point in points).described, 4)
+    fit = fit_shared(sort_points(point for points in authors for point in points).described, Recipe(4, False))
     fitted, unfitted = (means(deployment(), Load(1000, 1000, 8), one).tpot_ms for one in (fit, UNFITTED))
     return fitted / unfitted
 
@@ -41,6 +41,6 @@ def test_the_shipped_calibration_credits_its_sources_and_knows_no_card():
 def test_the_shipped_calibration_is_in_step_with_the_model(shared):
     """Fails when the physics, or a model's or a card's figures, changed and nobody rebuilt it."""
     reference = Reference(reference_points(shared / "data").described)
-    again = reference.fit(frozenset(), SHIPPED.about["evidence"])
+    again = reference.fit(frozenset(), Recipe(**SHIPPED.about["recipe"]))
     moved = mean_errors(reference.fitted, again) - mean_errors(reference.fitted, SHIPPED)
     assert np.nanquantile(abs(moved), 0.9) < 0.01
