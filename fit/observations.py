@@ -1,5 +1,6 @@
 """Sorts audited points into those that the step-time model can learn from, those for curves, and those left out."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,12 +11,16 @@ from sweepfit.common.errors import InputError
 from sweepfit.fit.report import LeftOut
 from sweepfit.predict.deployment import Deployment, deployment_of
 from sweepfit.predict.load import Load, load_of
+from sweepfit.predict.memory.pool import check_reported_pool
 from sweepfit.predict.model.arrays import FITTED_METRICS
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.step import Case
 from sweepfit.results.point import Point
 from sweepfit.results.sweeps import describe_load
+
+
+log = logging.getLogger(__name__)
 
 
 class Observation(NamedTuple):
@@ -36,6 +41,7 @@ def sort_points(points: Iterable[Point], source: str | None = None, offline: boo
     """`source` is given to the points that name none."""
     result = Sorted([], [], [])
     unknown: dict[tuple[str | None, str | None], str] = {}  # a failed look-up is slow, and may ask the Hub
+    doubts: dict[str, str | None] = {}
     for point in points:
         logs = np.log([getattr(point, name) or np.nan for name in FITTED_METRICS])
         if reason := _objection(point, logs):
@@ -54,11 +60,17 @@ def sort_points(points: Iterable[Point], source: str | None = None, offline: boo
                 unknown[point.model, point.gpu] = str(error)
             result.undescribed.append((point, str(error)))
             continue
-        deployment = replace(deployment, source=deployment.source or source)
+        running = point.engine_running or (point.output_tok_s or 0) * (point.tpot_mean_ms or 0) / 1000
+        pool = check_reported_pool(deployment, load, point.max_model_len, running)
+        doubts[f"{point.model} on {point.gpu}"] = pool.doubt or doubts.get(f"{point.model} on {point.gpu}")
+        deployment = replace(deployment, source=deployment.source or source, kv_cache_tokens=pool.tokens)
         try:
             result.described.append(Observation(point, deployment, load, case_of(deployment, load), logs))
         except InputError as error:
             result.left_out.append(left_out(point, f"its labels cannot be right: {error}"))
+    for name, doubt in doubts.items():
+        if doubt:
+            log.warning(f"{name}: {doubt}. The fit counts the cache itself.")
     return result
 
 

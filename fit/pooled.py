@@ -78,6 +78,8 @@ def _measured(observations: Sequence[Observation], weights: Array) -> list[Measu
         group = groups(deployment)[-1] or ""
         if group not in found:
             labels = replace(select(point, IDENTITY), source=deployment.source, kv_dtype=deployment.kv_dtype)
+            labels.engine_flags = deployment.engine.flags
+            labels.extra = {"date": point.date} if deployment.engine.dated_release else {}
             found[group] = Measured(labels, hardware_name(deployment), group, [])
         measured = MeasuredPoint(
             load_mode=load.mode,

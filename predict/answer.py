@@ -13,9 +13,10 @@ from sweepfit.predict.calibration.gaps import gaps
 from sweepfit.predict.calibration.intervals import interval_factors
 from sweepfit.predict.deployment import SETTINGS, Deployment
 from sweepfit.predict.load import Load, load_of
+from sweepfit.predict.memory.defaults import release_note
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.number import Array
-from sweepfit.predict.model.roofline import ceiling_tok_s, power_share
+from sweepfit.predict.model.roofline import POWER_FACTOR_80, ceiling_tok_s, power_share
 from sweepfit.predict.model.serving import ENDLESS, Batch, Outcome, capacity_per_ms, decode_steps, kv_room, room, serve
 from sweepfit.predict.model.simulation import tail_ratios
 from sweepfit.predict.model.step import Case, as_run, step
@@ -92,13 +93,14 @@ def answers(
         basis = (
             _basis(load, places[load.mode]) if measured else "transferred" if calibration.measured else "specifications"
         )
-        power_w = deployment.gpus * deployment.gpu.tdp_w * power_share(case, outcome.batch.running, mean.output_tok_s)
+        rated_w = deployment.gpus * deployment.gpu.tdp_w
+        power_w = rated_w * power_share(case, outcome.batch.running, mean.output_tok_s)
         streaming_share = mean.output_tok_s / case.replicas * coef.api_token_us / 1e6
         prediction = Prediction(
             _figures(case, mean, ends, ratios),
             basis,
             BASES[basis],
-            power_w=power_w or None,
+            power_w=_estimate(power_w, 1 / POWER_FACTOR_80, min(POWER_FACTOR_80, rated_w / power_w)) if power_w else None,
             stable=mean.stable,
             limit=_limit(case, coef, outcome.batch),
             assumed=_assumed(deployment, load, calibration, streaming_share),
@@ -186,6 +188,8 @@ def _assumed(deployment: Deployment, load: Load, calibration: Calibration, strea
             f"Your point at {measured.broke_at} users was left out of the fit. If its fault is the server's, "
             "expect worse than this interval."
         )
+    if not measured:
+        notes.append(release_note(deployment))
     if streaming_share > _API_AT_RISK:
         notes.append(
             "At this many tokens a second one API process may saturate, and then does far worse than this interval. "

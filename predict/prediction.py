@@ -27,7 +27,7 @@ class Prediction:
     basis: str  # a key of BASES
     basis_note: str
     # A regression curve gives none of the rest.
-    power_w: float | None = None  # of all the GPUs
+    power_w: Estimate | None = None  # of all the GPUs
     stable: bool | None = None  # whether the server keeps up
     limit: str | None = None  # what makes requests queue, or else takes the most of their time
     assumed: str | None = None
@@ -48,9 +48,10 @@ class Prediction:
         basis = {"basis": self.basis, "basis_note": self.basis_note}
         if self.from_curve:
             return {**self.figure_columns(), **basis}
-        state = {"pred_power_w": self.power_w, "stable": self.stable, "limit": self.limit}
+        power_w, low_w, high_w = self.power_w or (None, None, None)
+        state = {"pred_power_w": power_w, "stable": self.stable, "limit": self.limit}
         capacity = {} if self.capacity_req_s is None else {"capacity_req_s": self.capacity_req_s}
-        return {**self.figure_columns(), **state, **basis, "assumed": self.assumed, **capacity}
+        return {**self.figure_columns(), **state, **basis, "assumed": self.assumed, **capacity} | {"pred_power_w_lo": low_w, "pred_power_w_hi": high_w}
 
 
 @dataclass(frozen=True)

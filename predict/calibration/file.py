@@ -15,7 +15,7 @@ from annotated_types import Interval, Len, MinLen
 from sweepfit import configs
 from sweepfit.common.errors import InputError
 from sweepfit.common.files import read_text
-from sweepfit.configs.engine import Engine
+from sweepfit.configs.engine import Engine, engine_of
 from sweepfit.configs.labels import Labels
 from sweepfit.predict.calibration.coefficients import NAMES, RETIRED, VERSION1_OFFSETS, Coefficients, values_at
 from sweepfit.predict.calibration.pooling import LEVELS, SPREADS, groups, hardware_name
@@ -146,10 +146,9 @@ def _stored(record: object) -> dict[str, Any]:
 
 
 def _with_software(deployment: Deployment, labels: Labels) -> Deployment:
-    stated = deployment.engine
-    engine = Engine(
-        stated.label or labels.engine, stated.version or labels.engine_version, stated.flags or labels.engine_flags
-    )
+    stated, ran = deployment.engine, engine_of(labels)
+    dated = stated.dated_release or ran.dated_release
+    engine = Engine(stated.label or ran.label, stated.version or ran.version, stated.flags or ran.flags, dated)
     kv_dtype = labels.kv_dtype if deployment.kv_dtype in (None, "auto") else deployment.kv_dtype
     return replace(deployment, engine=engine, source=deployment.source or labels.source, kv_dtype=kv_dtype)
 
@@ -170,7 +169,7 @@ def _settle(calibration: Calibration, deployment: Deployment) -> tuple[Deploymen
     if measured := calibration.find(deployment):
         seen = {name: {getattr(point, name) for point in measured.points} for name in SETTINGS}
         usual = {name: getattr(deployment, name) or values.pop() for name, values in seen.items() if len(values) == 1}
-        deployment = replace(_with_software(deployment, measured.labels), **usual)
+        deployment = replace(_with_software(deployment, measured.labels), measured=True, **usual)
     elif not deployment.source:
         deployment, stated = replace(deployment, kv_dtype=deployment.kv_dtype or "auto"), deployment.engine
         # Whoever measured everything with one engine will run this with it too.

@@ -36,5 +36,5 @@ def shown_prediction(prediction: Prediction | Unanswered | None) -> Shown:
     """To six digits, which keeps a report small."""
     if not isinstance(prediction, Prediction):
         return {}
-    figures = prediction.figure_columns() | {"pred_power_w": prediction.power_w}
+    figures = prediction.figure_columns() | {"pred_power_w": prediction.power_w and prediction.power_w.value}
     return {name: value and float(f"{value:.6g}") for name, value in figures.items()} | {"limit": prediction.limit}
