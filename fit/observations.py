@@ -19,7 +19,6 @@ from sweepfit.predict.model.step import Case
 from sweepfit.results.point import Point
 from sweepfit.results.sweeps import describe_load
 
-
 log = logging.getLogger(__name__)
 
 

@@ -100,7 +100,9 @@ def answers(
             _figures(case, mean, ends, ratios),
             basis,
             BASES[basis],
-            power_w=_estimate(power_w, 1 / POWER_FACTOR_80, min(POWER_FACTOR_80, rated_w / power_w)) if power_w else None,
+            power_w=_estimate(power_w, 1 / POWER_FACTOR_80, min(POWER_FACTOR_80, rated_w / power_w))
+            if power_w
+            else None,
             stable=mean.stable,
             limit=_limit(case, coef, outcome.batch),
             assumed=_assumed(deployment, load, calibration, streaming_share),

@@ -55,6 +55,7 @@ def serving(deployment: ServerSpec, logs: Path, deadline: float) -> Iterator[tup
         server = connect(engine.url, served_name)
         labels = Point(command=shlex.join(launch.argv)) | declared | logged_settings(read_log(path)) | server.labels
         labels.model = deployment.model
+        labels.spec_decode = declared.spec_decode or labels.spec_decode  # the log names only the method
         if deployment.gpu != CPU and (gpus := telemetry.gpu_names()):
             labels.gpu = gpu_name(gpus[0])
         yield replace(server, labels=labels), engine

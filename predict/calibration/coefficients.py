@@ -30,6 +30,7 @@ class Coefficients(Scheduling[Number]):
     routed_layer_us: Number = prior(0, 28, 1000, 0.6, "experts")  # more latency, for a router
     dispatch_passes: Number = prior(0, 5, 100, 0.6, "experts")  # copies of a token, to and from experts
     routing: Number = prior(0.4, 0.82, 1, 0.6, "experts")  # n tokens route like n^this random ones
+    random_routing: Number = prior(0, 0.1, 0.6, 1.2, "experts", 0)  # share off that, as nonsense routes alike
     kv_bandwidth: Number = prior(0.03, 0.85, 1, 0.9, "attention")  # share of peak, reading the KV cache
     decode_flops: Number = prior(0.01, 0.35, 1, 0.7, "attention")  # share of peak, in decode attention
     attention_flops: Number = prior(0.02, 0.55, 1, 0.7, "attention")  # the same, in prefill attention
@@ -46,6 +47,8 @@ class Coefficients(Scheduling[Number]):
     step_ms: Number = prior(0, 0.4, 50, 0.9, "host")  # added to every step
     sequence_us: Number = prior(0, 10, 3000, 1.0, "host")  # added for each sequence in it
     host_ms: Number = prior(0, 1.5, 100, 0.7, "host")  # to prepare a step, while the last one runs
+    sync_step_ms: Number = prior(0, 1, 50, 0.9, "host", 0)  # added to a step by an engine that does not overlap them
+    sync_sequence_us: Number = prior(0, 15, 3000, 1.0, "host", 0)  # and for each sequence in it
     launch_us: Number = prior(0, 300, 10_000, 0.6, "launch")  # more for each layer, in a prefill
     draft_scale: Number = prior(0, 1, 10, 0.6, "launch")  # a draft's true cost over the computed one
     request_ms: Number = prior(0, 5, 2000, 0.9, "host")  # to accept a request
@@ -53,6 +56,7 @@ class Coefficients(Scheduling[Number]):
     api_token_us: Number = prior(0, 70, 5000, 0.3, "host")  # to stream one output token
     api_wait: Number = prior(0, 6, 100, 0.9, "host")  # rounds of streaming that a new request waits
     # Settings that results seldom record.
+    slowdown: Number = prior(0.5, 1, 10, 0.45, "unrecorded")  # of every step: clocks, a power cap, a busy host
     kv_pool: Number = prior(0.05, 0.97, 1.5, 0.5, "unrecorded")  # true KV pool over the computed one
     unstated_kv_saving: Number = prior(0, 0.15, 0.5, 2.5, "unrecorded")  # share; 0.5 is FP8
     unstated_cache_hit: Number = prior(0, 0.02, 0.98, 2.5, "unrecorded", 0)  # share of prompt tokens, from repeats

@@ -25,8 +25,6 @@ DRAWS = 200
 # A draw that cannot keep up with an endless rate has no mean wait. It counts with that of a run this long.
 HORIZON_S = 600
 _GAP_WIDENING = 1.6  # of the spreads of the coefficients that no measurement bears on: a judgement, not a fit
-# Draws for an unmeasured set-up reach further, lest the ends that held-out errors pick be the last few of them.
-_REACH = 1.6
 _ANCHORS = 24  # of a deployment's points, those that each draw is held to
 _AS_METRICS = [0, 1, 2, 1]  # from FITTED_METRICS to METRICS: E2E is mostly TPOT
 # The draw of rank r stands for the normal quantile of (r + 1/2) / DRAWS.
@@ -44,8 +42,9 @@ class Belief(NamedTuple):
 @cache
 def _standard_normals() -> Array:
     """[draw, coefficient then metric]. Mirrored and orthogonal, so that their covariance has no sampling error."""
-    half = np.linalg.qr(np.random.default_rng(0).standard_normal((DRAWS // 2, len(NAMES) + len(NOISE))))[0]
-    return np.vstack([half, -half]) * math.sqrt(DRAWS / 2)
+    normals = np.random.default_rng(0).standard_normal((DRAWS // 2, len(NAMES) + len(NOISE)))
+    half = np.linalg.qr(normals)[0] * math.sqrt(DRAWS / 2)
+    return np.vstack([half, -half])
 
 
 @lru_cache(maxsize=256)
@@ -57,7 +56,7 @@ def belief_about(deployment: Deployment, calibration: Calibration) -> Belief:
     spreads = np.sqrt((calibration.spreads(deployment) ** 2).sum(axis=0)) * widening
     before = Belief(centre, np.diag(spreads**2), centre + normals * spreads)
     if not (measured := calibration.find(deployment)):
-        return before._replace(draws=centre + normals * spreads * (_REACH if calibration.model_version > 1 else 1))
+        return before
     try:
         settings = ({name: getattr(point, name) for name in SETTINGS} for point in measured.points)
         cases = stack(

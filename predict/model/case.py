@@ -27,6 +27,15 @@ def native_tflops(model: ModelSpec, gpu: Accelerator) -> float:
     return peaks.get(model.weight_dtype) or gpu.tflops
 
 
+def _synchronous(deployment: Deployment) -> float:
+    """vLLM's engine was rewritten in 0.8, and overlaps scheduling with the GPU from 0.14."""
+    if deployment.engine.name != "vllm":
+        return 0
+    if (release := deployment.engine.release) is None:
+        return 0.5 if deployment.foreign else 0
+    return 2 if release < (0, 8) else 1 if release < (0, 14) else 0
+
+
 @lru_cache(maxsize=1024)
 def _unloaded(deployment: Deployment) -> Case:
     """The fields that do not depend on the load. The rest are NaN."""
@@ -34,8 +43,6 @@ def _unloaded(deployment: Deployment) -> Case:
     weights, speculation, ranks = weight_bytes(model), deployment.speculation, max(tp, ep)
     ms_per_byte, ms_per_flop = 1e-6 / gpu.bandwidth_gb_s, 1e-9 / gpu.tflops
     ms_per_quantized_flop = 1e-9 / native_tflops(model, gpu)
-    # Of the dense parameters, those that stay in 16 bits.
-    plain = {"all": 0, "mlp": min(model.attention_params, model.dense_params)}.get(model.quantized, model.dense_params)
     expert_share = model.experts_per_token / model.experts if model.experts else 0.0
     token_bytes = model.hidden * _ACTIVATION_BYTES
     activation_ms = model.layers * token_bytes * ms_per_byte
@@ -48,7 +55,7 @@ def _unloaded(deployment: Deployment) -> Case:
     current = deployment.model_version > 1
     max_seqs, max_tokens = scheduler_limits(deployment)
     quantized = BITS[model.weight_dtype] < 16 and model.quantized != "experts"
-    dense_flop_ms = plain * ms_per_flop + (model.dense_params - plain) * ms_per_quantized_flop
+    dense_flop_ms = model.plain_params * ms_per_flop + (model.dense_params - model.plain_params) * ms_per_quantized_flop
     return Case._make([math.nan] * len(Case._fields))._replace(
         dense_read_ms=weights.dense / tp * ms_per_byte,
         head_read_ms=weights.head / tp * ms_per_byte,
@@ -71,6 +78,7 @@ def _unloaded(deployment: Deployment) -> Case:
         dense_speedup=model.dense_params * ms_per_flop / dense_flop_ms,
         expert_speedup=ms_per_flop / ms_per_quantized_flop,
         eager=float(deployment.engine.eager and current),
+        synchronous=_synchronous(deployment),
         expert_share=expert_share,
         expert_feed=ranks / tp,
         expert_split=1 - 1 / ep,
@@ -132,6 +140,7 @@ def case_of(deployment: Deployment, load: Load) -> Case:
         input_tokens=prompt,
         prefill_tokens=prompt - cached,
         output_tokens=output,
+        random_prompts=float(deployment.foreign and load.spread < WIDEST_UNIFORM),
         cache_hit_is_guess=float(deployment.foreign and load.may_repeat_prompts),
         lengths_are_nominal=float(load.nominal),
         context_tokens=context,

@@ -50,6 +50,7 @@ def max_output_tok_s(labels: Labels) -> float | None:
     """The hardware's limit for a point, or None where the point says too little, or its model cannot fit."""
     try:
         deployment = deployment_of(labels)
+        deployment = replace(deployment, model=replace(deployment.model, dense_bits=0))  # a copy may quantise more
         if stated := deployment.speculation:
             perfect = stated._replace(tokens=max(stated.tokens, _MAX_DRAFTED), acceptance=1)
             deployment = replace(deployment, speculation=perfect)

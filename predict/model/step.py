@@ -40,6 +40,7 @@ class Case(NamedTuple, Generic[Number]):
     dense_speedup: Number  # of the units for the weights' format, over the 16-bit ones
     expert_speedup: Number
     eager: Number  # 1 without CUDA graphs
+    synchronous: Number  # 1 if the GPU waits while the host schedules, and more for vLLM's slower first engine
     expert_share: Number  # of the experts, those that one token uses
     expert_feed: Number  # replicas that send tokens to the same experts
     expert_split: Number  # 0 without expert parallelism, and towards 1 with it
@@ -68,6 +69,7 @@ class Case(NamedTuple, Generic[Number]):
     output_tokens: Number
     lengths_are_nominal: Number
     cache_hit_is_guess: Number
+    random_prompts: Number  # 1 for someone's run on made-up tokens. A question is taken to be about real text.
     context_tokens: Number  # of a running request
     spread: Number
     input_spread: Number
@@ -133,7 +135,8 @@ def step(
     weights = weights + maximum(case.head_read_ms * read, case.head_math_ms * decoded * math)
 
     # n independent tokens all miss an expert with chance (1 - share)^n. Real ones favour the same experts: n^routing.
-    touched = 1 - (1 - case.expert_share) ** (maximum(tokens * case.expert_feed, 1.0) ** coef.routing)
+    routing = coef.routing * (1 - case.random_prompts * coef.random_routing)
+    touched = 1 - (1 - case.expert_share) ** (maximum(tokens * case.expert_feed, 1.0) ** routing)
     experts = smoothmax(
         case.expert_read_ms * touched / coef.expert_bandwidth,
         case.expert_math_ms * tokens / coef.expert_flops,
@@ -167,4 +170,5 @@ def step(
     # The host prepares the next step meanwhile. With a prompt in it, or with no graphs, it launches kernels one by one.
     launches_us = (case.layers + case.routed_layers) * (prompt_tokens + case.eager > 0) * coef.launch_us
     total = smoothmax(weights + kv + interconnect + overhead, coef.host_ms + launches_us / 1000, _HOST_SHARPNESS)
-    return Step(weights, kv, overhead, interconnect, total)
+    total = total + case.synchronous * (coef.sync_step_ms + sequences * coef.sync_sequence_us / 1000)
+    return Step(weights, kv, overhead, interconnect, total * coef.slowdown)

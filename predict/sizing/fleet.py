@@ -107,6 +107,7 @@ class Fleet:
         if mean_load.concurrency and (served := at_mean.figures["req_s"]):
             req_s = demand.level * served.value / mean_load.concurrency
         ttft_ms, tpot_ms = self.latencies_ms(demand, peak, self.ceiling(demand))
+        power = at_mean.power_w
         return SizedFleet(
             gpu=deployment.gpu.name,
             tp=deployment.tp,
@@ -129,7 +130,7 @@ class Fleet:
                 percentile=demand.percentile,
                 share_of_highest_load=peak / highest,
             ),
-            cost=cost_of(demand, req_s, count * deployment.gpus, price, at_mean.power_w and count * at_mean.power_w),
+            cost=cost_of(demand, req_s, count * deployment.gpus, price, count * power.value if power else None),
             price=price,
             command=serve_command(deployment, checkpoint, demand.context),
         )

@@ -4,8 +4,8 @@ from sweepfit.bench.campaign.levels import declared_labels, levels_of
 from sweepfit.bench.campaign.priority import best_levels, load_at
 from sweepfit.configs.campaign import load_campaign
 from sweepfit.configs.labels import Labels
-from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.calibration.design import most_informative
+from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.deployment import deployment_of
 
 
