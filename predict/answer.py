@@ -93,16 +93,14 @@ def answers(
         basis = (
             _basis(load, places[load.mode]) if measured else "transferred" if calibration.measured else "specifications"
         )
-        rated_w = deployment.gpus * deployment.gpu.tdp_w
-        power_w = rated_w * power_share(case, outcome.batch.running, mean.output_tok_s)
+        share = power_share(case, outcome.batch.running, mean.output_tok_s)
+        power_w = deployment.gpus * deployment.gpu.tdp_w * share or math.nan
         streaming_share = mean.output_tok_s / case.replicas * coef.api_token_us / 1e6
         prediction = Prediction(
             _figures(case, mean, ends, ratios),
             basis,
             BASES[basis],
-            power_w=_estimate(power_w, 1 / POWER_FACTOR_80, min(POWER_FACTOR_80, rated_w / power_w))
-            if power_w
-            else None,
+            power_w=_estimate(power_w, 1 / POWER_FACTOR_80, min(POWER_FACTOR_80, 1 / share)),
             stable=mean.stable,
             limit=_limit(case, coef, outcome.batch),
             assumed=_assumed(deployment, load, calibration, streaming_share),
@@ -199,6 +197,8 @@ def _assumed(deployment: Deployment, load: Load, calibration: Calibration, strea
         )
     if missing := [gap.what for gap in gaps(deployment, calibration)]:
         notes.append(f"The interval is wider, as little or no data covers {'; '.join(missing)}.")
+    if load.spread_is_guess:
+        notes.append("The lengths are taken to vary, as their means are fractional. Give lengths to say how.")
     if load.mode == "closed" and not load.num_requests:
         notes.append("num_requests is not given, so each user is taken to send ten.")
     if speculation := deployment.speculation:

@@ -51,10 +51,8 @@ class Prediction:
         power_w, low_w, high_w = self.power_w or (None, None, None)
         state = {"pred_power_w": power_w, "stable": self.stable, "limit": self.limit}
         capacity = {} if self.capacity_req_s is None else {"capacity_req_s": self.capacity_req_s}
-        return {**self.figure_columns(), **state, **basis, "assumed": self.assumed, **capacity} | {
-            "pred_power_w_lo": low_w,
-            "pred_power_w_hi": high_w,
-        }
+        power_ends = {"pred_power_w_lo": low_w, "pred_power_w_hi": high_w}
+        return {**self.figure_columns(), **state, **basis, "assumed": self.assumed, **capacity, **power_ends}
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ class Coefficients(Scheduling[Number]):
     api_wait: Number = prior(0, 6, 100, 0.9, "host")  # rounds of streaming that a new request waits
     # Settings that results seldom record.
     slowdown: Number = prior(0.5, 1, 10, 0.45, "unrecorded")  # of every step: clocks, a power cap, a busy host
+    data_set_tail: Number = prior(0, 0.5, 1.5, 1.2, "unrecorded", 1)  # tools cut the longest answers off a data set
     kv_pool: Number = prior(0.05, 0.97, 1.5, 0.5, "unrecorded")  # true KV pool over the computed one
     unstated_kv_saving: Number = prior(0, 0.15, 0.5, 2.5, "unrecorded")  # share; 0.5 is FP8
     unstated_cache_hit: Number = prior(0, 0.02, 0.98, 2.5, "unrecorded", 0)  # share of prompt tokens, from repeats

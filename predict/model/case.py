@@ -140,6 +140,7 @@ def case_of(deployment: Deployment, load: Load) -> Case:
         input_tokens=prompt,
         prefill_tokens=prompt - cached,
         output_tokens=output,
+        from_data_set=float(deployment.foreign and load.spread >= 1),
         random_prompts=float(deployment.foreign and load.spread < WIDEST_UNIFORM),
         cache_hit_is_guess=float(deployment.foreign and load.may_repeat_prompts),
         lengths_are_nominal=float(load.nominal),

@@ -26,6 +26,7 @@ _LONGEST_GROWTH = 0.3  # exponent: how fast the longest of n answers nears its b
 _STRAGGLERS = 30  # one in so many of a batch runs on beside the longest answer
 _RAGGED_GROWTH = 0.7  # rounds by which users drift apart, for each spread and root of a round
 _ARRIVALS_SHARPNESS = 1.5  # of the cap on the batch by the requests that were sent
+_PLANNED_AHEAD = 0.6  # of a new request's wait: the step that an overlapping engine has planned already
 # These were set against the simulated scheduler, and apply where `case.current` is 1.
 _UNUSED_ROOM = 0.65  # of a request's size, in a full cache
 _WANDER = 1.25  # standard deviations of the cache's use, within which some requests queue
@@ -124,7 +125,8 @@ def batch(
     # Each other request's prompt delays this one once. Those `ahead` do so before its first token: usually in
     # proportion to the steps that it waits, out of all its steps.
     prefill_share = others * prompt_ms / (others * prompt_ms + (steps + 1) * decode_ms)
-    base_wait_steps = coef.wait_steps * others / (others + 1)
+    overlapped = 1 - case.current * minimum(case.synchronous, 1.0) * _PLANNED_AHEAD
+    base_wait_steps = coef.wait_steps * overlapped * others / (others + 1)
     wait_steps = base_wait_steps + coef.wait_steps_loaded * prefill_share
     ahead_usually = others * wait_steps / (wait_steps + steps + _TINY)
     # At the start, half of the others are ahead, and the other half of its own chunk.
@@ -174,6 +176,7 @@ def _drain_ms(case: Case[Number], coef: Coefficients[Number], running: Number) -
     """How much longer than the average one the longest answer of a batch runs, nearly alone."""
     tail = running ** (case.current * _LONG_TAIL * case.spread)  # wide spreads are lognormal, which has no bound
     excess: Number = case.spread * coef.longest * (1 - running**-_LONGEST_GROWTH) * tail
+    excess = excess * coef.data_set_tail**case.from_data_set
     return excess * case.output_tokens / case.accepted_tokens * step(case, coef, 1 + running / _STRAGGLERS, 0.0).total
 
 

@@ -69,6 +69,7 @@ class Case(NamedTuple, Generic[Number]):
     output_tokens: Number
     lengths_are_nominal: Number
     cache_hit_is_guess: Number
+    from_data_set: Number  # 1 for someone's run on real conversations, whose spread is only typical
     random_prompts: Number  # 1 for someone's run on made-up tokens. A question is taken to be about real text.
     context_tokens: Number  # of a running request
     spread: Number
