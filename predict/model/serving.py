@@ -17,7 +17,7 @@ _TINY = 1e-9  # keeps 0 out of a divisor or a base
 
 # Empirical shapes, which no fit moves.
 _PREFILL_STEPS = 2  # of a request's life, in which it does not decode
-_SCATTER_TOKENS = 4  # answers that differ by this many tokens halve a wave
+_VERSION1_SCATTER_TOKENS = 4
 _WAVE_ROUNDS = 3  # for which a wave stays whole
 _STREAMING_SHARPNESS = 5  # of the smoothmax of the engine's pace and the API process's
 _STREAMED_TOKENS = 50  # shorter answers load the API process in proportion
@@ -31,11 +31,15 @@ _PLANNED_AHEAD = 0.6  # of a new request's wait: the step that an overlapping en
 _UNUSED_ROOM = 0.65  # of a request's size, in a full cache
 _WANDER = 1.25  # standard deviations of the cache's use, within which some requests queue
 _LONG_TAIL = 0.27  # exponent, for each spread: how the longest of n lognormal answers grows with n
-_READMITTED = 0.5  # of those that an empty cache admits early, the share that a full one does too
-_UNEVEN_ADMISSION = 1.7  # how much variance in answers cuts early admission
+_READMITTED = 0.42  # of the requests that a full cache admits early, those that are waiting at any time
+_PROMPTS_FIRST = 3  # once prompts take 1 / this of the time, uneven answers no longer end a first wait sooner
+_REDONE = 1.6  # exponent: the cost of preemption, in prompts, as a request outgrows its prompt
+_UNEVEN_RELIEF = 6.7  # how much a spread in answers cuts that cost
+_UNEVEN_ADMISSION = 0.7  # how much variance in answers cuts early admission
 _UNEVEN_LEFT = 2.35  # how much it adds to the work that is left in a batch
 _WAVE_LOAD = 1.45  # prompts bunch once reading them takes 1 / this of the time
 _SHORT_RUN = 3.8  # a run of n requests queues as if idle for this / sqrt(n) of the time
+_COMPANY = 0.8  # more requests in the batch, for each unit of variance in arrivals beyond Poisson's
 _SLOWING = 0.75  # exponent: a batch that slows as it grows swings more widely
 _LAST_SAVING = 0.3  # of the part of a life that others cause, what the last request is spared
 _LAST_STALLS = 0.7  # of the prompts that would stall the last batch, those that never come
@@ -111,7 +115,8 @@ def batch(
     decode_ms = step(case, coef, decoding, 0.0).total
 
     # Users who start together and get equal answers send together again: a wave. Uneven lengths scatter it.
-    in_step = case.together / (1 + case.spread * case.output_tokens / _SCATTER_TOKENS + case.lengths_are_nominal)
+    scatter_tokens = _VERSION1_SCATTER_TOKENS ** (1 - case.current)  # answers that differ by one token halve it
+    in_step = case.together / (1 + case.spread * case.output_tokens / scatter_tokens + case.lengths_are_nominal)
     # Prompts share a step, and so its reading of the weights: in the first wave, in a later one, or by chance.
     later_wave = in_step * (1 - first_wave) * coef.wave_share
     prompts = 1 + others * minimum(first_wave + later_wave + 1 / (steps + _PREFILL_STEPS), 1.0)
@@ -134,7 +139,8 @@ def batch(
     ahead_at_start = (others + minimum(others, chunk_mates)) / 2
     # In a later wave, a few chunks are. There are 1 / first_wave rounds, over which those shrink to one prompt each.
     whole = minimum(_WAVE_ROUNDS * first_wave + _TINY, 1.0) ** coef.wave_decay
-    ahead_in_wave = minimum(others * coef.wave_share, coef.wave_chunks * (1 + chunk_mates * whole)) * in_step
+    in_chunk = (1 + chunk_mates * whole) * minimum(prompts_per_chunk, 1.0) ** case.current
+    ahead_in_wave = minimum(others * coef.wave_share, coef.wave_chunks * in_chunk) * in_step
     ahead = first_wave * maximum(ahead_at_start, ahead_usually) + (1 - first_wave) * maximum(
         ahead_in_wave, ahead_usually
     )
@@ -161,15 +167,21 @@ def _pressure(case: Case[Number], coef: Coefficients[Number], wanted: Number) ->
     """vLLM admits by the prompt alone, and preempts as the answers grow: so by their share of the cache."""
     excess = minimum(wanted, case.max_sequences) / kv_room(case, coef) - 1
     ramp = minimum(maximum(excess / _FULL_PRESSURE, 0.0), 1.0)
-    return ramp * case.output_tokens / (case.input_tokens + case.output_tokens)
+    # What is read again is the answer too. Even answers fill the cache together, and are preempted in droves.
+    redone: Number = (case.kv_growth**_REDONE / (1 + _UNEVEN_RELIEF * case.spread)) ** case.current
+    return ramp * redone * case.output_tokens / (case.input_tokens + case.output_tokens)
 
 
-def _admitted(case: Case[Number], coef: Coefficients[Number], slots: Number) -> Number:
-    """An empty cache takes in more prompts than it can see through. Those wait after their first token, not before."""
-    eagerness = coef.eagerness / (1 + case.current * _UNEVEN_ADMISSION * case.spread**2)
+def _admitted(case: Case[Number], coef: Coefficients[Number], slots: Number, eagerness: Number | float) -> Number:
+    """A cache takes in more prompts than it can see through. Those wait after their first token, not before."""
     by_cache: Number = kv_room(case, coef) * case.kv_growth**eagerness
     by_scheduler = minimum(case.max_sequences, prompt_room(case, coef))
     return maximum(minimum(minimum(by_cache, by_scheduler), case.requests), slots)
+
+
+def _eagerness(case: Case[Number], coef: Coefficients[Number]) -> Number:
+    """It is 1 for an empty cache. A full one has room for a prompt only as others leave."""
+    return coef.eagerness / (1 + case.current * _UNEVEN_ADMISSION * case.spread**2)
 
 
 def _drain_ms(case: Case[Number], coef: Coefficients[Number], running: Number) -> Number:
@@ -231,12 +243,15 @@ def closed_loop(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Numbe
     gap_ms = at.life_ms / slots  # between departures
 
     # Little's law: a request waits one gap for each that is queued. The first wave, and the drain, find fewer.
-    waiting = queued * (1 - case.together * (users - slots * (1 - case.spread / 2)) / (2 * requests) - first_wave / 2)
-    # Those admitted early do their waiting after the first token, but for the prompts that are ahead of theirs.
-    early = minimum(_admitted(case, coef, slots), users) - slots
-    early_prompts_ms = early * first_wave * at.prompt_ms * (slots + early) / (2 * slots)
-    preempted = early * (first_wave + case.current * _READMITTED * (1 - first_wave))
-    preempted_ms = maximum(minimum(preempted, waiting) * gap_ms - early_prompts_ms, 0.0)
+    # Short answers end the first wait sooner, unless the prompts of the first wave take long.
+    sooner = case.spread / 2 * (1 - case.current * _PROMPTS_FIRST * at.prompt_ms / gap_ms)
+    waiting = queued * (1 - case.together * (users - slots * (1 - sooner)) / (2 * requests) - first_wave / 2)
+    # Those admitted early wait after their first token: some in every round, and in the first a triangle of them.
+    early, at_once = (minimum(_admitted(case, coef, slots, one), users) - slots for one in (_eagerness(case, coef), 1))
+    preempted = case.current * (_READMITTED * early + case.together * at_once**2 / (2 * requests))
+    version1 = (1 - case.current) * early * first_wave  # only the first wave, less the prompts that are ahead
+    prompts_ms = version1 * at.prompt_ms * (slots + early) / (2 * slots)
+    preempted_ms = maximum(minimum(preempted + version1, waiting) * gap_ms - prompts_ms, 0.0)
     api_ms = outside_ms(case, coef, running)
     ttft_ms = at.first_ms + maximum(api_ms, waiting * gap_ms - preempted_ms) + first_wave * coef.cold_start_ms
 
@@ -269,7 +284,11 @@ def _open_running(case: Case[Number], coef: Coefficients[Number], full: Batch[Nu
     """Solves running = 1 + rate x life(running): an arrival, and those that it finds by Little's law."""
 
     def excess(at: Batch[Number]) -> Number:
-        found = case.requests_per_ms * at.life_ms  # but never more than were sent
+        found = case.requests_per_ms * at.life_ms
+        # Bursts, and the queues behind long prompts, bring a request more company than Poisson's. Even gaps bring less.
+        variance = case.gap_variance + 2 * case.input_spread**2 * minimum(case.requests_per_ms * at.prompt_ms, 1.0)
+        found = found + _COMPANY * (variance - 1) * found / (found + _COMPANY)
+        # But never more than were sent.
         return at.running - 1 - found / smoothmax(found / case.requests, 1.0, _ARRIVALS_SHARPNESS)
 
     # Bisection in logs, then one secant step, which keeps the answer smooth.
@@ -332,7 +351,7 @@ def open_loop(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]
     at = batch(case._replace(together=bunched * slots / cap), coef, running, bunched * one_batch, pressure)
 
     prefill_ms, slot_ms = _chance_waits_ms(case, coef, at, full, fixed_ms)
-    admitted = _admitted(case, coef, slots)
+    admitted = _admitted(case, coef, slots, _eagerness(case, coef))
     # Either the slots or prefill may fall behind. What early admission takes off the backlog comes later.
     unread_ms = requests * (1 - case.current * one_batch**2) * (at.prompt_ms - 1 / rate) / 2
     backlog_ms = maximum(_backlog_ms(case, coef, full, fixed_ms, admitted), unread_ms)

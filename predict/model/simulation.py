@@ -13,14 +13,16 @@ from sweepfit.predict.load import SPREADS, WIDEST_UNIFORM, Load
 from sweepfit.predict.model.block_pool import BlockPool, Piece
 from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.scheduler import Request, Scheduler, Work, run
-from sweepfit.predict.model.serving import ENDLESS, chunk_tokens, kv_sequences, outside_ms, room, serve
+from sweepfit.predict.model.serving import ENDLESS, chunk_tokens, full_batch, kv_sequences, outside_ms, room, serve
 from sweepfit.predict.model.step import Case, step
 
 PERCENTILES = (50, 95, 99)
 MAX_PERCENTILE = 99.9  # leaves six of _MAX_REQUESTS beyond it
 _MIN_REQUESTS, _MAX_REQUESTS = 400, 6000
-_BEYOND = 10  # requests that are slower than the highest percentile
+# Requests that are slower than the highest percentile. An open load's come together, in a few rushes.
+_BEYOND, _BEYOND_IF_OPEN = 7, 16
 _MAX_RUNNING = 1000
+_STRETCHES = 30
 _MAX_QUEUE = 3  # times the running batch: a longer one changes the mean wait, but hardly the shape
 
 
@@ -32,7 +34,8 @@ def tail_ratios(
 
 
 def tails_of(case: Case, coef: Coefficients, percentiles: Sequence[float] = PERCENTILES) -> dict[str, float]:
-    count = min(max(round(_BEYOND / (1 - max(percentiles) / 100)), _MIN_REQUESTS), _MAX_REQUESTS)
+    beyond = _BEYOND_IF_OPEN if case.requests_per_ms else _BEYOND
+    count = min(max(round(beyond / (1 - max(percentiles) / 100)), _MIN_REQUESTS), _MAX_REQUESTS)
     samples = latencies_ms(simulate(_affordable(case, coef, count), coef, count))
     return {
         f"{name}_p{percentile}": float(value / times.mean())
@@ -71,7 +74,8 @@ def simulate(case: Case, coef: Coefficients, count: int, seed: int = 0) -> list[
     started = _part_way(case, rng, round(running - 1 if case.requests_per_ms else running))
     first = len(started) if case.requests_per_ms else round(case.users)
     count = max(count, 2 * len(started))
-    sent = [*started, *requests_of(case, rng, first + count)]
+    draws = _typical_draws(case, coef, rng, first + count) if case.requests_per_ms else _draws(case, rng, first + count)
+    sent = [*started, *_requests(case, draws)]
     users = min(round(case.client_cap), len(sent)) if case.requests_per_ms else first
     ended = run(scheduler_of(case, coef), [iter(sent)] * users, timer(case, coef), outside)
     warm_up = set(sent[:first])
@@ -107,15 +111,43 @@ def timer(case: Case, coef: Coefficients) -> Callable[[Work], float]:
 
 
 def requests_of(case: Case, rng: np.random.Generator, count: int) -> Iterator[Request]:
-    cached = round(_cached(case))
-    prompts = _lengths(rng, case.prefill_tokens, case.input_spread, count)
-    answers = _lengths(rng, case.output_tokens, case.spread, count)
-    sent_ms = np.zeros(count)
-    if case.requests_per_ms:
-        gaps = rng.gamma(1 / case.gap_variance, 1, count) + 1e-9 if case.gap_variance > 1e-9 else np.ones(count)
-        sent_ms = (gaps.cumsum() - gaps[0]) / gaps.mean() / case.requests_per_ms
+    return _requests(case, _draws(case, rng, count))
+
+
+def _draws(case: Case, rng: np.random.Generator, count: int) -> Array:
+    """Prompts, answers and the gaps between arrivals, as multiples of their means."""
+
+    def lengths(spread: float) -> Array:
+        if spread <= WIDEST_UNIFORM:
+            return 1 + spread / WIDEST_UNIFORM * rng.uniform(-1, 1, count)
+        return rng.lognormal(0, math.log1p(spread**2) ** 0.5, count)  # its spread^2 is exp(sigma^2) - 1
+
+    draws = [lengths(case.input_spread), lengths(case.spread)]
+    draws += [rng.gamma(1 / case.gap_variance, 1, count) + 1e-9 if case.gap_variance > 1e-9 else np.ones(count)]
+    return np.array([one / one.mean() for one in draws])
+
+
+def _typical_draws(case: Case, coef: Coefficients, rng: np.random.Generator, count: int) -> Array:
+    """A stretch of a much longer open load, with as bad a rush as the whole. One taken at random often has none."""
+    prompts, answers, gaps = draws = _draws(case, rng, _STRETCHES * count)
+    full = full_batch(case, coef)
+    prefill = min(full.prompt_ms * full.running / full.life_ms, 1)  # as a share of the work
+    decode = answers * (prompts + (case.kv_growth - 1) * answers)  # steps x cache
+    work = (prefill * prompts + (1 - prefill) * decode / decode.mean()) * full.life_ms / full.running
+    # Lindley's recursion: the work that has piled up is a running sum, less its lowest value so far.
+    piled = (work * min(case.requests_per_ms, 0.99 / work.mean()) - gaps).cumsum()
+    piled -= np.minimum.accumulate(piled)
+    stretches = piled.reshape(_STRETCHES, count)
+    misses = abs(np.percentile(stretches, (90, 99), axis=1).T - np.percentile(piled, (90, 99))).sum(axis=1)
+    return draws.reshape(3, _STRETCHES, count)[:, misses.argmin()]
+
+
+def _requests(case: Case, draws: Array) -> Iterator[Request]:
+    cached, gaps = round(_cached(case)), draws[2]
+    prompts, answers = np.maximum(draws[:2] * [[case.prefill_tokens], [case.output_tokens]], 1).round().astype(int)
+    sent_ms = (gaps.cumsum() - gaps[0]) / (case.requests_per_ms or math.inf)
     prefix = (Piece("common", cached),) if cached else ()
-    for prompt, answer, at_ms in zip(prompts, answers, sent_ms.tolist(), strict=True):
+    for prompt, answer, at_ms in zip(prompts.tolist(), answers.tolist(), sent_ms.tolist(), strict=True):
         yield Request(cached + prompt, answer, at_ms, prefix=prefix, computed=cached)
 
 
@@ -130,15 +162,6 @@ def _part_way(case: Case, rng: np.random.Generator, count: int) -> list[Request]
         known = one.input_tokens + done
         batch.append((done, Request(known, one.output_tokens - done, prefix=one.prefix, computed=known - 1)))
     return [request for _, request in sorted(batch, key=lambda pair: -pair[0])]
-
-
-def _lengths(rng: np.random.Generator, mean: float, spread: float, count: int) -> list[int]:
-    """Scaled to have just this mean. A lognormal's spread^2 is exp(sigma^2) - 1."""
-    if spread <= WIDEST_UNIFORM:
-        draws = 1 + spread / WIDEST_UNIFORM * rng.uniform(-1, 1, count)
-    else:
-        draws = rng.lognormal(0, math.log1p(spread**2) ** 0.5, count)
-    return list(np.maximum(draws * mean / draws.mean(), 1).round().astype(int).tolist())
 
 
 def _cached(case: Case) -> float:
