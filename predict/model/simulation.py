@@ -22,6 +22,7 @@ _MIN_REQUESTS, _MAX_REQUESTS = 400, 6000
 # Requests that are slower than the highest percentile. An open load's come together, in a few rushes.
 _BEYOND, _BEYOND_IF_OPEN = 7, 16
 _MAX_RUNNING = 1000
+_ROUNDS = 6  # of the running batch: a full cache swings over a few
 _STRETCHES = 30
 _MAX_QUEUE = 3  # times the running batch: a longer one changes the mean wait, but hardly the shape
 
@@ -73,7 +74,7 @@ def simulate(case: Case, coef: Coefficients, count: int, seed: int = 0) -> list[
     case = case._replace(spread=max(case.spread, SPREADS["jitter"].output))
     started = _part_way(case, rng, round(running - 1 if case.requests_per_ms else running))
     first = len(started) if case.requests_per_ms else round(case.users)
-    count = max(count, 2 * len(started))
+    count = max(count, min(_ROUNDS * len(started), _MAX_RUNNING))
     draws = _typical_draws(case, coef, rng, first + count) if case.requests_per_ms else _draws(case, rng, first + count)
     sent = [*started, *_requests(case, draws)]
     users = min(round(case.client_cap), len(sent)) if case.requests_per_ms else first

@@ -19,7 +19,8 @@ class Demand:
     output_tokens: float = 0
     tokens: str = "total"  # what a count of tokens counts: total (prompt and output) or output
     cache_hit: float = 0
-    spread: float = 0
+    spread: float = 0  # of the answers, as in `Load`
+    input_spread: float = 0
     longest_tokens: int = 0  # of a trace's requests, prompt and output together
     ttft_target_ms: float | None = None
     tpot_target_ms: float | None = None

@@ -192,7 +192,8 @@ class Fleet:
     def _load(self, demand: Demand, level: float) -> Load:
         users = max(1, min(round(level), MAX_USERS)) if self.closed else None
         rate = None if self.closed else min(max(level, MIN_RATE), MAX_RATE)
-        return Load(demand.input_tokens, demand.output_tokens, users, rate, demand.cache_hit, spread=demand.spread)
+        load = Load(demand.input_tokens, demand.output_tokens, users, rate, demand.cache_hit)
+        return replace(load, spread=demand.spread, input_spread=demand.input_spread)
 
     def _means(self, demand: Demand, level: float) -> Means:
         return means(self.deployment, self._load(demand, level), self.calibration)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean, pstdev
 from typing import TYPE_CHECKING
 
@@ -33,5 +34,7 @@ def trace_demand(
             f"Its hit rate, {hit:.0%}, is that of a cache that forgets nothing. Give cache_hit for a real one."
         )
     spread = min(1, pstdev(outputs) / output)
+    input_spread = min(1, pstdev(line.input_tokens for line in lines) / prompt)
     longest = max(line.input_tokens + tokens for line, tokens in zip(lines, outputs, strict=True))
-    return Demand("rate", rate, prompt, output, cache_hit=round(hit, 3), spread=spread, longest_tokens=longest), notes
+    demand = Demand("rate", rate, prompt, output, cache_hit=round(hit, 3), longest_tokens=longest)
+    return replace(demand, spread=spread, input_spread=input_spread), notes

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from sweepfit.commands.shared import AtLeastOne, CalibrationFile, Gpu, Model, WeightDtype
+from sweepfit.commands.shared import AtLeastOne, CalibrationFile, Gpu, Lengths, Model, WeightDtype
 from sweepfit.commands.speculation import SpeculationOptions, warn_of_no_effect
 from sweepfit.common.errors import InputError
 from sweepfit.common.options import Option
@@ -48,6 +48,7 @@ class PredictOptions(SpeculationOptions):
     rate: Annotated[tuple[Rate, ...], LISTED, Option("Requests a second, arriving at random.")] = ()
     input_tokens: Annotated[Tokens | None, Option("Mean prompt length. [1000]")] = None
     output_tokens: Annotated[Tokens | None, Option("Mean output length. [1000]")] = None
+    lengths: Lengths = None
     cache_hit: Annotated[Share | None, Option("The share of each prompt that is cached, such as 70%.")] = None
     load_mode: Annotated[str | None, Option("steady, or closed for users who start together.")] = None
     num_requests: Annotated[AtLeastOne | None, Option("How many are sent, in a closed run or at a rate.")] = None
@@ -106,13 +107,13 @@ def _for_loads(options: PredictOptions, calibration: Calibration) -> list[Answer
     common: dict[str, Any] = {name: known[name] for name in CURVE_LABELS if name in known} | stated
     if not find_curve(Labels(**common), calibration):
         common |= {name: value for name, value in DEFAULTS.items() if name not in common}
-    rows = [Labels(**dict(common, **{axis: load}), extra={"lengths": "fixed"}) for load in loads]
+    rows = [Labels(**dict(common, **{axis: load}), extra={"lengths": options.lengths or "fixed"}) for load in loads]
     echoed = {name: value for name, value in common.items() if name not in ("sweep_id", "source")}
     answers, predictions = [], _predictions(rows, options, calibration, tails=options.tails is not False)
     for row, load, prediction in zip(rows, loads, predictions, strict=True):
         if isinstance(prediction, Unanswered):
             raise InputError(prediction.error, prediction.field)
-        answers.append(Answer(row, echoed | {axis: load} | options.stated(_DRAFT), prediction))
+        answers.append(Answer(row, echoed | {axis: load} | options.stated(["lengths", *_DRAFT]), prediction))
     return answers
 
 
@@ -120,7 +121,8 @@ def _for_points(options: PredictOptions, calibration: Calibration) -> list[Answe
     from sweepfit.results.questions import read_questions
 
     questions, stated = read_questions(options.points), options.stated(_LABELS)
-    rows = [Labels(**stated) | question.labels for question in questions]
+    common = Labels(**stated, extra=options.stated(["lengths"]))
+    rows, stated = [common | question.labels for question in questions], stated | common.extra
     readable = [row for row, question in zip(rows, questions, strict=True) if not question.error]
     predictions = iter(_predictions(readable, options, calibration, tails=bool(options.tails)))
     answers = []
@@ -149,9 +151,11 @@ def _name_what_is_ignored(options: PredictOptions, answers: list[Answer]) -> Non
     answered = [(row, prediction) for row, _, prediction in answers if isinstance(prediction, Prediction)]
     rows = [row for row, prediction in answered if not prediction.from_curve]
     if not rows:
-        unused = ["num_requests", "max_num_batched_tokens", *_DRAFT, *(["tails"] if options.tails else [])]
+        unused = ["num_requests", "max_num_batched_tokens", "lengths", *_DRAFT, *(["tails"] if options.tails else [])]
         return warn_of_no_effect(options, unused if answered else [], "on a regression curve")
     overridden = [name for name in _LABELS if all(getattr(row, name) != getattr(options, name) for row, _ in answered)]
+    if all(row.extra.get("lengths") != options.lengths for row in rows):
+        overridden.append("lengths")
     if all(row.spec_decode for row in rows):
         overridden.append("draft_model")
     if all(row.cache_hit_measured is not None for row in rows) and "cache_hit" not in overridden:

@@ -54,3 +54,10 @@ class ResultFiles(DeploymentLabels):
 
         labels = {name: getattr(self, name) for name in ResultFiles.model_fields}
         return load_points(**labels, visit=visit)
+
+
+Lengths = Annotated[
+    Literal["fixed", "jitter", "uniform", "lognormal"] | None,
+    ANY_CASE,
+    Option("How lengths vary about their means, as in `bench`: fixed, jitter, uniform or lognormal. [fixed]"),
+]

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from sweepfit.commands.shared import CalibrationFile, Gpu, Model, WeightDtype
+from sweepfit.commands.shared import CalibrationFile, Gpu, Lengths, Model, WeightDtype
 from sweepfit.commands.speculation import SpeculationOptions, warn_of_no_effect
 from sweepfit.common.errors import InputError
 from sweepfit.common.options import Option, Options
@@ -17,7 +17,7 @@ from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.configs.prices import Price, load_prices
 from sweepfit.predict.calibration.file import Calibration, load_calibration
 from sweepfit.predict.deployment import Deployment
-from sweepfit.predict.load import MAX_TOKENS
+from sweepfit.predict.load import MAX_TOKENS, SPREADS
 from sweepfit.predict.memory.caveats import VLLM_KV_DTYPES
 from sweepfit.predict.memory.vllm import check_parallel
 from sweepfit.predict.model.simulation import MAX_PERCENTILE
@@ -64,6 +64,7 @@ class _Demand(Options):
     ] = "total"
     input_tokens: Annotated[Length | None, Option("The mean prompt length.")] = None
     output_tokens: Annotated[Length | None, Option("The mean output length.")] = None
+    lengths: Lengths = None
     cache_hit: Annotated[Share | None, Option("The cached share of a prompt: 0.7 or 70%.")] = None
     ttft_target_ms: Annotated[Target | None, Option("The longest time to the first token.")] = None
     tpot_target_ms: Annotated[Target | None, Option("The longest time for each later token.")] = None
@@ -111,6 +112,7 @@ def size(options: SizeOptions) -> Sizing:
         answer = replace(answer, calibrated=size_by_model(demand, _search(options, checkpoint, gpu, prices)))
     else:
         unused = ["model", "weight_dtype", "kv_dtype", "max_num_seqs", "percentile", "spec_decode", "draft_model"]
+        unused.append("lengths")
         if not isinstance(options.calibration, Calibration):  # one that is loaded serves a whole session
             unused.append("calibration")
         warn_of_no_effect(options, unused, "on arithmetic. With both model and gpu, a calibrated answer uses it")
@@ -123,6 +125,8 @@ def _demand(options: SizeOptions) -> tuple[Demand, list[str]]:
     if len(kinds) != 1:
         raise InputError(f"give exactly one demand: {', '.join(KINDS)}.", kinds[-1] if kinds else "rate")
     stated = options.model_dump(include={field.name for field in fields(Demand)}, exclude_none=True)
+    if options.lengths:
+        stated["input_spread"], stated["spread"] = SPREADS[options.lengths]
     if options.trace:
         from sweepfit.configs.traces import TRACE_BLOCK_TOKENS, read_trace, trace_rate
 

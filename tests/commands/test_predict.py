@@ -10,6 +10,8 @@ import pytest
 
 from sweepfit import api
 from sweepfit.common.errors import InputError
+from sweepfit.predict.load import load_of
+from sweepfit.results.load import load_points
 from tests.support import SAMPLES
 from tests.support.predicting import LLAMA, ask, point, write
 
@@ -142,3 +144,30 @@ def test_points_may_be_a_data_frame_whose_unread_columns_are_named(caplog):
     assert rows[0]["pred_output_tok_s"] == ask(**LLAMA, concurrency=4)["pred_output_tok_s"]
     assert "input_tokens" in rows[1]["error"]
     assert "shards" in caplog.text
+
+
+def test_lengths_come_from_a_flag_or_a_column_and_not_from_a_fraction():
+    load = LLAMA | {"concurrency": 64, "load_mode": "closed", "input_tokens": 1000}
+    rows = [load | {"output_tokens": 200}, load | {"output_tokens": 200.1}]
+    rows.append(rows[0] | {"lengths": "lognormal"})
+    whole, fractional, stated = (row["pred_ttft_mean_ms"] for row in api.predict(points=pd.DataFrame(rows)))
+    assert fractional == pytest.approx(whole, rel=1e-3)
+    assert stated < 0.8 * whole
+    flagged = ask(**rows[0], lengths="lognormal"), api.predict(points=pd.DataFrame(rows[:1]), lengths="lognormal")[0]
+    assert [(row["lengths"], row["pred_ttft_mean_ms"]) for row in flagged] == [("lognormal", stated)] * 2
+
+
+def test_uneven_lengths_take_a_larger_fleet():
+    demand = LLAMA | {"rate": 1000, "input_tokens": 4000, "output_tokens": 200, "ttft_target_ms": 400, "tp": 1}
+    assert api.size(**demand, lengths="lognormal")["gpus"] > api.size(**demand)["gpus"]
+
+
+def test_the_load_modes_of_public_results_are_answered_and_imported(tmp_path, caplog):
+    details = {"dataset": "sonnet", "burstiness": 1, "enforce_eager": "false", "gpu_memory_utilization": 0.9}
+    rows = [point(32, load_mode="open_capped", request_rate=10, num_requests=100, **details)]
+    rows += [point(7.99, load_mode="steady_batch"), point(4, load_mode="trace", num_requests=100)]
+    path = write(tmp_path / "public.csv", rows)
+    answers = api.predict(points=path)
+    assert [row.get("error") for row in answers] == [None] * 3
+    assert [load_of(one).concurrency for one in load_points(path)] == [32, 8, 4]
+    assert not caplog.text

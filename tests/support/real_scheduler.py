@@ -1,6 +1,6 @@
 """Loads on which our scheduler, and what `predict` answers, are held to vLLM's own scheduler on the same step time.
 
-`python -m tests.support.real_scheduler PEERS` runs them in vLLM's Python, through PEERS/real_scheduler.py.
+`python -m tests.support.real_scheduler PEERS EFFORT` runs them in vLLM's Python, through PEERS/real_scheduler.py.
 """
 
 import json
@@ -55,10 +55,10 @@ def case_for(name):
     return case._replace(requests_per_ms=(LOADS[name].rate or 0) * capacity_per_ms(case, COEF))
 
 
-def _users(name):
+def _users(name, effort):
     """The same for both schedulers. Steady users begin with answers of any length, which puts them out of step."""
     load, case = LOADS[name], case_for(name)
-    count = load.requests or (6000 if load.rate else max(600, 12 * load.concurrency))
+    count = load.requests or round(effort * (6000 if load.rate else max(600, 12 * load.concurrency)))
     requests = list(requests_of(case, np.random.default_rng(1), count))
     if load.rate:
         return [iter([request]) for request in requests]
@@ -68,33 +68,40 @@ def _users(name):
 
 
 def _figures(name, rows):
+    return figures(np.array(sorted(rows)), endless=LOADS[name].requests is None)
+
+
+def figures(rows, endless=False):
     """From each request's times and output tokens. An endless load is judged without its start and its end."""
-    rows = np.array(sorted(rows))
-    endless = LOADS[name].requests is None
     sent, first, last, tokens = (rows[len(rows) // 4 : -len(rows) // 6] if endless else rows).T
     ttft, tpot = first - sent, ((last - first) / np.maximum(tokens - 1, 1))[tokens > 1]
     tok_s = 1000 * tokens.sum() / ((sent if endless else last).max() - sent.min())
-    figures = tok_s, tpot.mean(), ttft.mean(), np.percentile(tpot, 99), np.percentile(ttft, 99)
-    return dict(zip(TARGETS, figures, strict=True))
+    found = tok_s, tpot.mean(), ttft.mean(), np.percentile(tpot, 99), np.percentile(ttft, 99)
+    return dict(zip(TARGETS, found, strict=True))
 
 
 def _outside_ms(case):
     return outside_ms(case, COEF, 1)
 
 
-def simulated(name):
+def simulated(name, effort=1):
+    """`effort` scales the length of an endless load."""
     case = case_for(name)
-    ended = run(scheduler_of(case, COEF), _users(name), timer(case, COEF), _outside_ms(case))
+    ended = run(scheduler_of(case, COEF), _users(name, effort), timer(case, COEF), _outside_ms(case))
     return _figures(name, [(r.sent_ms, r.first_token_ms, r.last_token_ms, r.output_tokens) for r in ended])
 
 
 def predicted(name):
+    return predicted_for(case_for(name), COEF)
+
+
+def predicted_for(case, coef):
     """As `predict` answers: the closed form's means, and the shape of a short simulation."""
-    (tok_s, ttft, tpot, _), ratios = serve(case_for(name), COEF), tails_of(case_for(name), COEF)
+    (tok_s, ttft, tpot, _), ratios = serve(case, coef), tails_of(case, coef)
     return dict(zip(TARGETS, (tok_s, tpot, ttft, tpot * ratios["tpot_p99"], ttft * ratios["ttft_p99"]), strict=True))
 
 
-def _real(name, peer):
+def _real(name, peer, effort):
     case, rng = case_for(name), np.random.default_rng(0)
     step_ms = timer(case, COEF)
 
@@ -108,19 +115,22 @@ def _real(name, peer):
         return step_ms(Work(len(contexts), sum(contexts), sum(now for now, _ in prompts), pairs))
 
     limits = {"max_num_seqs": MAX_NUM_SEQS, "max_num_batched_tokens": MAX_NUM_BATCHED_TOKENS}
-    users = map(user, _users(name))
+    users = map(user, _users(name, effort))
     records, _ = peer.serve(users, real_step_ms, kv_tokens=POOL_TOKENS, outside_ms=_outside_ms(case), **limits)
     return _figures(name, [(r.sent_ms, r.first_ms, r.last_ms, r.output_tokens) for r in records])
 
 
-def real(python, peers):
+def real(peers, effort=1):
     """The figures of each load, by vLLM's scheduler."""
+    from sweepfit.bench.engine.cpu import install_cpu_vllm
+
+    python = install_cpu_vllm()[0].with_name("python")
     root = Path(__file__).parents[2]
-    command = [python, "-m", __name__, peers]
+    command = [python, "-m", __name__, peers, str(effort)]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(root)}, check=True, stdout=subprocess.PIPE)
     return json.loads(done.stdout.splitlines()[-1])
 
 
 if __name__ == "__main__":
     sys.path.insert(0, sys.argv[1])
-    print(json.dumps({name: _real(name, __import__("real_scheduler")) for name in LOADS}))
+    print(json.dumps({name: _real(name, __import__("real_scheduler"), float(sys.argv[2])) for name in LOADS}))

@@ -6,7 +6,6 @@ Only the socket is replaced, so a quarter of an hour of load takes seconds, and 
 import asyncio
 import math
 import selectors
-from collections import deque
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
@@ -14,6 +13,8 @@ from sweepfit.bench.client.server import Server
 from sweepfit.bench.sweep import Sweep
 from sweepfit.configs.labels import Labels
 from sweepfit.configs.workload import Workload
+from sweepfit.predict.model.block_pool import BlockPool
+from sweepfit.predict.model.scheduler import Request, Scheduler
 
 
 class SkippingLoop(asyncio.SelectorEventLoop):
@@ -39,20 +40,9 @@ class SkippingLoop(asyncio.SelectorEventLoop):
         return 0.0
 
 
-@dataclass(eq=False)
-class Sequence:
-    request: object
-    done: asyncio.Future
-    known: int
-    computed: int = 0
-
-
 @dataclass
 class Engine:
-    """First come first served, chunked prefill, and preemption by recomputing. The default is about an 8B model.
-
-    It serves as the sweep's Transport.
-    """
+    """The predictor's scheduler, a step at a time, as the sweep's Transport. The default is about an 8B model."""
 
     weights_ms: float = 6.0
     token_ms: float = 0.027
@@ -63,8 +53,9 @@ class Engine:
     freeze: object = None  # from the time, the seconds for which this step hangs
 
     def __post_init__(self):
-        self.waiting, self.running, self.stepping = deque(), [], None
-        self.output_tokens = self.preemptions = 0
+        self.scheduler = Scheduler(BlockPool(self.kv_cache_tokens), self.max_num_seqs, self.max_num_batched_tokens)
+        self.clients = {}  # for each request: its stream, and a future for its end
+        self.stepping, self.output_tokens = None, 0
 
     async def aclose(self):
         pass
@@ -72,11 +63,12 @@ class Engine:
     async def send(self, _url, request):
         loop = asyncio.get_running_loop()
         request.sent_s, request.http_status = loop.time(), 200
-        self.waiting.append(sequence := Sequence(request, loop.create_future(), request.input_tokens))
+        self.scheduler.waiting.append(queued := Request(request.input_tokens, request.stream.asked_tokens))
+        self.clients[queued] = request.stream, (done := loop.create_future())
         if not self.stepping or self.stepping.done():
             self.stepping = asyncio.create_task(self._run(loop))
         try:
-            await sequence.done
+            await done
         finally:
             request.end_s = loop.time()
 
@@ -84,55 +76,44 @@ class Engine:
         if body:
             return '{"choices": []}'
         values = {
-            "num_requests_running": len(self.running),
-            "num_requests_waiting": len(self.waiting),
+            "num_requests_running": len(self.scheduler.running),
+            "num_requests_waiting": len(self.scheduler.waiting),
             "generation_tokens_total": self.output_tokens,
-            "num_preemptions_total": self.preemptions,
+            "num_preemptions_total": self.scheduler.preemptions,
         }
         return "".join(f"vllm:{name} {value}\n" for name, value in values.items())
 
     async def _run(self, loop):
-        while work := self._schedule():
-            tokens, cached = sum(count for _, count in work), sum(sequence.computed for sequence, _ in work)
-            step_ms = (self.weights_ms**3 + (self.token_ms * tokens) ** 3) ** (1 / 3) + self.kv_token_ms * cached
-            await asyncio.sleep(step_ms / 1e3 + (self.freeze(loop.time()) if self.freeze else 0))
-            now_s = loop.time()
-            for sequence, count in work:
-                sequence.computed += count
-                if sequence.computed == sequence.known and not sequence.done.done():
-                    self._emit(sequence, now_s)
+        scheduler = self.scheduler
+        while self._drop_cancelled():
+            scheduler.schedule()
+            sequences, cached, prompt_tokens, _ = scheduler.work()
+            matrix_ms = (self.weights_ms**3 + (self.token_ms * (sequences + prompt_tokens)) ** 3) ** (1 / 3)
+            frozen_s = self.freeze(loop.time()) if self.freeze else 0
+            await asyncio.sleep((matrix_ms + self.kv_token_ms * cached) / 1e3 + frozen_s)
+            finished = scheduler.postprocess(1e3 * loop.time())
+            for request in [*(one for one in scheduler.running if one.decoding_since is not None), *finished]:
+                self._emit(*self.clients[request], loop.time())
+            for request in finished:
+                del self.clients[request]
 
-    def _emit(self, sequence, now_s):
-        stream = sequence.request.stream
-        sequence.known += 1
+    def _emit(self, stream, done, now_s):
+        if done.cancelled():
+            return
         self.output_tokens += 1
         stream.tokens += 1
         stream.times_s.append(now_s)
         stream.totals.append(stream.tokens)
         if stream.tokens == stream.asked_tokens:
             stream.finish_reason, stream.done_s = "length", now_s
-            sequence.done.set_result(None)
+            done.set_result(None)
 
-    def _schedule(self):
-        running = self.running = [sequence for sequence in self.running if not sequence.done.done()]
-        used, preempted = sum(sequence.known for sequence in running), False
-        while used > self.kv_cache_tokens:
-            self.waiting.appendleft(victim := running.pop())
-            used, victim.computed, preempted = used - victim.known, 0, True
-            self.preemptions += 1
-        budget, work = self.max_num_batched_tokens, []
-        for sequence in running:
-            count = min(sequence.known - sequence.computed, budget)
-            budget -= count
-            work.append((sequence, count))
-        while self.waiting and budget and not preempted and len(running) < self.max_num_seqs:
-            if not self.waiting[0].done.done() and used + self.waiting[0].known > self.kv_cache_tokens:
-                break
-            if not (sequence := self.waiting.popleft()).done.done():
-                running.append(sequence)
-                work.append((sequence, count := min(sequence.known, budget)))
-                used, budget = used + sequence.known, budget - count
-        return work
+    def _drop_cancelled(self):
+        """Returns whether any request is left."""
+        for request in [request for request, (_, done) in self.clients.items() if done.cancelled()]:
+            del self.clients[request]
+            (self.scheduler if request in self.scheduler.running else self.scheduler.waiting).remove(request)
+        return bool(self.clients)
 
 
 @contextmanager

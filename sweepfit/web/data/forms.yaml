@@ -16,6 +16,7 @@ size:
           options: {rate: requests/s, concurrency: users at once, tokens_per_day: tokens a day, tokens_per_month: tokens a month}
         - &input {name: input_tokens, label: Prompt tokens, example: "2500"}
         - &output {name: output_tokens, label: Output tokens, example: "300"}
+        - &lengths {name: lengths, label: Lengths, options: {"": all the same, jitter: answers within 10%, uniform: within 50%, lognormal: lognormal}}
         - &cache {name: cache_hit, label: "Cache hit rate, 0 to 1", placeholder: "0", example: "0.7"}
         - {name: tokens, label: “Tokens” counts, options: {"": in and out, output: output only}}
     - title: Deployment
@@ -64,6 +65,7 @@ predict:
         - {name: demand_unit, label: Of, example: concurrency, options: {concurrency: users at once, rate: requests/s}}
         - {<<: *input, example: "1000"}
         - {<<: *output, example: "1000"}
+        - *lengths
         - {<<: *cache, example: ""}
     - title: Scheduler and replicas
       folded: true
