@@ -29,11 +29,12 @@ from sweepfit.predict.deployment import MODEL_VERSION
 from sweepfit.predict.model.arrays import log_metrics, stack, with_jacobian
 from sweepfit.predict.model.number import Array
 
-SHARED = ("all", "engine", "era", "vendor", "format", "model")
+SHARED = ("all", "engine", "era", "vendor", "format", "architecture", "model")
 TYPICAL = np.array([0.1, 0.1, 0.25])  # in logs: an error much over this has little more pull than one of this size
 FEW_ROWS = 3  # an author with this many counts half
 ROWS_EACH = 70  # of an author's for one engine, at most, which keeps a fit to seconds
-STEPS = 8
+STEPS = 6
+SHARED_SLOWDOWN = 0.2  # the spread by which an engine, a format or a model may be slower in every step
 BLOCKS = 4  # of authors, which are held out in turn to choose the recipe and the intervals' widths
 OWN_POINTS = 6
 UNFITTED = Calibration({}, Widths([1.28] * 3, [1.28] * 3), [], [], {}, MODEL_VERSION)
@@ -50,7 +51,7 @@ class Recipe(NamedTuple):
     set_ups: bool  # whether each author has offsets of their own, for what went unrecorded
 
 
-RECIPES = (Recipe(1.5, False), Recipe(4, False), Recipe(4, True), Recipe(12, True))  # held-out authors choose one
+RECIPES = (Recipe(1.5, False), Recipe(3, True), Recipe(8, True))  # held-out authors choose one
 
 
 class HeldOut(NamedTuple):
@@ -140,8 +141,10 @@ def fit_shared(observations: Sequence[Observation], recipe: Recipe) -> Calibrati
 def _spreads(level: str, key: str) -> Array:
     if level == "source":
         return np.array([prior.spread * (prior.kind == "unrecorded") for prior in PRIORS.values()])
-    free = _EFFICIENCIES * (key != "NVIDIA") if level == "vendor" else _PHYSICAL
-    return SPREADS[list(LEVELS).index(level)] * free
+    spreads = SPREADS[list(LEVELS).index(level)]
+    if level == "vendor":
+        return spreads * _EFFICIENCIES * (key != "NVIDIA")
+    return np.where(np.equal(NAMES, "slowdown"), SHARED_SLOWDOWN, spreads * _PHYSICAL)
 
 
 def mean_errors(observations: Sequence[Observation], calibration: Calibration) -> Array:

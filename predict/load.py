@@ -63,6 +63,7 @@ class Load:
     spread: float = 0.0  # of the answers: see Spread
     nominal: bool = False  # the lengths are those asked of some tool, and were not measured
     may_repeat_prompts: bool = False  # a prefix cache may have been on, and its hits were not recorded
+    shares_prefix: bool = False  # and its prompts were made to share a prefix
     input_spread: float = 0.0
     spread_is_guess: bool = False  # nothing states the spreads: they were read off a measurement's fractional means
     burstiness: float = 1.0  # the shape of the gamma distribution of gaps: 1 is Poisson's, and infinity is even
@@ -101,6 +102,7 @@ def load_of(labels: Labels) -> Load:
         *(input_tokens, output_tokens, users, rate, cache_hit or 0.0, mode, requests, spread.output),
         nominal=labels.input_tokens is None,
         may_repeat_prompts=cache_hit is None and str(labels.extra.get("prefix_caching")).lower() != "false",
+        shares_prefix=bool(re.search("shared.?prefix", str(labels.extra.get("dataset")), re.IGNORECASE)),
         input_spread=spread.input,
         spread_is_guess=not stated and spread.output > 0,
         burstiness=_burstiness(labels) if rate else 1.0,

@@ -23,6 +23,7 @@ class Coefficients(Scheduling[Number]):
     layer_us: Number = prior(0, 35, 1000, 0.3, "matrix")  # kernel latency of a layer
     quantized_layer_us: Number = prior(0, 18, 500, 0.5, "matrix")  # more, to quantise activations
     native_gain: Number = prior(0, 0.7, 1, 0.8, "matrix", 1)  # exponent: units n times as fast give n^this
+    unpacking: Number = prior(0, 0.15, 3, 0.8, "matrix", 0)  # more time to multiply, with no units for the format
     logit_passes: Number = prior(0, 10, 500, 0.6, "matrix", 0)  # times that a sequence's logits cross memory
     activation_passes: Number = prior(0, 16, 500, 0.3, "matrix")  # times that they cross memory
     expert_bandwidth: Number = prior(0.03, 0.75, 1, 0.9, "experts")  # share of peak, reading experts
@@ -61,6 +62,7 @@ class Coefficients(Scheduling[Number]):
     kv_pool: Number = prior(0.05, 0.97, 1.5, 0.5, "unrecorded")  # true KV pool over the computed one
     unstated_kv_saving: Number = prior(0, 0.15, 0.5, 2.5, "unrecorded")  # share; 0.5 is FP8
     unstated_cache_hit: Number = prior(0, 0.02, 0.98, 2.5, "unrecorded", 0)  # share of prompt tokens, from repeats
+    shared_prefix_hit: Number = prior(0, 0.5, 1, 1.2, "unrecorded", 0)  # the same, for prompts made to share a prefix
     unstated_acceptance: Number = prior(0, 0.9, 1.5, 1.8, "unrecorded", 1)  # true gain of a draft over the typical
     cold_start_ms: Number = prior(0, 15, 60_000, 2.0, "unrecorded")  # before a run's first token
     nominal_shortfall: Number = prior(0, 0.04, 0.2, 1.5, "unrecorded")  # share, of the lengths asked

@@ -20,6 +20,7 @@ LEVELS = {
     "era":         (0.2, 0.3, 0.2, 0.3, 0.7, 0.5, 0.8, 0.0, 0.0),
     "vendor":      (0.5, 0.5, 0.6, 0.5, 0.0, 0.8, 0.0, 0.0, 0.0),
     "format":      (0.4, 0.4, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0),
+    "architecture":(0.3, 0.4, 0.6, 0.0, 0.0, 0.4, 0.0, 0.0, 0.0),
     "family":      (0.5, 0.4, 0.5, 0.5, 0.0, 0.0, 0.0, 0.0, 0.0),
     "gpu":         (0.3, 0.2, 0.3, 0.3, 0.0, 0.0, 0.0, 0.0, 0.0),
     "precision":   (0.5, 0.5, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0),
@@ -40,6 +41,13 @@ def shape_name(model: ModelSpec) -> str:
     """Fine-tunes, releases and quantised copies of a model are all one shape."""
     experts = f", {model.experts} experts" if model.experts else ""
     return f"{model.layers} layers of {model.hidden}, {model.heads}/{model.kv_heads} heads{experts}"
+
+
+def architecture(model: ModelSpec) -> str:
+    """The kind of attention, which decides the kernels. Fast ones for heads of over 128 values are scarce."""
+    if model.state_layers:
+        return "hybrid"
+    return "latent" if model.kv_latent else "wide heads" if model.head_dim > 128 else "plain"
 
 
 def hardware_name(deployment: Deployment) -> str:
@@ -77,6 +85,7 @@ def groups(deployment: Deployment) -> tuple[str | None, ...]:
         era(deployment),
         gpu.vendor or None,
         width if deployment.model_version > 1 else None,
+        architecture(model) if deployment.model_version > 1 else None,
         gpu.family or None,
         gpu.name,
         precision,

@@ -39,6 +39,7 @@ class Case(NamedTuple, Generic[Number]):
     quantized_layers: Number  # those that quantise their activations, or unpack their weights
     dense_speedup: Number  # of the units for the weights' format, over the 16-bit ones
     expert_speedup: Number
+    unpacked: Number  # 1 where quantised weights are unpacked to 16 bits
     eager: Number  # 1 without CUDA graphs
     synchronous: Number  # 1 if the GPU waits while the host schedules, and more for vLLM's slower first engine
     expert_share: Number  # of the experts, those that one token uses
@@ -69,6 +70,7 @@ class Case(NamedTuple, Generic[Number]):
     output_tokens: Number
     lengths_are_nominal: Number
     cache_hit_is_guess: Number
+    shares_prefix: Number
     from_data_set: Number  # 1 for someone's run on real conversations, whose spread is only typical
     random_prompts: Number  # 1 for someone's run on made-up tokens. A question is taken to be about real text.
     context_tokens: Number  # of a running request
@@ -94,15 +96,17 @@ class Step(NamedTuple, Generic[Number]):
 
 def as_run(case: Case[Number], coef: Coefficients[Number]) -> Case[Number]:
     """With the fitted guesses at what was not stated. `serve` and `step` take a case that has been through this."""
-    uncached = 1 - case.cache_hit_is_guess * coef.unstated_cache_hit
+    missed = (1 - coef.unstated_cache_hit) * (1 - case.shares_prefix * coef.shared_prefix_hit)
+    uncached = 1 - case.cache_hit_is_guess * (1 - missed)
+    unpacking = 1 + case.unpacked * coef.unpacking
     return case._replace(
         prefill_tokens=maximum(case.prefill_tokens * uncached, 1.0),
         prefill_attention_ms=case.prefill_attention_ms * uncached,
         accepted_tokens=1 + (case.accepted_tokens - 1) * coef.unstated_acceptance**case.acceptance_is_guess,
         draft_share=case.draft_share * coef.draft_scale,
         # Narrow formats multiply faster, but scaling and converting their values does not.
-        dense_math_ms=case.dense_math_ms * case.dense_speedup ** (1 - coef.native_gain),
-        expert_math_ms=case.expert_math_ms * case.expert_speedup ** (1 - coef.native_gain),
+        dense_math_ms=case.dense_math_ms * case.dense_speedup ** (1 - coef.native_gain) * unpacking,
+        expert_math_ms=case.expert_math_ms * case.expert_speedup ** (1 - coef.native_gain) * unpacking,
     )
 
 
