@@ -24,5 +24,9 @@ def gaps(deployment: Deployment, calibration: Calibration) -> Iterator[Gap]:
         yield Gap(f"ranks beyond one machine's {gpu.node_gpus}, which are taken to talk at PCIe speed", ("link",))
     if deployment.pp > 1:
         yield Gap("pipelines", ("link", "form"))
+    if deployment.dp > 1 and deployment.ep > deployment.tp:
+        yield Gap("experts that are spread over replicas", ("experts", "link", "host"))
+    if deployment.model.index_topk:
+        yield Gap("sparse attention", ("attention",))
     if engine.eager:
         yield Gap("eager mode", ("launch",))

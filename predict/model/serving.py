@@ -188,8 +188,8 @@ def _eagerness(case: Case[Number], coef: Coefficients[Number]) -> Number:
 def _drain_ms(case: Case[Number], coef: Coefficients[Number], running: Number) -> Number:
     """How much longer than the average one the longest answer of a batch runs, nearly alone."""
     tail = running ** (case.current * _LONG_TAIL * case.spread)  # wide spreads are lognormal, which has no bound
+    tail = tail * coef.data_set_tail**case.from_data_set
     excess: Number = case.spread * coef.longest * (1 - running**-_LONGEST_GROWTH) * tail
-    excess *= coef.data_set_tail**case.from_data_set
     return excess * case.output_tokens / case.accepted_tokens * step(case, coef, 1 + running / _STRAGGLERS, 0.0).total
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.reference import OWN_POINTS
 from sweepfit import api
 from sweepfit.fit.calibrate import fit_points
-from sweepfit.fit.ship import OWN_POINTS
 from sweepfit.results.load import load_points
 from sweepfit.results.point import Point
 from tests.support.predicting import FIGURES, LEVELS, LLAMA, ask, calibrated, point, write

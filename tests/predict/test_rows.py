@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.reference import OWN_POINTS
 from sweepfit.common.errors import InputError
 from sweepfit.configs.labels import Labels
-from sweepfit.fit.ship import OWN_POINTS
 from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.rows import predict_rows
 from sweepfit.results.load import load_points
