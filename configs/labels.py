@@ -86,8 +86,9 @@ class Labels(AsDict):
 
     def known(self) -> dict[str, Any]:
         """The columns that have a value, a file's own among them."""
-        columns = vars(self) | self.extra
-        return {name: value for name, value in columns.items() if value is not None and name != "extra"}
+        columns = {name: value for name, value in vars(self).items() if value is not None}
+        del columns["extra"]
+        return columns | {name: value for name, value in self.extra.items() if value is not None}
 
     def __or__(self, other: "Labels") -> Self:
         """A copy in which what `other` knows takes the place of ours."""

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sweepfit.common.errors import InputError
 from sweepfit.configs.labels import Labels
@@ -17,10 +17,13 @@ _LOAD = ("concurrency", "request_rate", "load_mode")
 _ROUGH_E2E = 1.2  # the factor by which an E2E from mean TTFT and TPOT may be off
 
 
-def add_labels(point: Point, labels: Labels, from_tool: bool) -> None:
-    for name, value in labels.known().items():
+def fill_in(point: Point, given: Mapping[str, object]) -> None:
+    for name, value in given.items():
         if getattr(point, name) is None and not (name in _LOAD and load_of(point)):
             setattr(point, name, value)
+
+
+def settle_labels(point: Point, labels: Labels, from_tool: bool) -> None:
     # A tool knows the model only by its served name, and the output length only as it came out.
     if from_tool and labels.model:
         point.model = labels.model

@@ -16,7 +16,7 @@ from sweepfit.results.importers import inference_perf, read_file, table
 from sweepfit.results.importers.fields import UnknownFormat
 from sweepfit.results.importers.proof import recount
 from sweepfit.results.importers.run import Run
-from sweepfit.results.labelling import add_labels, add_setup, warn_of_unused
+from sweepfit.results.labelling import add_setup, fill_in, settle_labels, warn_of_unused
 from sweepfit.results.point import Point
 from sweepfit.results.table import FRAME, frame_rows, is_frame
 from sweepfit.results.values import checked
@@ -100,6 +100,7 @@ def _files(path: Path) -> Iterator[Path]:
 
 def _points(runs: list[Run], labels: Labels, file: Path) -> list[Point]:
     points, seen = [], Counter[str]()
+    given = labels.known()
     one_model = len({str(run.point.model) for run in runs}) == 1
     for number, run in enumerate(runs, 1):
         point = checked(run.point.known(), f"{file}, point {number}" if len(runs) > 1 else file)
@@ -111,7 +112,8 @@ def _points(runs: list[Run], labels: Labels, file: Path) -> list[Point]:
                 point = checked(recount(point, run.requests, labels.output_tokens).known(), file)
             except (TypeError, ArithmeticError) as error:
                 raise InputError(f"{file}: a request's record is broken. Give it as its tool wrote it.") from error
-        add_labels(point, labels, from_tool and one_model)
+        fill_in(point, given)
+        settle_labels(point, labels, from_tool and one_model)
         if not has_id:
             point.point_id, point.origin = imported_id(content, seen[content], point), point.origin or str(file)
         add_setup(point, run, labels)  # after the id, which must stay as version 0.1 made it

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Interval
@@ -148,7 +147,8 @@ class Point(Labels):
 
     def as_row(self) -> dict[str, Any]:
         """Every column, in order, as plain values."""
-        row = dict(zip(COLUMNS, _VALUES(self), strict=True)) | self.extra
+        row = COLUMNS | vars(self)  # our values, in the order of its keys
+        row.update(row.pop("extra"))
         for name in ("flags", "outcomes"):
             row[name] = row[name] and [dict(vars(item)) for item in row[name]]
         return row
@@ -158,5 +158,4 @@ _STATISTICS_MS = ("_mean_ms", "_p50_ms", "_p95_ms", "_p99_ms")
 _LABELS = {name: kind for name, kind in Labels.__annotations__.items() if name not in (*Point.__annotations__, "extra")}
 # Each column's name and type.
 COLUMNS: dict[str, Any] = _LABELS | Point.__annotations__
-_VALUES = attrgetter(*COLUMNS)
 SPEEDS = ("output_tok_s", "req_s", "request_tok_s", *(name for name in COLUMNS if name.endswith(_STATISTICS_MS)))

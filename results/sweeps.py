@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from statistics import median
 from typing import Literal, TypeVar
 
@@ -18,6 +19,7 @@ DEPLOYMENT = (
     *("engine", "engine_version", "engine_flags", "max_num_seqs", "max_num_batched_tokens"),
 )
 WORKLOAD = ("load_mode", "endpoint", "prompt_source", "cache_hit")
+_setup_columns = attrgetter(*DEPLOYMENT, *WORKLOAD, "source", "workload")
 # Measured mean lengths vary from level to level.
 SAME_LENGTH = 1.15
 # Throughput is flat where it grows more slowly than the load to this power: 15% for twice the users.
@@ -105,7 +107,7 @@ def growth(load_ratio: float, throughput_ratio: float) -> float:
 
 def setup_of(point: Labels) -> tuple[object, ...]:
     """What the points of a sweep share, but for their lengths. Sweeps' ids are made of it."""
-    return *(getattr(point, name) or None for name in (*DEPLOYMENT, *WORKLOAD, "source", "workload")), is_open(point)
+    return *[value or None for value in _setup_columns(point)], is_open(point)
 
 
 def summary(sweep: Sequence[Point]) -> Summary:
