@@ -28,17 +28,19 @@ class Inbox:
                 self._take_points()
 
     def _take_points(self) -> None:
-        folder, taken, self.refused = self.run.folder, [], []
+        folder, known, self.refused = self.run.folder, [], []
         finished_on = {point.point_id: point.date or "" for point in self.run.finished}
         for point in store.read_points(self.scratch):
             # The machine may still hold an older try at a level that has since been measured elsewhere.
             if point.sweep_id not in self.sweep_ids or (point.date or "") < finished_on.get(point.point_id, ""):
                 continue
             if not store.damaged_requests(self.scratch, point):
-                with replacing(store.requests_path(folder, str(point.point_id))) as draft:
-                    shutil.move(store.requests_path(self.scratch, str(point.point_id)), draft)
-            if not store.damaged_requests(folder, point):
-                taken.append(point)
+                with store.staging(folder, str(point.point_id)) as staged:
+                    with replacing(staged) as draft:
+                        shutil.move(store.requests_path(self.scratch, str(point.point_id)), draft)
+                    merge_points(folder, [point])
+            elif not store.damaged_requests(folder, point):
+                known.append(point)  # its requests came earlier, and it may have been marked as a crash since
             elif point.point_id not in finished_on:
                 self.refused.append(f"{point.point_id} came without its requests. The same command measures it again.")
-        merge_points(folder, taken)
+        merge_points(folder, known)

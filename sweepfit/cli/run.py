@@ -2,8 +2,8 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from sweepfit.cli.main import INTERRUPTED
-from sweepfit.cli.output import SOME_POINTS_INVALID, Format, print_data, print_line, print_table, say
-from sweepfit.cli.points import print_points
+from sweepfit.cli.output import Format, print_data, print_line, print_table, say
+from sweepfit.cli.points import exit_status, print_points
 from sweepfit.commands.run import SHIPPED as SHIPPED  # TRANSITION: for tests/configs/test_campaign_file.py
 from sweepfit.commands.run import RunOptions, RunResult, run
 
@@ -35,7 +35,7 @@ def command(options: RunOptions, format: Format) -> int:
         _print_result(result)
     for line in [*(f"error: {error}" for error in result.errors), *result.notes]:
         say(line)
-    return 1 if result.errors else 0 if all(point.valid for point in result.points) else SOME_POINTS_INVALID
+    return 1 if result.errors else exit_status(result.points)
 
 
 def _print_result(result: RunResult) -> None:

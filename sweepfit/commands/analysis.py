@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sweepfit.bench.campaign.run import CampaignRun
 from sweepfit.commands.predict import Answer, PredictOptions, predict
+from sweepfit.commands.report import ReportOptions, report
 from sweepfit.common.errors import InputError, SweepfitError
 from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.results.point import Point
@@ -15,22 +16,19 @@ from sweepfit.results.sweeps import sweeps
 
 log = logging.getLogger(__name__)
 
-# Every report has this in its head, which ends within so many bytes.
-REPORT_MARK, REPORT_HEAD_BYTES = " · sweepfit</title>".encode(), 100_000
-
 
 def analyse(run: CampaignRun, points: list[Point]) -> tuple[str | None, Answer | None, str | None]:
     """The results are safe by now, and no failure here may hide them or keep `on_finish` from running."""
-    calibration = prediction = report = None
+    calibration = prediction = page = None
     if points:
         with _attempt(run, "calibration"):
-            calibration = _fit(run.folder, run.folder / "calibration.json")
+            calibration = _fit(run.folder)
         if calibration:
             with _attempt(run, "prediction"):
                 prediction = _predict_between(points, calibration)
         with _attempt(run, "report"):
-            report = _report(run.folder, run.folder / "report.html", calibration)
-    return calibration, prediction, report
+            page = report(ReportOptions.of(paths=[run.folder], calibration=calibration)).report
+    return calibration, prediction, page
 
 
 @contextmanager
@@ -43,31 +41,15 @@ def _attempt(run: CampaignRun, what: str) -> Iterator[None]:
         run.errors.append(SweepfitError(f"the {what} failed: {error!r}. The results are intact."))
 
 
-def _not_ours(path: Path) -> InputError:
-    return InputError(f"{path} holds something else, and is left as it is. Move it, and run the same command.")
-
-
-def _fit(folder: Path, path: Path) -> str:
+def _fit(folder: Path) -> str:
     from sweepfit.commands.fit import FitOptions, fit
 
     log.info("Fitting.")
-    with suppress(InputError):
+    path = folder / "calibration.json"
+    with suppress(InputError):  # anything but a calibration stays, and `fit` will not replace it
         load_calibration(path)
         path.unlink()  # an old one must not pass for this run's
-    if path.exists():
-        raise _not_ours(path)
-    fit(FitOptions.of(paths=folder, out=path))
-    return str(path)
-
-
-def _report(folder: Path, path: Path, calibration: str | None) -> str:
-    from sweepfit.commands.report import ReportOptions, report
-
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        if REPORT_MARK not in file.read(REPORT_HEAD_BYTES):
-            raise _not_ours(path)
-    report(ReportOptions.of(paths=[folder], out=path, calibration=calibration))
-    return str(path)
+    return fit(FitOptions.of(paths=folder, out=path)).calibration
 
 
 def _predict_between(points: list[Point], calibration: str) -> Answer | None:

@@ -1,4 +1,4 @@
-from dataclasses import replace
+import time
 
 import pytest
 
@@ -15,11 +15,11 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def tries(tmp_path):
-    """Two folders with the same level, the first of them measured a year before the other."""
+    """Two folders with the same level, the first of them measured before the other."""
     path = write_campaign(tmp_path, workloads=[{"concurrency": 2}])
-    for name, year in (("old", 2025), ("new", 2026)):
-        (point,) = measure_campaign(path, tmp_path / name)
-        store.write_points(tmp_path / name, [replace(point, date=f"{year}-01-01T00:00:00+00:00")])
+    measure_campaign(path, tmp_path / "old")
+    time.sleep(1)  # a date is to the second
+    measure_campaign(path, tmp_path / "new")
     return tmp_path / "old", tmp_path / "new"
 
 
@@ -31,13 +31,14 @@ def deliver(folder, requests_from, points_from):
     inbox.keep(name, (requests_from / name).read_bytes())
     inbox.keep("points.parquet", (points_from / "points.parquet").read_bytes())
     assert not any(store.damaged_requests(folder, point) for point in store.read_points(folder))
-    return [point.date[:4] for point in store.read_points(folder)], inbox.refused
+    return [point.date for point in store.read_points(folder)], inbox.refused
 
 
 def test_a_point_comes_only_with_its_own_requests_and_never_replaces_a_later_one(tmp_path, tries):
     (old, new), out = tries, tmp_path / "out"
-    years, (refusal,) = deliver(out, old, new)
-    assert not years and "without its requests" in refusal
-    assert deliver(out, old, old) == (["2025"], [])
-    assert deliver(out, new, new) == (["2026"], [])
-    assert deliver(out, old, old) == deliver(out, old, new) == (["2026"], [])
+    earlier, later = (store.read_points(folder)[0].date for folder in tries)
+    dates, (refusal,) = deliver(out, old, new)
+    assert not dates and "without its requests" in refusal
+    assert deliver(out, old, old) == ([earlier], [])
+    assert deliver(out, new, new) == ([later], [])
+    assert deliver(out, old, old) == deliver(out, old, new) == ([later], [])
