@@ -96,7 +96,7 @@ def _mismatch(path: Path, point: Point) -> str | None:
 
 def write_points(folder: Path, points: Sequence[Point]) -> None:
     """Replaces the folder's points, all or nothing. Call it inside `locked`."""
-    rows = [Point.from_row(point).as_row() for point in points]  # type: ignore[arg-type]  # TRANSITION
+    rows = [point.as_row() for point in points]
     others = sorted({name for row in rows for name in row} - set(POINTS.names))  # an imported file's own columns
     schema = pa.schema([*POINTS, *((name, pa.array([row.get(name) for row in rows]).type) for name in others)])
     table = pa.Table.from_pylist([row | {"format_version": FORMAT_VERSION} for row in rows], schema=schema)

@@ -44,6 +44,7 @@ def test_known_timing_and_an_exact_window(tmp_path):
     assert point.client_output_tokens == point.server_output_tokens
 
 
+@pytest.mark.slow
 def test_the_warm_up_stays_out_of_the_window(tmp_path):
     cold = Engine(**STEADY, freeze=lambda now_s: 0.09 * (now_s < 7))
     (point,) = simulate(cold, tmp_path, concurrency=[4], output_tokens=50, warmup_s=8, duration_s=5)
@@ -52,6 +53,7 @@ def test_the_warm_up_stays_out_of_the_window(tmp_path):
     assert point.e2e_p99_ms < 600
 
 
+@pytest.mark.slow
 def test_one_slow_user_still_gives_a_ttft(tmp_path):
     (point,) = simulate(Engine(weights_ms=80, token_ms=0, kv_token_ms=0), tmp_path, concurrency=[1], duration_s=5)
     assert (point.latency_basis, point.e2e_p50_ms) == ("derived", None)
@@ -124,6 +126,7 @@ def test_lengths_keep_their_mean(tmp_path, lengths, variation):
     assert point.valid
 
 
+@pytest.mark.slow
 def test_a_deadline_cuts_a_window_short_or_leaves_no_point(tmp_path):
     (point,) = simulate(Engine(), tmp_path, deadline=14, concurrency=[16])
     assert 5 <= point.duration_s < 10
@@ -132,16 +135,19 @@ def test_a_deadline_cuts_a_window_short_or_leaves_no_point(tmp_path):
     assert len(store.read_points(tmp_path)) == len(list((tmp_path / "requests").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_a_prompt_that_takes_longer_than_the_stall_limit_is_no_stall(tmp_path):
     (point,) = simulate(Engine(token_ms=5), tmp_path, concurrency=[1], input_tokens=8000, output_tokens=20)
     assert (point.failed, point.ttft_mean_ms) == (0, approx(40_000, rel=0.01))
 
 
+@pytest.mark.slow
 def test_an_open_loop_is_full_before_its_window_opens(tmp_path):
     (point,) = simulate(Engine(**STEADY), tmp_path, rate=[10], arrivals="constant", warmup_s=1, duration_s=5)
     assert (point.req_s, "overloaded" in codes(point)) == (approx(10, rel=0.05), False)
 
 
+@pytest.mark.slow
 def test_a_level_waits_for_the_requests_of_the_last(tmp_path):
     class Busy(Engine):
         async def page(self, *_, **__):

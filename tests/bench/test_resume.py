@@ -51,6 +51,7 @@ def before_each_step_on_disk(monkeypatch, action):
         monkeypatch.setattr(os, name, lambda *args, real=real: (action(), real(*args)))
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_step_leaves_the_old_measurement_or_the_new(tmp_path, monkeypatch):
     old = run(folder := tmp_path / "run")[-1].client_output_tokens
     left_by_kills = []
@@ -90,6 +91,7 @@ def test_a_failure_at_any_step_leaves_the_old_measurement_or_the_new(tmp_path, m
 
 
 @pytest.mark.parametrize("words", ["is missing", "is cut short", "is of another measurement"])
+@pytest.mark.slow
 def test_a_level_with_damaged_requests_is_named_and_measured_again(tmp_path, caplog, words):
     first, second = run(folder := tmp_path / "run")
     path = store.requests_path(folder, second.point_id)
@@ -120,6 +122,7 @@ def test_someone_elses_files_are_neither_replaced_nor_added_to(tmp_path, name, r
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
+@pytest.mark.slow
 def test_a_server_that_dies_after_a_valid_level_is_no_success(tmp_path):
     class Dying(Engine):
         numbers = itertools.count()

@@ -236,7 +236,7 @@ def test_broken_http_is_a_failure(response):
         ([EVENTS[0], b"data: {oops\n\n", *EVENTS[1:]], "malformed"),
         ([b"data: " + b"[" * 100_000 + b"\n\n"], "malformed"),
         ([b"data: " + b"x" * MAX_EVENT_BYTES, b"x"], "malformed"),
-        ([b": ping\n\n" * 10_000] * 40, "malformed"),
+        pytest.param([b": ping\n\n" * 10_000] * 40, "malformed", marks=pytest.mark.slow),
     ],
 )
 def test_only_proof_is_success(events, outcome):
