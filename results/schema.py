@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from sweepfit.results.point import COLUMNS
 from sweepfit.results.request import FAILURES as FAILURES  # TRANSITION
-from sweepfit.results.request import TIMEOUTS as TIMEOUTS  # TRANSITION
 from sweepfit.results.request import Outcome, Request
 
 FORMAT_VERSION = 1
