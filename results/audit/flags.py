@@ -56,9 +56,9 @@ FLAGS: dict[FlagCode, tuple[Severity, str, str]] = {
         "measure it again, with a longer --warmup",
     ),
     "irregular_load": (
-        "error",
-        "the run was not one even load of independent requests, so its figures hold for no single level",
-        "measure at a fixed rate or number of users; if the file only lacks its load, give --concurrency or --rate",
+        "warning",
+        "the run was not one even load of independent requests, so its figures hold for that traffic alone",
+        "`fit` needs a fixed rate or number of users; if the file only lacks its load, give --concurrency or --rate",
     ),
     "few_samples": (
         "warning",

@@ -255,6 +255,6 @@ def point_flags(point: Point, prompt_ms: float) -> list[Flag]:
     if why := point.extra.get(IRREGULAR):
         causes.append(flag("irregular_load", str(why)))
     # A freeze or an uneven load also upsets these, which would name the wrong cause, or the same one twice.
-    symptoms = () if has_error(causes) else (client, littles_law, outside_engine, drift)
+    symptoms = () if why or has_error(causes) else (client, littles_law, outside_engine, drift)
     rules = (nothing_measured, failures, missing_tokens, *symptoms, overloaded, server_counters, prompts)
     return causes + [one for rule in (*rules, few_samples) for one in rule(point)]

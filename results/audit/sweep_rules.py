@@ -85,7 +85,7 @@ def _jumps(sound: Sequence[Point], column: str) -> Iterator[Finding]:
 
 def collapse(sweep: Sequence[Point]) -> Iterator[Finding]:
     # A point that was too slow to be valid still shows what the server can do at least.
-    inflated = {"superlinear", "beyond_hardware", "missing_tokens", "failures", "irregular_load"}
+    inflated = {"superlinear", "beyond_hardware", "missing_tokens", "failures"}
     column, peak = throughput_column(sweep), None
     for level in levels(sweep, column):
         for point in level:

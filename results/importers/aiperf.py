@@ -81,7 +81,7 @@ def _add_load(run: Run, config: dict[str, Any]) -> None:
     elif len(phases) > 1:
         run.irregular = f"it pools {len(phases)} phases"
     elif find(phases, *_RAMPS):
-        run.irregular = "the load ramped up while it was measured"
+        run.own_schedule, run.irregular = True, "the load ramped up while it was measured"
     elif (find(turns, "mean", "value") or 1 if isinstance(turns, dict) else turns or 1) > 1:
         run.irregular = CONVERSATIONS
     elif (smoothness := find(phases, "smoothness", "arrival_smoothness") or 1) < 1:

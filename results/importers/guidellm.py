@@ -42,6 +42,7 @@ def _run(run: dict[str, Any], report: dict[str, Any]) -> Run:
     result.requests = [*map(_request, kept.get("successful") or ()), *errors]
     ramp_s = (strategy.get("rampup_duration") or 0) - (run.get("warmup_duration") or 0)
     if ramp_s > 0 and ramp_s > MAX_RAMP_SHARE * run["duration"]:
+        result.own_schedule = True
         result.irregular = f"the load was still ramping up for {ramp_s:.3g} s of the {run['duration']:.3g} s measured"
     add_data_settings(result, str(find([run.get("request_loader"), report.get("config"), report.get("args")], "data")))
     return result

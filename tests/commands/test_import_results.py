@@ -57,11 +57,15 @@ def test_a_ramp_that_was_imported_as_users_is_corrected_and_not_added(tmp_path):
     out.mkdir()
     store.write_points(out, [point])
     (again,) = import_results(path, out=out)
-    assert (again["point_id"], again["concurrency"], again["valid"]) == (point.point_id, None, False)
+    assert (again["point_id"], again["concurrency"], again["load_mode"]) == (point.point_id, None, "open")
 
 
 def test_a_flag_gives_the_load_to_a_run_that_was_imported_without_one(tmp_path):
     path = save(tmp_path, "r.json", tools.vllm_json(max_concurrency=None, request_throughput=0.8))
     for flags, load in (({}, None), ({"rate": 0.8}, 0.8), ({"gpu": "H100"}, 0.8)):
         (point,) = import_results(path, out=tmp_path / "out", **flags)
-        assert (point["request_rate"], point["concurrency"], point["valid"]) == (load, None, bool(load))
+        assert (point["request_rate"], point["concurrency"], bool(point.get("irregular_load"))) == (
+            load,
+            None,
+            not load,
+        )

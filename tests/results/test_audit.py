@@ -83,7 +83,7 @@ def codes(*points):
             {"input_tokens_measured": 1100, "workload": '{"lengths": "fixed", "name": "uniform"}'},
             {"input_tokens_measured": 1100, "workload": '{"lengths": "uniform"}', "ttft_samples": 100},
         ),
-        ("irregular_load", False, {"irregular_load": "a ramp", "mean_in_flight": 2}, {}),
+        ("irregular_load", True, {"irregular_load": "a ramp", "mean_in_flight": 2}, {}),
         ("preemption", True, {"preemptions": 3}, {"preemptions": 0}),
         ("throttled", True, {"throttled_share": 0.5}, {"throttled_share": 0.02}),
         (

@@ -25,11 +25,17 @@ def aiperf(*phases, **dataset):
     return tools.aiperf() | {"input_config": {"phases": phases, "datasets": [dataset]}}
 
 
-def test_a_ramp_has_no_users_and_is_not_fitted(tmp_path):
-    (point,) = check(RAMP)
-    ((code, evidence),) = [(flag["code"], flag["evidence"]) for flag in point["flags"]]
-    assert (point["concurrency"], code) == (None, "irregular_load") and "ramp from 2 to 20 requests/s" in evidence
-    with pytest.raises(InputError, match="ramp"):
+def test_a_ramp_has_no_users_and_no_knee(cli):
+    (point,) = json.loads(cli("check", RAMP, "--format", "json").stdout)
+    (flag,) = point["flags"]
+    assert (flag["code"], flag["severity"]) == ("irregular_load", "warning")
+    assert "ramp from 2 to 20 requests/s" in flag["evidence"]
+    assert (point["valid"], point["concurrency"], point["knee"]) == (True, None, None)
+
+
+@pytest.mark.slow
+def test_a_ramp_is_not_fitted(tmp_path):
+    with pytest.raises(InputError, match="can be fitted"):
         fit(RAMP, gpu="H100", rate=7.5, out=tmp_path / "c.json")
 
 
@@ -44,10 +50,10 @@ def test_a_ramp_has_no_users_and_is_not_fitted(tmp_path):
         ("Self timing is set, using the timestamps from the trace file.\n" + BARE_CONSOLE, "trace", None),
         (BARE_CONSOLE.replace("Successful", "Traffic request rate:    trace\nSuccessful"), "trace", None),
         ("Traffic request rate: 4.0\nBurstiness factor: 0.5 (Gamma distribution)\n" + BARE_CONSOLE, "bursts", None),
-        (guidellm({"rampup_duration": 1.5}), "ramping", 4),
+        (guidellm({"rampup_duration": 1.5}), "ramping", None),
         (guidellm({"type_": "trace"}), "trace", None),
         (guidellm(turns=3), "conversations", 4),
-        (aiperf({"concurrency_ramp": {"duration": 9}}), "ramped", 4),
+        (aiperf({"concurrency_ramp": {"duration": 9}}), "ramped", None),
         (aiperf({"type": "fixed_schedule"}), "trace", None),
         (aiperf({"type": "gamma", "rate": 4, "smoothness": 0.3}), "bursts", None),
         (aiperf({"cancellation": {"rate": 10}}), "cancelled", 4),
@@ -58,7 +64,7 @@ def test_a_ramp_has_no_users_and_is_not_fitted(tmp_path):
 def test_an_uneven_run_says_why(tmp_path, content, words, users):
     (point,) = check(save(tmp_path, "run", content))
     assert [(flag["code"], words in flag["evidence"]) for flag in point["flags"]] == [("irregular_load", True)]
-    assert (point["valid"], point["concurrency"]) == (False, users)
+    assert (point["valid"], point["concurrency"]) == (True, users)
 
 
 @pytest.mark.parametrize(
