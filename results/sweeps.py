@@ -128,13 +128,14 @@ def summary(sweep: Sequence[Point]) -> Summary:
 def _knee(valid: Sequence[Point]) -> float | None:
     column = throughput_column(valid)
     curve = {load_of(level[0]): median(figure(point, column) for point in level) for level in levels(valid, column)}
-    peak = max(curve.values(), default=0)
-    for load, throughput in curve.items():
-        if throughput >= KNEE_SHARE_OF_PEAK * peak and load < max(curve):
-            later = max(value for other, value in curve.items() if other > load)
-            if growth(max(curve) / load, later / throughput) < FLAT:
-                return load
-    return None
+    peak, highest_load = max(curve.values(), default=0), max(curve, default=0)
+    knee, best_later = None, 0.0
+    for load, throughput in reversed(curve.items()):
+        near_peak = best_later and throughput >= KNEE_SHARE_OF_PEAK * peak
+        if near_peak and growth(highest_load / load, best_later / throughput) < FLAT:
+            knee = load
+        best_later = max(best_later, throughput)
+    return knee
 
 
 def title(sweep: Sequence[Point]) -> str:

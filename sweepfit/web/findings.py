@@ -15,10 +15,13 @@ from sweepfit.predict.rows import predict_rows
 from sweepfit.results.point import Point
 from sweepfit.results.sweeps import DEPLOYMENT, WORKLOAD, group, is_open, load_of, sweeps, title
 from sweepfit.web.shown import Shown, shown_point, shown_prediction
-from sweepfit.web.timeline import Timeline, results_folders, timeline
+from sweepfit.web.timeline import Timeline, evenly, requests_files, timeline
 from sweepfit.web.verdict import Terms, verdict, workload_setting
 
+# A fit's cost grows faster than its points, and nobody reads more curves than this.
+MAX_MODELLED_SWEEPS = 50
 CURVE_STEPS = 24
+MAX_MEASURED_STEPS = 100  # a curve also passes through this many of the measured loads
 _METHOD = (
     *DEPLOYMENT,
     *("max_model_len", "kv_cache_tokens", "random_weights"),
@@ -63,28 +66,40 @@ class Findings(NamedTuple):
 def find(points: list[Point], paths: Sequence[Path], calibration: Calibration | None) -> Findings:
     """From audited points. With no calibration, one is fitted to them. `paths` may hold their requests."""
     model, notes = "The calibrated model" if calibration else "The model fitted to these points", _cautions(points)
+    ordered = sorted((sorted(sweep, key=load_of) for sweep in sweeps(points)), key=len, reverse=True)
+    modelled = {id(point) for sweep in ordered[:MAX_MODELLED_SWEEPS] for point in sweep}
+    if len(ordered) > MAX_MODELLED_SWEEPS:
+        notes.append(
+            f"The model covers only the {MAX_MODELLED_SWEEPS} longest of these {len(ordered):,} sweeps. "
+            "Report on fewer at once to see the others' curves."
+        )
     try:
-        calibration = calibration or fit_points(points).calibration
+        calibration = calibration or fit_points(point for point in points if id(point) in modelled).calibration
     except InputError as error:
         notes.append(f"No curve is fitted: {error}")
-    ordered = sorted((sorted(sweep, key=load_of) for sweep in sweeps(points)), key=len, reverse=True)
-    found, folders = [], results_folders(paths)
+    found, files = [], requests_files(paths)
 
     def requests_of(point: Point) -> Timeline | None:
         try:
-            return timeline(point.point_id, folders) if point.flags and point.point_id else None
+            return timeline(files[point.point_id]) if point.flags and point.point_id in files else None
         except InputError as error:
             notes.append(f"A timeline is missing: {error}")
             return None
 
     for name, sweep in zip(_names(ordered), ordered, strict=True):
-        along = _along_curve(sweep)
-        rows = [*sweep, *along]
-        predicted = list(map(shown_prediction, predict_rows(rows, calibration) if calibration else [None] * len(rows)))
-        pairs = zip(along, predicted[len(sweep) :], strict=True)
-        curve = [{_axis(row): load_of(row)} | figures for row, figures in pairs if figures]
-        found.append(SweepFindings(name, sweep, predicted[: len(sweep)], list(map(requests_of, sweep)), curve))
+        predicted, curve = _modelled(sweep, calibration if id(sweep[0]) in modelled else None)
+        found.append(SweepFindings(name, sweep, predicted, list(map(requests_of, sweep)), curve))
     return Findings(found, model, list(dict.fromkeys(notes)))
+
+
+def _modelled(sweep: Sequence[Point], calibration: Calibration | None) -> tuple[list[Shown], list[Shown]]:
+    """A prediction for each point, and the curve."""
+    if not calibration:
+        return [{} for _ in sweep], []
+    along = _along_curve(sweep)
+    predicted = list(map(shown_prediction, predict_rows([*sweep, *along], calibration)))
+    pairs = zip(along, predicted[len(sweep) :], strict=True)
+    return predicted[: len(sweep)], [{_axis(row): load_of(row)} | figures for row, figures in pairs if figures]
 
 
 def _axis(point: Point) -> str:
@@ -99,7 +114,8 @@ def _along_curve(sweep: Sequence[Point]) -> list[Point]:
     measured = np.array([load_of(point) for point in valid])
     steps = np.geomspace(measured[0], measured[-1], CURVE_STEPS)
     rows = []
-    for load in np.union1d(measured, steps if is_open(valid[0]) else steps.round().astype(int)).tolist():
+    some_measured = evenly(np.unique(measured), MAX_MEASURED_STEPS)
+    for load in np.union1d(some_measured, steps if is_open(valid[0]) else steps.round().astype(int)).tolist():
         near = valid[abs(np.log(measured / load)).argmin()]
         requests = near.num_requests and max(1, round(near.num_requests * load / load_of(near)))
         rows.append(replace(near, num_requests=requests, **{_axis(near): load}))

@@ -32,7 +32,7 @@ def shown_point(point: Point, usd_per_hour: float | None = None) -> Shown:
     return shown
 
 
-def shown_prediction(prediction: Prediction | Unanswered | None) -> Shown:
+def shown_prediction(prediction: Prediction | Unanswered) -> Shown:
     """To six digits, which keeps a report small."""
     if not isinstance(prediction, Prediction):
         return {}

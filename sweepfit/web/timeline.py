@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sweepfit.common.errors import InputError
 from sweepfit.results import store
-from sweepfit.results.schema import FAILURES
+from sweepfit.results.request import FAILURES
 
 MAX_DRAWN = 200
 _COLUMNS = ("request", "outcome", "error", "sent_s", "first_token_s", "last_token_s", "end_s")
@@ -28,21 +28,22 @@ def results_folders(paths: Iterable[Path]) -> list[Path]:
     return [file.parent for file in files if file.name == store.POINTS_FILE]
 
 
-def timeline(point_id: str, folders: Iterable[Path]) -> Timeline | None:
-    """None where no folder holds the point's requests. Raises InputError if their file is damaged."""
-    path = next(filter(Path.is_file, (store.requests_path(folder, point_id) for folder in folders)), None)
-    if path is None:
-        return None
+def requests_files(paths: Iterable[Path]) -> dict[str | None, Path]:
+    """By point_id. Of two folders that have one, the first counts."""
+    folders = reversed(results_folders(paths))
+    return {file.stem: file for folder in folders for file in folder.glob("requests/*.parquet") if file.is_file()}
+
+
+def timeline(path: Path) -> Timeline | None:
+    """Raises InputError if the file is damaged."""
     table = store.read_table(path, _COLUMNS)
     if table.num_columns < len(_COLUMNS):
         raise InputError(f"{path} lacks the columns of a requests file.")
     table = table.sort_by("sent_s")
     failed = pc.is_in(table["outcome"], pa.array(list(FAILURES))).to_numpy()
     # A few failures among thousands of requests must not be sampled away.
-    failures = _evenly(
-        np.flatnonzero(failed), max(MAX_DRAWN // 4, round(MAX_DRAWN * failed.sum() / max(1, len(table))))
-    )
-    chosen = np.union1d(failures, _evenly(np.flatnonzero(~failed), MAX_DRAWN - len(failures)))
+    failures = evenly(np.flatnonzero(failed), max(MAX_DRAWN // 4, round(MAX_DRAWN * failed.sum() / max(1, len(table)))))
+    chosen = np.union1d(failures, evenly(np.flatnonzero(~failed), MAX_DRAWN - len(failures)))
     requests = [
         {name: round(value, 4) if isinstance(value, float) else value for name, value in row.items()}
         | {"failed": row["outcome"] in FAILURES, "error": (row["error"] or FAILURES.get(row["outcome"], ""))[:200]}
@@ -51,5 +52,6 @@ def timeline(point_id: str, folders: Iterable[Path]) -> Timeline | None:
     return Timeline(requests, len(table)) if requests else None
 
 
-def _evenly(indices: NDArray[np.intp], count: int) -> NDArray[np.intp]:
-    return indices.take(np.linspace(0, len(indices) - 1, min(count, len(indices))).round().astype(np.intp))
+def evenly(values: NDArray[Any], count: int) -> NDArray[Any]:
+    """At most `count` of them, the first and the last included."""
+    return values.take(np.linspace(0, len(values) - 1, min(count, len(values))).round().astype(np.intp))

@@ -11,9 +11,13 @@ import pytest
 from playwright.sync_api import expect
 
 from sweepfit.api import InputError, report
+from sweepfit.fit.calibrate import Fit
+from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.results import store
 from sweepfit.results.point import Point
 from sweepfit.results.schema import REQUESTS
+from sweepfit.web import findings
+from sweepfit.web.findings import CURVE_STEPS, MAX_MEASURED_STEPS, MAX_MODELLED_SWEEPS
 from sweepfit.web.timeline import MAX_DRAWN, timeline
 from tests.support.browser import NARROW, chromium, downloaded, overflows, watched_page
 
@@ -55,6 +59,11 @@ def embedded(path):
     return json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', path.read_text(), re.DOTALL)[1])["answer"]
 
 
+def unfitted_verdict(folder, **flags):
+    """Given a calibration, a report saves the time of a fit."""
+    return report(folder, calibration=load_calibration(), **flags)["sweeps"][0]
+
+
 def test_the_verdict_leaves_out_the_invalid_level_though_it_looks_best(tmp_path):
     result = report(write_run(tmp_path / "run", tp=2), usd_per_gpu_hour=3)
     [sweep] = result["sweeps"]
@@ -80,12 +89,12 @@ def test_the_verdict_leaves_out_the_invalid_level_though_it_looks_best(tmp_path)
     ],
 )
 def test_the_best_load_meets_the_target(tmp_path, labels, flags, best):
-    assert report(write_run(tmp_path, model="mine", **labels), **flags)["sweeps"][0]["best_load"] == best
+    assert unfitted_verdict(write_run(tmp_path, model="mine", **labels), **flags)["best_load"] == best
 
 
 def test_a_price_is_the_flags_then_the_runs_then_a_listed_one_with_its_date(tmp_path):
     def price(flag=None, **labels):
-        return report(write_run(tmp_path, model="mine", **labels), usd_per_gpu_hour=flag)["sweeps"][0]["price"]
+        return unfitted_verdict(write_run(tmp_path, model="mine", **labels), usd_per_gpu_hour=flag)["price"]
 
     assert "$7.00" in price(7, usd_per_gpu_hour=5)
     assert "$5.00" in price(usd_per_gpu_hour=5)
@@ -94,9 +103,10 @@ def test_a_price_is_the_flags_then_the_runs_then_a_listed_one_with_its_date(tmp_
     assert "say nothing about GPUs" in embedded(tmp_path / "report.html")["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_timeline_keeps_rare_failures_and_a_damaged_one_is_named(tmp_path):
     path = write_requests(write_run(tmp_path, model="mine"), "p256", 5000, {7, 2501, 4998})
-    found = timeline("p256", [tmp_path])
+    found = timeline(path)
     assert (len(found.requests), found.total) == (MAX_DRAWN, 5000)
     assert [request["request"] for request in found.requests if request["failed"]] == [7, 2501, 4998]
     path.write_bytes(path.read_bytes()[:100])
@@ -133,6 +143,27 @@ def test_a_frame_is_reported_as_its_file_is(tmp_path):
     assert by_frame["sweeps"] == by_file["sweeps"]
 
 
+@pytest.mark.slow
+def test_only_the_longest_sweeps_are_fitted_and_drawn(tmp_path, monkeypatch):
+    fitted = []
+
+    def fit_points(points):
+        fitted.extend(points)
+        return Fit(load_calibration(), len(fitted), None)
+
+    monkeypatch.setattr(findings, "fit_points", fit_points)
+    rows = [level(*LEVELS[0], sweep_id=f"short{n}", point_id=f"short{n}") for n in range(MAX_MODELLED_SWEEPS + 2)]
+    rows += [level(users, 10 + users / 2, 0, sweep_id="long") for users in range(1, 301)]
+    report(pd.DataFrame(rows), out=tmp_path / "many.html")
+    answer = embedded(tmp_path / "many.html")
+    assert len({point.sweep_id for point in fitted}) == MAX_MODELLED_SWEEPS
+    assert [bool(sweep["curve"]) for sweep in answer["sweeps"]] == [True] * MAX_MODELLED_SWEEPS + [False] * 3
+    assert len(answer["sweeps"][0]["points"]) == 300
+    assert MAX_MEASURED_STEPS <= len(answer["sweeps"][0]["curve"]) <= MAX_MEASURED_STEPS + CURVE_STEPS
+    assert any("50 longest of these 53" in note for note in answer["notes"])
+
+
+@pytest.mark.slow
 def test_the_command_reports_many_runs_and_exits_3_for_invalid_points(cli, tmp_path):
     write_run(tmp_path / "a", model="one")
     write_run(tmp_path / "b", LEVELS[:3], model="one", kv_dtype="fp8", ttft_mean_ms=101)

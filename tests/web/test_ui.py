@@ -111,6 +111,7 @@ ODD = st.sampled_from(["", "0", "-1", "1", "0.5", "3", "1e-9", "1e9", "1e400", "
 
 
 @given(st.data())
+@pytest.mark.slow
 def test_anything_typed_gets_an_answer_or_a_plain_error(views, data):
     view = data.draw(st.sampled_from(["size", "predict", "memory"]))
     changes = data.draw(st.dictionaries(st.sampled_from([field["name"] for field in fields(view)]), ODD, max_size=2))
@@ -125,6 +126,7 @@ def test_an_absurd_fleet_is_still_an_answer(views):
     assert json.loads(to_json(ask(views, "size", **changes)))["answer"]["gpus"] > 2**64
 
 
+@pytest.mark.slow
 def test_neither_a_request_nor_a_runs_label_makes_it_read_a_path_or_the_network(tmp_path, monkeypatch):
     outside = tmp_path / "outside"
     write_run(outside)
@@ -147,6 +149,7 @@ def test_neither_a_request_nor_a_runs_label_makes_it_read_a_path_or_the_network(
 
 
 @pytest.mark.parametrize("labels", [{}, {"model": "tiny", "gpu": "CPU"}], ids=["described", "undescribed"])
+@pytest.mark.slow
 def test_predict_opens_on_the_users_calibration_with_their_points(tmp_path, labels):
     fit(write_run(tmp_path / "run", **labels), out=tmp_path / "fit.json")
     views = Views([tmp_path / "run"], tmp_path / "fit.json")
@@ -193,6 +196,7 @@ def test_an_oversized_request_is_refused_before_its_body_is_sent(url):
     assert status(url, iter([b" " * (MAX_REQUEST_BYTES + 1)])) == 413
 
 
+@pytest.mark.slow
 def test_a_taken_port_and_a_missing_folder_are_explained(sweepfit):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in sweepfit("ui", "--no-browser", "--port", taken.getsockname()[1], status=2).stderr
