@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from sweepfit.common.errors import InputError
 from sweepfit.results.headings import VERDICT
 from sweepfit.results.point import COLUMNS, Point
+from sweepfit.results.table import KINDS
 
 SMALLEST = 1e-12  # dividing by less overflows
 _POINT = TypeAdapter(Point)
@@ -16,22 +17,27 @@ _POINT = TypeAdapter(Point)
 
 def checked(cells: Mapping[str, Any], where: object) -> Point:
     """Without the unknown values, NaN among them, and without an old verdict."""
+
+    def refusal(name: str) -> InputError:
+        return InputError(f"{where}: {name} cannot be {str(cells[name])[:40]!r}. Correct it, or leave it out.", name)
+
     columns: dict[str, Any] = {"extra": {}}
     for name, value in cells.items():
-        if value is not None and name not in VERDICT and not (isinstance(value, float) and math.isnan(value)):
-            (columns if name in COLUMNS else columns["extra"])[name] = _storable(value)
+        if value is None or name in VERDICT:
+            continue
+        if isinstance(value, float):
+            if math.isnan(value):
+                continue
+            value = 0.0 if abs(value) < SMALLEST else value
+        elif isinstance(value, str):
+            value = value.encode(errors="replace").decode()  # JSON allows lone surrogates
+        elif isinstance(value, bool) and name in KINDS and KINDS[name].type is not bool:
+            raise refusal(name)  # pydantic would take it for 1 or 0
+        (columns if name in COLUMNS else columns["extra"])[name] = value
     try:
         point = _POINT.validate_python(columns)
     except ValidationError as error:
-        name = str(error.errors()[0]["loc"][0])
-        shown = str(cells[name])[:40]
-        raise InputError(f"{where}: {name} cannot be {shown!r}. Correct it, or leave it out.", name) from None
+        raise refusal(str(error.errors()[0]["loc"][0])) from None
     if point.num_requests is not None and (point.failed or 0) > point.num_requests:
         raise InputError(f"{where}: failed is over num_requests, which counts failed requests too. Correct one.")
     return point
-
-
-def _storable(value: object) -> object:
-    if isinstance(value, float) and abs(value) < SMALLEST:
-        return 0.0
-    return value.encode(errors="replace").decode() if isinstance(value, str) else value  # JSON allows lone surrogates

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
+from sweepfit.common.errors import InputError
 from sweepfit.common.options import Argument, Option, Options
 from sweepfit.common.validation import ANY_CASE, AS_GIVEN, Number, Whole, parse_number
 from sweepfit.common.values import Description
@@ -47,6 +48,15 @@ class ResultFiles(DeploymentLabels):
     time_unit: Annotated[
         Literal["s", "ms"] | None, ANY_CASE, Option("s or ms, for a CSV whose latencies lack one.")
     ] = None
+
+    @classmethod
+    def of(cls, **given: Any) -> Self:
+        try:
+            return super().of(**given)
+        except InputError as error:
+            if error.field == "rate":
+                error.field = "request_rate"  # callers know it by the column that it fills in
+            raise
 
     def load(self, visit: Callable[[Path, Point], None] | None = None) -> list[Point]:
         """The labelled points, not yet audited."""

@@ -1,8 +1,9 @@
+import json
 import shutil
 
 import pytest
 
-from sweepfit.api import check, import_results
+from sweepfit.api import InputError, check, import_results
 from tests.support import SAMPLES
 
 GEMMA = "model,concurrency,req_s\n" + "".join(
@@ -71,3 +72,18 @@ def test_a_damaged_requests_file_is_named_and_spoils_nothing(cli, tmp_path, dama
 def test_an_imported_point_is_not_expected_to_have_its_requests(cli, tmp_path):
     import_results(SAMPLES / "results-v1", out=tmp_path / "all")
     assert "requests_file" not in cli("check", "all").stdout
+
+
+@pytest.mark.parametrize("rate", [-1, 0, "x", True, 1e99])
+def test_a_bad_rate_is_blamed_on_its_column(rate):
+    with pytest.raises(InputError) as refusal:
+        check(SAMPLES / "results-v1", rate=rate)
+    assert refusal.value.field == "request_rate"
+
+
+@pytest.mark.parametrize("column", ["output_tok_s", "tp", "seed"])
+def test_true_is_not_a_number(tmp_path, column):
+    (tmp_path / "run.json").write_text(json.dumps({"point_id": "a", "sweep_id": "b", "req_s": 1, column: True}))
+    with pytest.raises(InputError) as refusal:
+        check(tmp_path / "run.json")
+    assert refusal.value.field == column
