@@ -13,37 +13,8 @@ Positive = Annotated[int, Interval(ge=1, le=LARGEST)]
 Fraction = Annotated[float, Interval(ge=0, le=1 + 1e-9)]
 
 
-class AsDict:  # TRANSITION: lets code that still takes a point for a dict run. Deleted once none does.
-    def __getitem__(self, name: str) -> Any:
-        return vars(self)[name] if name in vars(self) else vars(self).get("extra", {}).get(name)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        (vars(self) if name in vars(self) else vars(self)["extra"])[name] = value
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return default if self[name] is None else self[name]
-
-    def keys(self) -> Any:
-        return {n: 0 for n in (*vars(self), *vars(self).get("extra", ())) if n != "extra" and n in self}.keys()
-
-    def items(self) -> Any:
-        return [(name, self[name]) for name in self.keys()]
-
-    def values(self) -> Any:
-        return [self[name] for name in self.keys()]
-
-    def __iter__(self) -> Any:
-        return iter(self.keys())
-
-    def __contains__(self, name: str) -> bool:
-        return self[name] is not None
-
-    def __ror__(self, other: Any) -> Any:
-        return other | dict(self)
-
-
 @dataclass(kw_only=True)
-class Labels(AsDict):
+class Labels:
     """None is not known. docs/results.md explains each column."""
 
     model: str | None = None
@@ -90,11 +61,14 @@ class Labels(AsDict):
         del columns["extra"]
         return columns | {name: value for name, value in self.extra.items() if value is not None}
 
+    def __copy__(self) -> Self:
+        """Several times as fast as the default, and the audit copies every point twice."""
+        twin = object.__new__(type(self))
+        twin.__dict__ = vars(self).copy()
+        return twin
+
     def __or__(self, other: "Labels") -> Self:
         """A copy in which what `other` knows takes the place of ours."""
-        if isinstance(other, dict):  # TRANSITION
-            ours = {name: value for name, value in other.items() if name in vars(self)}
-            return replace(self, **ours, extra=self.extra | {n: v for n, v in other.items() if n not in ours})
         theirs = {name: value for name, value in vars(other).items() if value is not None}
         theirs["extra"] = self.extra | other.extra
         return replace(self, **theirs)

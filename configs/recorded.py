@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field
-from pydantic_core import from_json
+from pydantic import Field, TypeAdapter
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.validation import Model, Whole, validated
@@ -14,6 +13,7 @@ MAX_MB = 200
 MAX_TOKENS = 10_000_000
 
 Tokens = Annotated[Whole, Field(ge=1, le=MAX_TOKENS)]
+_JSON = TypeAdapter[Any](Any)
 
 
 class RecordedRequest(NamedTuple):
@@ -32,7 +32,7 @@ def parse_json_lines(path: Path, text: str, model: type[Model]) -> Iterator[Mode
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.strip().lstrip("\ufeff"):
             try:
-                yield validated(model, from_json(line))
+                yield validated(model, _JSON.validate_json(line))
             except InputError as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
             except ValueError:  # also for half a character, or nesting too deep to be sent

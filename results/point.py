@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Interval
 
-from sweepfit.configs.labels import LARGEST, Amount, AsDict, Count, Fraction, Labels
+from sweepfit.configs.labels import LARGEST, Amount, Count, Fraction, Labels
 
 Signed = Annotated[float, Interval(ge=-LARGEST, le=LARGEST)]
 Severity = Literal["error", "warning"]
@@ -20,7 +20,7 @@ FlagCode = Literal[
 
 
 @dataclass(frozen=True)
-class Flag(AsDict):
+class Flag:
     """One finding of the audit."""
 
     code: FlagCode
@@ -31,7 +31,7 @@ class Flag(AsDict):
 
 
 @dataclass(frozen=True)
-class OutcomeCount(AsDict):
+class OutcomeCount:
     outcome: str
     count: Count
     example: str | None = None  # the error of one such request
@@ -130,6 +130,7 @@ class Point(Labels):
     note: str | None = None
     seed: Annotated[int, Interval(ge=-(2**63), lt=2**63)] | None = None
     format_version: Count | None = None
+    engine_crashed: bool | None = None  # during this level, so a campaign measures it again
 
     def flagged(self, *codes: FlagCode) -> bool:
         return any(flag.code in codes for flag in self.flags or ())
@@ -137,8 +138,6 @@ class Point(Labels):
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> Self:
         """From values that have the columns' types already, as Parquet's do."""
-        if isinstance(row, Point):  # TRANSITION
-            row = row.as_row()
         extra = {name: value for name, value in row.items() if name not in COLUMNS}
         point = cls(**{name: value for name, value in row.items() if name in COLUMNS}, extra=extra)
         point.flags = row.get("flags") and [Flag(**flag) for flag in row["flags"]]

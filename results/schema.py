@@ -8,7 +8,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sweepfit.results.point import COLUMNS
-from sweepfit.results.request import FAILURES as FAILURES  # TRANSITION
 from sweepfit.results.request import Outcome, Request
 
 FORMAT_VERSION = 1

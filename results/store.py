@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweepfit.common.errors import InputError, SweepfitError
-from sweepfit.common.files import replacing, write_error
+from sweepfit.common.files import remove_stale_drafts, replacing, write_error
 from sweepfit.results.point import Point
 from sweepfit.results.request import Request
 from sweepfit.results.schema import FORMAT_VERSION, POINTS, REQUESTS
@@ -174,4 +174,5 @@ def locked(folder: Path) -> Iterator[None]:
         except BlockingIOError:
             raise SweepfitError(f"another run is writing to {folder}. Wait for it, or choose another --out.") from None
         _tidy(folder, [draft for pattern in _DRAFTS for draft in folder.glob(pattern)])
+        remove_stale_drafts(folder)
         yield

@@ -50,10 +50,6 @@ def __getattr__(name: str) -> Callable[..., Any]:
     if name not in __all__:
         raise AttributeError(f"sweepfit.api has no {name!r}")
     command = getattr(import_module(f"sweepfit.commands.{name}"), name)
-    if "options" not in command.__annotations__:  # TRANSITION
-        from functools import wraps
-
-        return wraps(command)(lambda *args, **keywords: plain(command(*args, **keywords)))
     options: type[Options] = command.__annotations__["options"]
     signature = _signature(options)
 

@@ -49,17 +49,14 @@ def sweepfit(tmp_path):
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
-    """As `sweepfit`, but in this process, which saves the start-up."""
+    """As `sweepfit`, but in this process, which saves the start-up. `status=None` allows any."""
     monkeypatch.chdir(tmp_path)
 
     def run(*args, status=0):
         capsys.readouterr()
-        try:
-            ended = main.run(list(map(str, args)))
-        except SystemExit as exit:  # TRANSITION
-            ended = exit.code or 0
+        ended = main.run(list(map(str, args)))
         done = subprocess.CompletedProcess(args, ended, *capsys.readouterr())
-        assert done.returncode == status, done.stdout + done.stderr
+        assert status in (done.returncode, None), done.stdout + done.stderr
         return done
 
     return run

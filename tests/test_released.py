@@ -3,18 +3,18 @@
 import inspect
 import json
 import shutil
-from importlib import import_module
+from functools import partial
 
 import pyarrow.parquet as pq
 import pytest
-import typer
 
 from sweepfit import api
 from sweepfit.cli.main import COMMANDS
-from sweepfit.cli.main import sweepfit as cli
+from sweepfit.cli.main import sweepfit as group
 from sweepfit.configs.workload import Workload
 from sweepfit.results import store
 from sweepfit.results.metrics.figures import summarize
+from sweepfit.results.point import Point
 from tests.support import SAMPLES, released
 
 
@@ -24,14 +24,8 @@ def interface():
     for command in COMMANDS:
         function = command.replace("import", "import_results")
         names |= {f"api.{function}({name})" for name in inspect.signature(getattr(api, function)).parameters}
-        if "options" in import_module(f"sweepfit.cli.{function}").command.__annotations__:
-            parameters = cli.get_command(None, command).params
-            names |= {f"sweepfit {command} {flag}" for parameter in parameters for flag in parameter.opts}
-            continue
-        app = typer.Typer(add_completion=False)  # TRANSITION
-        app.command()(import_module(f"sweepfit.cli.{function}").command)
-        options = [flag for parameter in typer.main.get_command(app).params for flag in parameter.opts]
-        names |= {f"sweepfit {command} {flag}" for flag in options if flag.startswith("-")}
+        parameters = group.get_command(None, command).params
+        names |= {f"sweepfit {command} {flag}" for parameter in parameters for flag in parameter.opts}
     return names
 
 
@@ -47,9 +41,9 @@ def test_results_of_version_1_open_whole(tmp_path):
     assert (point["model"], point["concurrency"], round(point["output_tok_s"])) == ("tiny", 1, 107)
 
     workload = Workload(**json.loads(point["workload"]))
-    again = summarize(store.requests_path(folder, point["point_id"]), point, workload, 1)
+    again = summarize(store.requests_path(folder, point["point_id"]), Point.from_row(point), workload, 1)
     for name in ("output_tok_s", "ttft_p99_ms", "tpot_mean_ms", "num_requests"):
-        assert again[name] == pytest.approx(point[name])
+        assert getattr(again, name) == pytest.approx(point[name])
 
 
 RECORDED = dict(map(json.loads, released.ANSWERS.read_text().splitlines()))
@@ -71,8 +65,7 @@ def differences(then, now, where=""):
 
 
 @pytest.mark.parametrize("question", RECORDED)
-def test_answers_are_those_of_the_release(question, tmp_path, monkeypatch):
+def test_answers_are_those_of_the_release(question, tmp_path, cli):
     released.lay_out(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    ask, *arguments = released.questions()[question]
+    ask, *arguments = released.questions(partial(cli, status=None))[question]
     assert list(differences(RECORDED[question], ask(*arguments))) == []

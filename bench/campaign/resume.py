@@ -16,13 +16,13 @@ FOUND_COLUMNS = ("model", "gpu", "engine_version", "weight_dtype", "kv_dtype", "
 
 
 def engine_crashed(point: Point) -> bool:
-    if (crashed := point.extra.get("engine_crashed")) is None:  # release 0.1 had no column, and wrote this note
+    if point.engine_crashed is None:  # release 0.1 had no column, and wrote this note
         return (point.note or "").startswith("the engine crashed")
-    return bool(crashed)
+    return point.engine_crashed
 
 
 def record_crash(folder: Path, point: Point, note: str) -> None:
-    merge_points(folder, [point | Point(note=note, extra={"engine_crashed": True})])
+    merge_points(folder, [point | Point(note=note, engine_crashed=True)])
 
 
 def merge_points(folder: Path, points: list[Point]) -> None:

@@ -24,8 +24,6 @@ from sweepfit.results.point import Point
 
 log = logging.getLogger(__name__)
 
-steps_of = levels_of  # TRANSITION: for tests/configs/test_campaign_file.py
-
 
 def measure_here(run: CampaignRun, machine: Machine) -> None:
     campaign, deadline = machine.campaign, run.began + machine.budget_s()

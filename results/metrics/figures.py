@@ -70,7 +70,6 @@ class Requests:
 def summarize(path: Path, point: Point, workload: Workload, prompt_token_s: float) -> Point:
     """`point` gives the window (`warmup_s`, `duration_s`) and the load. An idle server reads a prompt's token in
     `prompt_token_s`, which says how long a silence prompts can explain."""
-    point = Point.from_row(point) if isinstance(point, dict) else point  # TRANSITION
     assert point.warmup_s is not None and point.duration_s
     with pq.ParquetFile(path) as file:
         rows = Requests(file, point.warmup_s, point.duration_s)

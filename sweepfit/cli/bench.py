@@ -14,7 +14,7 @@ class BenchFlags(BenchOptions):
     """Only the command line may name a campaign, or leave the folder out."""
 
     campaign: Annotated[str | None, Argument("a campaign to measure, in place of --url.")] = None
-    url: Annotated[str | None, Option("The server, with or without /v1.")] = None  # type: ignore[assignment]
+    url: Annotated[str | None, Option("The server, with or without /v1.", metavar="URL")] = None  # type: ignore[assignment]
     out: Annotated[Path | None, Option("Only the levels it lacks are measured. [new, in runs/]")] = None  # type: ignore[assignment]
 
 

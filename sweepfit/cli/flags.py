@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -31,7 +32,8 @@ def click_command(name: str, handler: Handler) -> click.Command:
 
     arguments = [f"{field.upper()}: {mark.help}" for field, mark in marks.items() if isinstance(mark, Argument)]
     text = "\n\n".join([inspect.cleandoc(handler.__doc__ or ""), *arguments])
-    return click.Command(name, params=parameters, callback=run, help=text)
+    first_sentence = re.split(r"(?<=[.?])\s", text)[0]  # click's own summary is cut at the line's end
+    return click.Command(name, params=parameters, callback=run, help=text, short_help=first_sentence)
 
 
 def _parameter(options: type[Options], name: str, mark: Option | Argument) -> click.Parameter:
@@ -41,10 +43,11 @@ def _parameter(options: type[Options], name: str, mark: Option | Argument) -> cl
     names = [mark.flag or f"--{name.replace('_', '-')}", name]
     if bool in types:
         return click.Option(names, is_flag=True, default=None, help=mark.help)
-    default = "" if field.is_required() or field.default in (None, ()) else f" [{field.default}]"
-    return click.Option(
-        names, multiple=True, required=field.is_required(), metavar=_metavar(types), help=mark.help + default
-    )
+    default = ""
+    if not field.is_required() and field.default not in (None, ()):
+        default = f" [{field.default:g}]" if isinstance(field.default, float) else f" [{field.default}]"
+    metavar = mark.metavar or _metavar(types)
+    return click.Option(names, multiple=True, required=field.is_required(), metavar=metavar, help=mark.help + default)
 
 
 def _value(parameter: click.Parameter, mark: Option | Argument, typed: Any) -> Any:

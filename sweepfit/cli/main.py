@@ -31,13 +31,6 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         module = import_module(f"sweepfit.cli.{cmd_name.replace('import', 'import_results')}")
-        if "options" not in module.command.__annotations__:  # TRANSITION
-            import typer
-
-            app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-            app.command(cmd_name)(module.command)
-            settings = {"ignore_unknown_options": True, "allow_extra_args": True, "help_option_names": []}
-            return click.Command(cmd_name, settings, lambda: app(click.get_current_context().args))
         return click_command(cmd_name, module.command)
 
 

@@ -9,9 +9,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import StrEnum
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from sweepfit.common.records import plain
 
@@ -25,9 +23,6 @@ class Format(StrEnum):
     table = "table"
     json = "json"
     csv = "csv"
-
-
-FormatOption = Annotated[Format, typer.Option("--format", help="How to print the answer.")]  # TRANSITION
 
 
 def printable(text: str) -> str:
@@ -57,14 +52,6 @@ def print_data(data: object, format: Format) -> bool:
     elif format is Format.csv:
         _print_csv(rows if isinstance(rows := plain(data), list) else [rows])
     return format is not Format.table
-
-
-def print_json(data: object) -> None:  # TRANSITION
-    print_data(data, Format.json)
-
-
-def print_csv(data: object) -> None:  # TRANSITION
-    print_data(data, Format.csv)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -100,7 +87,8 @@ def _print_csv(rows: Sequence[Mapping[str, Any]]) -> None:
     columns = list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(map(_csv_cell, columns))
-    writer.writerows([_csv_cell(row.get(name)) for name in columns] for row in rows)
+    for row in rows:
+        writer.writerow([None if value is None else _csv_cell(value) for value in map(row.get, columns)])
 
 
 def _csv_cell(value: object) -> object:
@@ -115,7 +103,7 @@ def _csv_cell(value: object) -> object:
 def _finite(value: object) -> object:
     """JSON has no NaN or infinity."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: None if item is None else _finite(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 from sweepfit.cli.main import INTERRUPTED
 from sweepfit.cli.output import Format, print_data, print_line, print_table, say
 from sweepfit.cli.points import exit_status, print_points
-from sweepfit.commands.run import SHIPPED as SHIPPED  # TRANSITION: for tests/configs/test_campaign_file.py
 from sweepfit.commands.run import RunOptions, RunResult, run
 
 if TYPE_CHECKING:

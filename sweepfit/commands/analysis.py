@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,7 +10,6 @@ from sweepfit.bench.campaign.run import CampaignRun
 from sweepfit.commands.predict import Answer, PredictOptions, predict
 from sweepfit.commands.report import ReportOptions, report
 from sweepfit.common.errors import InputError, SweepfitError
-from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.results.point import Point
 from sweepfit.results.sweeps import sweeps
 
@@ -46,10 +45,12 @@ def _fit(folder: Path) -> str:
 
     log.info("Fitting.")
     path = folder / "calibration.json"
-    with suppress(InputError):  # anything but a calibration stays, and `fit` will not replace it
-        load_calibration(path)
-        path.unlink()  # an old one must not pass for this run's
-    return fit(FitOptions.of(paths=folder, out=path)).calibration
+    try:
+        return fit(FitOptions.of(paths=folder, out=path)).calibration
+    except InputError as error:
+        if error.field != "out":  # so `fit` would have replaced it: an old calibration must not pass for this run's
+            path.unlink(missing_ok=True)
+        raise
 
 
 def _predict_between(points: list[Point], calibration: str) -> Answer | None:

@@ -18,7 +18,7 @@ Processes = Annotated[Whole, Field(ge=1, le=256)]
 class _Target(Options):
     """Apart only so that these come first in the help."""
 
-    url: Annotated[str, Option("The server, with or without /v1.")]
+    url: Annotated[str, Option("The server, with or without /v1.", metavar="URL")]
     out: Annotated[Path, Option("The results folder.")]
     model: Annotated[str | None, Option("Needed only if the server has several.")] = None
 

@@ -17,7 +17,7 @@ from sweepfit.web.verdict import Terms, verdict
 class ReportOptions(DeploymentLabels, Terms):
     paths: Annotated[object, Argument("results folders, CSVs, or other tools' files.", many=True, starred=True)]
     out: Annotated[Path | None, Option("The file to write. [report.html, in the folder]")] = None
-    title: Annotated[str | None, Option("The report's heading.")] = None
+    title: Annotated[str | None, Option("The report's heading.", metavar="TEXT")] = None
     calibration: CalibrationFile = None
 
 

@@ -34,14 +34,14 @@ class RunOptions(Options):
     model: Annotated[str | None, Option("This model, in place of the campaign's.")] = None
     gpu: Annotated[str | None, Option("The GPU; deployments on others are left out.")] = None
     tp: Annotated[Whole | None, Option("This tensor-parallel size.")] = None
-    url: Annotated[str | None, Option("Measure this server; start none.")] = None
+    url: Annotated[str | None, Option("Measure this server; start none.", metavar="URL")] = None
     random_weights: Annotated[bool, Option("Download no weights.")] = False
     budget_minutes: Annotated[Number | None, Option("A hard stop, in minutes.")] = None
     budget_usd: Annotated[Number | None, Option("A hard stop, in dollars.")] = None
     dry_run: Annotated[bool, Option("List what would run, its time and its cost.")] = False
-    host: Annotated[str | None, Option("Measure there, through ssh: user@box.")] = None
-    sky: Annotated[str | None, Option("Rent machines with SkyPilot, in this cloud: runpod, any...")] = None
-    on_finish: Annotated[str | None, Option("A shell command, run here once the results are safe.")] = None
+    host: Annotated[str | None, Option("Measure there, through ssh: user@box.", metavar="HOST")] = None
+    sky: Annotated[str | None, Option("Rent machines there with SkyPilot: runpod, any...", metavar="CLOUD")] = None
+    on_finish: Annotated[str | None, Option("Run in a shell here once the results are safe.", metavar="COMMAND")] = None
     progress: bool = False
 
 

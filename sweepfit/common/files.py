@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 from sweepfit.common.errors import InputError, UnwritablePath, WriteError
 
 MB = 1_000_000
+_DRAFT = f".*.{'[0-9a-f]' * 12}.tmp"
+_LONGEST_WRITE_S = 600
 _WRONG_PLACE = (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError, FileNotFoundError)
 
 
@@ -51,6 +54,14 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def remove_stale_drafts(folder: Path) -> None:
+    """Those that a killed `replacing` left. A recent one may have a live writer, as `report` and `fit` take no lock."""
+    for draft in [*folder.glob(_DRAFT), *folder.glob(f"*/{_DRAFT}")]:
+        with suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _LONGEST_WRITE_S:
+                draft.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -17,6 +17,7 @@ class Option:
     help: str
     flag: str | None = None  # where its name is not the field's
     repeats: bool = False  # each use adds to a list
+    metavar: str | None = None  # what the help calls its value, where its type says too little
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,12 @@
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+_SCALARS = (str, float, int)
+
 
 def plain(value: Any) -> Any:
     """A record becomes a dict of its fields, unless it lays itself out with `as_row`."""
-    if isinstance(value, str | int | float | None):
+    if value is None or isinstance(value, _SCALARS):
         return value
     if hasattr(value, "as_row"):
         value = value.as_row()
@@ -15,5 +17,6 @@ def plain(value: Any) -> Any:
     elif is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        # Most of a point's hundred columns are blank, and a call for each would double the cost.
+        return {key: None if item is None else plain(item) for key, item in value.items()}
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value

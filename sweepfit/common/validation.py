@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, GetPydanticSchema, ValidationError
-from pydantic_core import core_schema
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import parse_number as parse_number
@@ -42,7 +41,7 @@ Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(parse_share)]
 # Marks for `Annotated`: a list of values; a choice in any case; a value that its own loader checks.
 LISTED = BeforeValidator(parse_list)
 ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-AS_GIVEN = GetPydanticSchema(lambda *_: core_schema.any_schema())
+AS_GIVEN = GetPydanticSchema(lambda _, schema_of: schema_of(Any))
 
 
 class Fault(NamedTuple):

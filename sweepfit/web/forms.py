@@ -15,7 +15,8 @@ from sweepfit.common.errors import InputError
 from sweepfit.common.options import Options
 from sweepfit.common.values import choice
 from sweepfit.configs.accelerators import Accelerator, load_accelerator
-from sweepfit.configs.models.lookup import ModelSpec, load_model
+from sweepfit.configs.models.lookup import load_model
+from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.web.page import asset
 from sweepfit.web.verdict import Terms
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-import pydantic_core
+from pydantic import TypeAdapter
 
 from sweepfit import __version__
 from sweepfit.common.errors import InputError
@@ -65,4 +65,4 @@ def _page(title: str, data: Mapping[str, Any], own_scripts: tuple[str, ...], con
 
 def to_json(data: object) -> str:
     """NaN and infinity become null, and numpy's scalars plain ones."""
-    return pydantic_core.to_json(plain(data), inf_nan_mode="null", fallback=lambda scalar: scalar.item()).decode()
+    return TypeAdapter(Any).dump_json(plain(data), fallback=lambda scalar: scalar.item()).decode()

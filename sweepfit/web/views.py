@@ -11,7 +11,7 @@ from sweepfit.common.errors import InputError
 from sweepfit.common.options import command_line
 from sweepfit.common.records import plain
 from sweepfit.configs.accelerators import shipped_accelerators
-from sweepfit.configs.models.lookup import shipped_models
+from sweepfit.configs.models.catalog import shipped_models
 from sweepfit.configs.models.spec import BITS
 from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.memory.vllm import KV_BYTES

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sweepfit.cli.output import print_csv
+from sweepfit.cli.output import Format, print_data
 from sweepfit.common.errors import InputError
 from sweepfit.common.tables import MAX_ROWS, read_rows
 from tests.support import SAMPLES
@@ -79,7 +79,7 @@ def test_the_guard_before_a_formula_is_dropped_and_other_apostrophes_stay(tmp_pa
 def test_any_printed_text_reads_back(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "printed.csv"
     with path.open("w") as file, redirect_stdout(file):
-        print_csv([{"model": text}])
+        print_data([{"model": text}], Format.csv)
     assert read_rows(path, COLUMNS)[0].cells == {"model": text}
 
 

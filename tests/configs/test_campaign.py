@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sweepfit.bench.campaign.runner import steps_of
-from sweepfit.cli.run import SHIPPED
+from sweepfit.bench.campaign.levels import levels_of
+from sweepfit.commands.run import SHIPPED
 from sweepfit.common.errors import InputError
 from sweepfit.configs.campaign import Campaign, load_campaign, shipped_names
 from sweepfit.configs.server import ServerSpec
@@ -37,7 +37,7 @@ def test_format_1_opens_whole_and_keeps_its_point_ids():
         (None, 0, (), (2.5,)),
     ]
     # Were these to change, a folder from an earlier release could not be resumed.
-    assert [step.point_id for step in steps_of(campaign, matrix[0])][::2] == [
+    assert [step.point_id for step in levels_of(campaign, matrix[0])][::2] == [
         "d82035705258-c1-0",
         "0d44c88940c7-c1-0",
         "79a8285c3554-r2p5-0",
@@ -120,7 +120,7 @@ def test_arguments_take_the_place_of_keys(load):
 def test_only_what_bears_on_speed_changes_a_point_id():
     def point_id(**keys):
         campaign = Campaign("c", (ServerSpec(**{"model": "m", "flags": "--a 1"} | keys),), (Workload(),))
-        return steps_of(campaign, campaign.deployments[0])[0].point_id
+        return levels_of(campaign, campaign.deployments[0])[0].point_id
 
     assert point_id() == point_id(flags="--a  '1'", usd_per_gpu_hour=2, start_s=5, port=8001)
     changes = [{"tp": 2}, {"env": {"A": "1"}}, {"command": "x"}, {"vllm_version": "0.26"}, {"random_weights": True}]

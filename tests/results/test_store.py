@@ -1,3 +1,5 @@
+import os
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -32,7 +34,8 @@ def test_someone_elses_points_are_not_written_over(tmp_path):
 
 def test_the_schemas_are_those_of_version_1():
     folder = SAMPLES / "results-v1"
-    assert list(POINTS) == list(pq.read_schema(folder / "points.parquet"))[: len(POINTS)]
+    released = list(POINTS)[: POINTS.names.index("format_version") + 1]  # later columns follow these
+    assert released == list(pq.read_schema(folder / "points.parquet"))[: len(released)]
     assert pq.read_schema(next(folder.glob("requests/*"))).equals(REQUESTS)
 
 
@@ -49,3 +52,15 @@ def test_one_writer_at_a_time(tmp_path):
         pass
     with store.locked(tmp_path):
         pass
+
+
+def test_the_lock_sweeps_away_old_drafts_and_nothing_else(tmp_path):
+    stale = [".report.html.0123456789ab.tmp", "logs/.engine.log.0123456789ab.tmp"]
+    in_use, users_own = ".calibration.json.0123456789ab.tmp", ".notes.tmp"
+    (tmp_path / "logs").mkdir()
+    for name in (*stale, in_use, users_own):
+        (tmp_path / name).touch()
+        if name != in_use:
+            os.utime(tmp_path / name, (0, 0))
+    with store.locked(tmp_path):
+        assert {path.name for path in tmp_path.rglob("*.tmp")} == {in_use, users_own}

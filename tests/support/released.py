@@ -111,8 +111,12 @@ def call(name, args, keywords):
         return {"refused": error.field}
 
 
-def command(line):
-    done = subprocess.run([sys.executable, "-m", "sweepfit", *shlex.split(line)], capture_output=True, text=True)
+def in_a_process(*words):
+    return subprocess.run([sys.executable, "-m", "sweepfit", *words], capture_output=True, text=True)
+
+
+def command(run, line):
+    done = run(*shlex.split(line))
     if line.endswith("csv"):
         header, *rows = csv.reader(io.StringIO(done.stdout))
         printed = {"header": header, "rows": [dict(zip(header, map(parsed, row), strict=True)) for row in rows]}
@@ -135,10 +139,10 @@ def figures(value):
     return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
-def questions():
-    """Each one's name, and the function that answers it."""
+def questions(run=in_a_process):
+    """Each one's name, and the function that answers it. `run` runs a command line."""
     asked = {f"{name}({args}, {keywords})": (call, name, args, keywords) for name, args, keywords in CALLS}
-    return asked | {line: (command, line) for line in COMMANDS}
+    return asked | {line: (command, run, line) for line in COMMANDS}
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def test_a_level_whose_requests_are_cut_or_deleted_is_named_and_measured_again(t
 @pytest.mark.parametrize(
     "mark",
     [
-        Point(note="in other words", extra={"engine_crashed": True}),
+        Point(note="in other words", engine_crashed=True),
         Point(note="the engine crashed at 2 users: it stopped generating"),
     ],
     ids=["column", "release 0.1"],

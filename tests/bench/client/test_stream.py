@@ -271,6 +271,7 @@ NOISE = st.one_of(
 
 
 @given(st.lists(NOISE, max_size=12), st.lists(st.integers(0, 600), max_size=8))
+@pytest.mark.slow
 def test_noise_gets_a_named_outcome_that_does_not_depend_on_the_split(pieces, places):
     body = b"".join(pieces)
     rows = [Call(b"", 1, read(split)).record(0) for split in (pieces, [body], cut(body, places))]
