@@ -1,6 +1,7 @@
 """Two runs side by side: which differences are real, and which are noise."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import NormalDist, mean, variance
 from typing import Literal, NamedTuple
@@ -33,6 +34,8 @@ METRICS = (
 ASSUMED_INTERVAL, ASSUMED_TTFT_INTERVAL = 0.03, 0.15
 
 Verdict = Literal["same", "noise", "better", "worse", "invalid", "unmatched"]
+Sweep = list[Point]
+Label = tuple[str, object]  # a column and its value
 NoiseBasis = Literal["repeats", "intervals", "assumed"]
 
 
@@ -59,19 +62,29 @@ class Pair(NamedTuple):
     candidate: list[Point]
 
 
+class Scatter(NamedTuple):
+    """The sum of squares within repeats, and its degrees of freedom."""
+
+    squares: float = 0.0
+    freedom: int = 0
+
+    def plus(self, other: "Scatter") -> "Scatter":
+        return Scatter(self.squares + other.squares, self.freedom + other.freedom)
+
+
 def compare_points(baseline: Sequence[Point], candidate: Sequence[Point], threshold: float) -> list[Comparison]:
     """Of audited points."""
     pairs = list(_pairs(baseline, candidate))
     tests = [(pair, metric) for pair in pairs for metric in _metrics(pair)]
     confidence = 1 - FALSE_ALARM / max(1, len(tests))
-    alike: dict[tuple[str, str], list[Pair]] = {}
+    pooled = defaultdict[tuple[str, str], Scatter](Scatter)
     for pair, metric in tests:
-        alike.setdefault((pair.sweep, metric), []).append(pair)
+        pooled[pair.sweep, metric] = pooled[pair.sweep, metric].plus(_scatter(pair, metric))
     rows = []
     for pair in pairs:
         if not (metrics := _metrics(pair)):
             rows.append(_level(pair)._replace(verdict="invalid" if _invalid(pair) else "unmatched"))
-        rows += [_difference(pair, metric, alike[pair.sweep, metric], confidence, threshold) for metric in metrics]
+        rows += [_difference(pair, metric, pooled[pair.sweep, metric], confidence, threshold) for metric in metrics]
     return rows
 
 
@@ -82,7 +95,8 @@ def _level(pair: Pair) -> Comparison:
 
 def _pairs(baseline: Sequence[Point], candidate: Sequence[Point]) -> Iterator[Pair]:
     before, after = sweeps(baseline), sweeps(candidate)
-    matched = [(old, new) for old in before if (new := _closest(old, after)) and _closest(new, before) is old]
+    in_before, in_after = _by_label(before), _by_label(after)
+    matched = [(old, new) for old in before if (new := _closest(old, in_after)) and _closest(new, in_before) is old]
     taken = {id(sweep) for match in matched for sweep in match}
     matched += [(old, []) for old in before if id(old) not in taken]
     matched += [([], new) for new in after if id(new) not in taken]
@@ -93,16 +107,36 @@ def _pairs(baseline: Sequence[Point], candidate: Sequence[Point]) -> Iterator[Pa
             yield Pair(name, old_levels.get(load, []), new_levels.get(load, []))
 
 
-def _closest(sweep: list[Point], others: list[list[Point]]) -> list[Point] | None:
+def _labels(sweep: Sweep) -> list[Label]:
+    """They end with one that every sweep has."""
+    values = ((name, getattr(sweep[0], name)) for name in (*DEPLOYMENT, "sweep_id"))
+    return [*((name, value) for name, value in values if value is not None), ("any", True)]
+
+
+def _by_label(all_sweeps: list[Sweep]) -> defaultdict[Label, list[Sweep]]:
+    index = defaultdict(list)
+    for sweep in all_sweeps:
+        for label in _labels(sweep):
+            index[label].append(sweep)
+    return index
+
+
+def _closest(sweep: Sweep, others: defaultdict[Label, list[Sweep]]) -> Sweep | None:
     """The one sweep of the same workload whose deployment is most alike. What differs is what is being compared."""
+    labels, ours = set(_labels(sweep)), sweep[0].known()
 
-    ours = sweep[0].known()
+    def likeness(other: Sweep) -> tuple[int, int]:
+        same_text = sum(type(value) is str and ours.get(name) == value for name, value in other[0].known().items())
+        return len(labels.intersection(_labels(other))), same_text
 
-    def likeness(other: list[Point]) -> tuple[int, int]:
-        same = [name for name, value in other[0].known().items() if ours.get(name) == value]
-        return sum(name in (*DEPLOYMENT, "sweep_id") for name in same), sum(type(ours[name]) is str for name in same)
-
-    ranked = sorted((other for other in others if _same_workload(sweep[0], other[0])), key=likeness, reverse=True)
+    # The rarest labels first: a sweep that has none of those tried so far can share only the rest.
+    seen: dict[int, Sweep] = {}
+    ranked: list[Sweep] = []
+    for tried, label in enumerate(sorted(labels, key=lambda label: len(others[label])), 1):
+        seen |= {id(other): other for other in others[label] if _same_workload(sweep[0], other[0])}
+        ranked = sorted(seen.values(), key=likeness, reverse=True)
+        if ranked and likeness(ranked[0])[0] > len(labels) - tried:
+            break
     tied = len(ranked) > 1 and likeness(ranked[0]) == likeness(ranked[1])
     return ranked[0] if ranked and not tied else None
 
@@ -136,9 +170,9 @@ def _logs(pair: Pair, metric: str) -> list[list[float]]:
     return [[math.log(figure(point, metric)) for point in _valid(side)] for side in (pair.baseline, pair.candidate)]
 
 
-def _difference(pair: Pair, metric: str, levels: list[Pair], confidence: float, threshold: float) -> Comparison:
+def _difference(pair: Pair, metric: str, pooled: Scatter, confidence: float, threshold: float) -> Comparison:
     before, after = map(mean, _logs(pair, metric))
-    noise, basis = _noise(pair, metric, levels, confidence)
+    noise, basis = _noise(pair, metric, pooled, confidence)
     change = math.expm1(after - before)
     verdict: Verdict
     if abs(change) <= threshold:
@@ -151,7 +185,7 @@ def _difference(pair: Pair, metric: str, levels: list[Pair], confidence: float, 
     return row._replace(noise=math.expm1(min(noise, 10)), noise_basis=basis, verdict=verdict)
 
 
-def _noise(pair: Pair, metric: str, levels: list[Pair], confidence: float) -> tuple[float, NoiseBasis]:
+def _noise(pair: Pair, metric: str, pooled: Scatter, confidence: float) -> tuple[float, NoiseBasis]:
     """The largest log ratio that chance explains: by the scatter of repeats, or by each run's own interval."""
     sides = [_valid(pair.baseline), _valid(pair.candidate)]
     z = NormalDist().inv_cdf(confidence) / NormalDist().inv_cdf(0.975)
@@ -165,9 +199,8 @@ def _noise(pair: Pair, metric: str, levels: list[Pair], confidence: float) -> tu
     if not freedom:
         return by_intervals(assumed), "assumed" if any(None in side for side in widths) else "intervals"
     # Two or three repeats say little of their own scatter, so the sweep's other levels lend theirs.
-    others = [_scatter(level, metric) for level in levels if level is not pair]
-    if lent := min(8, total := sum(count for _, count in others)):
-        squares, freedom = squares + lent * sum(sum_ for sum_, _ in others) / total, freedom + lent
+    if lent := min(8, others := pooled.freedom - freedom):
+        squares, freedom = squares + lent * (pooled.squares - squares) / others, freedom + lent
     by_repeats = stdtrit(freedom, confidence) * math.sqrt(squares / freedom * sum(1 / len(side) for side in sides))
     return (float(by_repeats), "repeats") if by_repeats >= by_intervals(0) else (by_intervals(0), "intervals")
 
@@ -177,7 +210,6 @@ def _interval(point: Point, metric: str) -> float | None:
     return None if low is None or high is None else (high - low) / 2 / figure(point, metric)
 
 
-def _scatter(pair: Pair, metric: str) -> tuple[float, int]:
-    """The sum of squares within each run's repeats, and its degrees of freedom."""
+def _scatter(pair: Pair, metric: str) -> Scatter:
     sides = [side for side in _logs(pair, metric) if len(side) > 1]
-    return sum(variance(side) * (len(side) - 1) for side in sides), sum(len(side) - 1 for side in sides)
+    return Scatter(sum(variance(side) * (len(side) - 1) for side in sides), sum(len(side) - 1 for side in sides))
