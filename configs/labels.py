@@ -1,5 +1,6 @@
 """The columns that say what was run, or what is asked about: a deployment and a load, by name."""
 
+import json
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self
 
@@ -60,6 +61,12 @@ class Labels:
         columns = {name: value for name, value in vars(self).items() if value is not None}
         del columns["extra"]
         return columns | {name: value for name, value in self.extra.items() if value is not None}
+
+    def workload_setting(self, name: str) -> object:
+        try:
+            return json.loads(self.workload)[name] if self.workload else None
+        except (ValueError, TypeError, KeyError, RecursionError):  # it may be a user's own column of that name
+            return None
 
     def __copy__(self) -> Self:
         """Several times as fast as the default, and the audit copies every point twice."""

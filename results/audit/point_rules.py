@@ -1,6 +1,5 @@
 """The rules that look at one point. Each yields its flags, and nothing where its columns are missing."""
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -167,7 +166,8 @@ def prompts(point: Point) -> Iterator[Flag]:
     if point.prompt_source in ("file", "trace"):
         return  # real prompts have the lengths and the hits that they have
     asked, counted = point.input_tokens, point.input_tokens_measured
-    noise = 2 / math.sqrt(point.ttft_samples or 1) if _lengths_vary(point) else 0
+    lengths_vary = point.workload_setting("lengths") in ("uniform", "lognormal")
+    noise = 2 / math.sqrt(point.ttft_samples or 1) if lengths_vary else 0
     if asked and counted and abs(counted - asked) > max(2, (0.05 + noise) * asked):
         yield flag("prompt_length", f"the server counted {counted:,.0f} prompt tokens, and {asked:,.0f} were asked")
     wanted, hits = point.cache_hit or 0, point.cache_hit_measured
@@ -175,13 +175,6 @@ def prompts(point: Point) -> Iterator[Flag]:
     if hits is not None and abs(hits - wanted) > max(0.05, min(0.25, 32 / (asked or math.inf))):
         evidence = f"{hits:.0%} of prompt tokens came from the prefix cache, and {wanted:.0%} were meant to"
         yield flag("cache_hits" if hits > wanted else "cache_misses", evidence)
-
-
-def _lengths_vary(point: Point) -> bool:
-    try:
-        return json.loads(point.workload or "{}").get("lengths") in ("uniform", "lognormal")
-    except (ValueError, AttributeError, RecursionError):  # a user's own column of that name
-        return False
 
 
 def server_counters(point: Point) -> Iterator[Flag]:

@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.options import Argument, Option, Options
-from sweepfit.common.validation import ANY_CASE, AS_GIVEN, Number, Whole, parse_number
-from sweepfit.common.values import Description
+from sweepfit.common.validation import ANY_CASE, AS_GIVEN, Number, Whole
+from sweepfit.common.values import Description, parse_number
 from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.results.point import Point

@@ -8,8 +8,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, GetPydanticSchema, ValidationError
 
 from sweepfit.common.errors import InputError
-from sweepfit.common.values import parse_number as parse_number
-from sweepfit.common.values import parse_share, parse_whole, shown
+from sweepfit.common.values import parse_number, parse_share, parse_whole, shown
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -16,7 +16,7 @@ from sweepfit.results.point import Point
 from sweepfit.results.sweeps import DEPLOYMENT, WORKLOAD, group, is_open, load_of, sweeps, title
 from sweepfit.web.shown import Shown, shown_point, shown_prediction
 from sweepfit.web.timeline import Timeline, evenly, requests_files, timeline
-from sweepfit.web.verdict import Terms, verdict, workload_setting
+from sweepfit.web.verdict import Terms, verdict
 
 # A fit's cost grows faster than its points, and nobody reads more curves than this.
 MAX_MODELLED_SWEEPS = 50
@@ -140,7 +140,7 @@ def _method(sweep: Sequence[Point]) -> dict[str, str]:
         if values := sorted({getattr(point, column) for point in sweep} - {None}):
             ends = (f"{round(end, 2):,.10g}" if isinstance(end, float) else str(end) for end in (values[0], values[-1]))
             method[column] = " to ".join(dict.fromkeys(ends))
-    return method | {key: str(value) for key in ("lengths", "start") if (value := workload_setting(sweep[0], key))}
+    return method | {key: str(value) for key in ("lengths", "start") if (value := sweep[0].workload_setting(key))}
 
 
 def _cautions(points: Sequence[Point]) -> list[str]:

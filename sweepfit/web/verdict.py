@@ -1,6 +1,5 @@
 """What a sweep comes to: the loads that matter, and what they cost."""
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Annotated, NamedTuple
 
@@ -57,16 +56,9 @@ def verdict(sweep: Sequence[Point], terms: Terms) -> Verdict:
     return Verdict(typical(about.highest_trusted), typical(about.knee), best, target, *price, about.invalid, warned)
 
 
-def workload_setting(point: Point, name: str) -> object:
-    try:
-        return json.loads(point.workload or "")[name]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return None
-
-
 def _target(sweep: Sequence[Point], terms: Terms) -> tuple[Callable[[Point], bool], str]:
     """The test of a point, and the same in words."""
-    stored = {name: workload_setting(sweep[0], f"{name}_target_ms") for name in USUAL_TARGETS_MS}
+    stored = {name: sweep[0].workload_setting(f"{name}_target_ms") for name in USUAL_TARGETS_MS}
     own = {name: float(ms) for name, ms in stored.items() if isinstance(ms, int | float)}
     asked = own | {name: ms for name in USUAL_TARGETS_MS if (ms := getattr(terms, f"{name}_target_ms"))}
     targets = asked or USUAL_TARGETS_MS

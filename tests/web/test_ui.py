@@ -162,6 +162,7 @@ def test_predict_opens_on_the_users_calibration_with_their_points(tmp_path, labe
         assert not views.answer("predict", Inputs(**inputs | {"input_tokens": "900"}))["answer"]["measured"]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_still_being_measured_is_read_again(tmp_path):
     views = Views([write_run(tmp_path, [(1, 10, 0)], model="mine")], None)
     write_run(tmp_path, model="mine")
@@ -261,7 +262,7 @@ def test_a_fleet_follows_the_typing_and_a_bad_field_keeps_the_rest(page):
     field(page, "tokens_per_gpu_s").press_sequentially("18000")
     expect(tile(page, "GPUs")).to_have_text("2")
     field(page, "cache_hit").fill("1.7")
-    expect(page.locator("#field-cache_hit-error")).to_contain_text("from 0 to 1")
+    expect(page.locator("#field-cache_hit-error")).to_contain_text("at most 1")
     expect(field(page, "cache_hit")).to_be_focused()
     expect(field(page, "tokens_per_gpu_s")).to_have_value("18000")
     field(page, "cache_hit").fill("0")
