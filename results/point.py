@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Interval
 
-from sweepfit.configs.labels import LARGEST, Amount, AsDict, Count, Fraction, Labels
+from sweepfit.configs.labels import LARGEST, Amount, Count, Fraction, Labels
 
 Signed = Annotated[float, Interval(ge=-LARGEST, le=LARGEST)]
 Severity = Literal["error", "warning"]
@@ -21,7 +20,7 @@ FlagCode = Literal[
 
 
 @dataclass(frozen=True)
-class Flag(AsDict):
+class Flag:
     """One finding of the audit."""
 
     code: FlagCode
@@ -32,7 +31,7 @@ class Flag(AsDict):
 
 
 @dataclass(frozen=True)
-class OutcomeCount(AsDict):
+class OutcomeCount:
     outcome: str
     count: Count
     example: str | None = None  # the error of one such request
@@ -131,6 +130,7 @@ class Point(Labels):
     note: str | None = None
     seed: Annotated[int, Interval(ge=-(2**63), lt=2**63)] | None = None
     format_version: Count | None = None
+    engine_crashed: bool | None = None  # during this level, so a campaign measures it again
 
     def flagged(self, *codes: FlagCode) -> bool:
         return any(flag.code in codes for flag in self.flags or ())
@@ -138,8 +138,6 @@ class Point(Labels):
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> Self:
         """From values that have the columns' types already, as Parquet's do."""
-        if isinstance(row, Point):  # TRANSITION
-            row = row.as_row()
         extra = {name: value for name, value in row.items() if name not in COLUMNS}
         point = cls(**{name: value for name, value in row.items() if name in COLUMNS}, extra=extra)
         point.flags = row.get("flags") and [Flag(**flag) for flag in row["flags"]]
@@ -148,7 +146,8 @@ class Point(Labels):
 
     def as_row(self) -> dict[str, Any]:
         """Every column, in order, as plain values."""
-        row = dict(zip(COLUMNS, _VALUES(self), strict=True)) | self.extra
+        row = COLUMNS | vars(self)  # our values, in the order of its keys
+        row.update(row.pop("extra"))
         for name in ("flags", "outcomes"):
             row[name] = row[name] and [dict(vars(item)) for item in row[name]]
         return row
@@ -158,5 +157,4 @@ _STATISTICS_MS = ("_mean_ms", "_p50_ms", "_p95_ms", "_p99_ms")
 _LABELS = {name: kind for name, kind in Labels.__annotations__.items() if name not in (*Point.__annotations__, "extra")}
 # Each column's name and type.
 COLUMNS: dict[str, Any] = _LABELS | Point.__annotations__
-_VALUES = attrgetter(*COLUMNS)
 SPEEDS = ("output_tok_s", "req_s", "request_tok_s", *(name for name in COLUMNS if name.endswith(_STATISTICS_MS)))

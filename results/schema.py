@@ -8,8 +8,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sweepfit.results.point import COLUMNS
-from sweepfit.results.request import FAILURES as FAILURES  # TRANSITION
-from sweepfit.results.request import TIMEOUTS as TIMEOUTS  # TRANSITION
 from sweepfit.results.request import Outcome, Request
 
 FORMAT_VERSION = 1

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweepfit.common.errors import InputError, SweepfitError
-from sweepfit.common.files import replacing, write_error
+from sweepfit.common.files import remove_stale_drafts, replacing, write_error
 from sweepfit.results.point import Point
 from sweepfit.results.request import Request
 from sweepfit.results.schema import FORMAT_VERSION, POINTS, REQUESTS
@@ -96,7 +96,7 @@ def _mismatch(path: Path, point: Point) -> str | None:
 
 def write_points(folder: Path, points: Sequence[Point]) -> None:
     """Replaces the folder's points, all or nothing. Call it inside `locked`."""
-    rows = [Point.from_row(point).as_row() for point in points]  # type: ignore[arg-type]  # TRANSITION
+    rows = [point.as_row() for point in points]
     others = sorted({name for row in rows for name in row} - set(POINTS.names))  # an imported file's own columns
     schema = pa.schema([*POINTS, *((name, pa.array([row.get(name) for row in rows]).type) for name in others)])
     table = pa.Table.from_pylist([row | {"format_version": FORMAT_VERSION} for row in rows], schema=schema)
@@ -174,4 +174,5 @@ def locked(folder: Path) -> Iterator[None]:
         except BlockingIOError:
             raise SweepfitError(f"another run is writing to {folder}. Wait for it, or choose another --out.") from None
         _tidy(folder, [draft for pattern in _DRAFTS for draft in folder.glob(pattern)])
+        remove_stale_drafts(folder)
         yield

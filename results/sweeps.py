@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from statistics import median
 from typing import Literal, TypeVar
 
@@ -18,6 +19,7 @@ DEPLOYMENT = (
     *("engine", "engine_version", "engine_flags", "max_num_seqs", "max_num_batched_tokens"),
 )
 WORKLOAD = ("load_mode", "endpoint", "prompt_source", "cache_hit")
+_setup_columns = attrgetter(*DEPLOYMENT, *WORKLOAD, "source", "workload")
 # Measured mean lengths vary from level to level.
 SAME_LENGTH = 1.15
 # Throughput is flat where it grows more slowly than the load to this power: 15% for twice the users.
@@ -105,7 +107,7 @@ def growth(load_ratio: float, throughput_ratio: float) -> float:
 
 def setup_of(point: Labels) -> tuple[object, ...]:
     """What the points of a sweep share, but for their lengths. Sweeps' ids are made of it."""
-    return *(getattr(point, name) or None for name in (*DEPLOYMENT, *WORKLOAD, "source", "workload")), is_open(point)
+    return *[value or None for value in _setup_columns(point)], is_open(point)
 
 
 def summary(sweep: Sequence[Point]) -> Summary:
@@ -126,13 +128,14 @@ def summary(sweep: Sequence[Point]) -> Summary:
 def _knee(valid: Sequence[Point]) -> float | None:
     column = throughput_column(valid)
     curve = {load_of(level[0]): median(figure(point, column) for point in level) for level in levels(valid, column)}
-    peak = max(curve.values(), default=0)
-    for load, throughput in curve.items():
-        if throughput >= KNEE_SHARE_OF_PEAK * peak and load < max(curve):
-            later = max(value for other, value in curve.items() if other > load)
-            if growth(max(curve) / load, later / throughput) < FLAT:
-                return load
-    return None
+    peak, highest_load = max(curve.values(), default=0), max(curve, default=0)
+    knee, best_later = None, 0.0
+    for load, throughput in reversed(curve.items()):
+        near_peak = best_later and throughput >= KNEE_SHARE_OF_PEAK * peak
+        if near_peak and growth(highest_load / load, best_later / throughput) < FLAT:
+            knee = load
+        best_later = max(best_later, throughput)
+    return knee
 
 
 def title(sweep: Sequence[Point]) -> str:

@@ -2,35 +2,32 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
 from sweepfit.bench.campaign.run import CampaignRun
 from sweepfit.commands.predict import Answer, PredictOptions, predict
+from sweepfit.commands.report import ReportOptions, report
 from sweepfit.common.errors import InputError, SweepfitError
-from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.results.point import Point
 from sweepfit.results.sweeps import sweeps
 
 log = logging.getLogger(__name__)
 
-# Every report has this in its head, which ends within so many bytes.
-REPORT_MARK, REPORT_HEAD_BYTES = " · sweepfit</title>".encode(), 100_000
-
 
 def analyse(run: CampaignRun, points: list[Point]) -> tuple[str | None, Answer | None, str | None]:
     """The results are safe by now, and no failure here may hide them or keep `on_finish` from running."""
-    calibration = prediction = report = None
+    calibration = prediction = page = None
     if points:
         with _attempt(run, "calibration"):
-            calibration = _fit(run.folder, run.folder / "calibration.json")
+            calibration = _fit(run.folder)
         if calibration:
             with _attempt(run, "prediction"):
                 prediction = _predict_between(points, calibration)
         with _attempt(run, "report"):
-            report = _report(run.folder, run.folder / "report.html", calibration)
-    return calibration, prediction, report
+            page = report(ReportOptions.of(paths=[run.folder], calibration=calibration)).report
+    return calibration, prediction, page
 
 
 @contextmanager
@@ -43,31 +40,17 @@ def _attempt(run: CampaignRun, what: str) -> Iterator[None]:
         run.errors.append(SweepfitError(f"the {what} failed: {error!r}. The results are intact."))
 
 
-def _not_ours(path: Path) -> InputError:
-    return InputError(f"{path} holds something else, and is left as it is. Move it, and run the same command.")
-
-
-def _fit(folder: Path, path: Path) -> str:
+def _fit(folder: Path) -> str:
     from sweepfit.commands.fit import FitOptions, fit
 
     log.info("Fitting.")
-    with suppress(InputError):
-        load_calibration(path)
-        path.unlink()  # an old one must not pass for this run's
-    if path.exists():
-        raise _not_ours(path)
-    fit(FitOptions.of(paths=folder, out=path))
-    return str(path)
-
-
-def _report(folder: Path, path: Path, calibration: str | None) -> str:
-    from sweepfit.commands.report import ReportOptions, report
-
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        if REPORT_MARK not in file.read(REPORT_HEAD_BYTES):
-            raise _not_ours(path)
-    report(ReportOptions.of(paths=[folder], out=path, calibration=calibration))
-    return str(path)
+    path = folder / "calibration.json"
+    try:
+        return fit(FitOptions.of(paths=folder, out=path)).calibration
+    except InputError as error:
+        if error.field != "out":  # so `fit` would have replaced it: an old calibration must not pass for this run's
+            path.unlink(missing_ok=True)
+        raise
 
 
 def _predict_between(points: list[Point], calibration: str) -> Answer | None:

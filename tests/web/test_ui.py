@@ -111,6 +111,7 @@ ODD = st.sampled_from(["", "0", "-1", "1", "0.5", "3", "1e-9", "1e9", "1e400", "
 
 
 @given(st.data())
+@pytest.mark.slow
 def test_anything_typed_gets_an_answer_or_a_plain_error(views, data):
     view = data.draw(st.sampled_from(["size", "predict", "memory"]))
     changes = data.draw(st.dictionaries(st.sampled_from([field["name"] for field in fields(view)]), ODD, max_size=2))
@@ -125,6 +126,7 @@ def test_an_absurd_fleet_is_still_an_answer(views):
     assert json.loads(to_json(ask(views, "size", **changes)))["answer"]["gpus"] > 2**64
 
 
+@pytest.mark.slow
 def test_neither_a_request_nor_a_runs_label_makes_it_read_a_path_or_the_network(tmp_path, monkeypatch):
     outside = tmp_path / "outside"
     write_run(outside)
@@ -147,6 +149,7 @@ def test_neither_a_request_nor_a_runs_label_makes_it_read_a_path_or_the_network(
 
 
 @pytest.mark.parametrize("labels", [{}, {"model": "tiny", "gpu": "CPU"}], ids=["described", "undescribed"])
+@pytest.mark.slow
 def test_predict_opens_on_the_users_calibration_with_their_points(tmp_path, labels):
     fit(write_run(tmp_path / "run", **labels), out=tmp_path / "fit.json")
     views = Views([tmp_path / "run"], tmp_path / "fit.json")
@@ -159,6 +162,7 @@ def test_predict_opens_on_the_users_calibration_with_their_points(tmp_path, labe
         assert not views.answer("predict", Inputs(**inputs | {"input_tokens": "900"}))["answer"]["measured"]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_still_being_measured_is_read_again(tmp_path):
     views = Views([write_run(tmp_path, [(1, 10, 0)], model="mine")], None)
     write_run(tmp_path, model="mine")
@@ -193,6 +197,7 @@ def test_an_oversized_request_is_refused_before_its_body_is_sent(url):
     assert status(url, iter([b" " * (MAX_REQUEST_BYTES + 1)])) == 413
 
 
+@pytest.mark.slow
 def test_a_taken_port_and_a_missing_folder_are_explained(sweepfit):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in sweepfit("ui", "--no-browser", "--port", taken.getsockname()[1], status=2).stderr
@@ -257,7 +262,7 @@ def test_a_fleet_follows_the_typing_and_a_bad_field_keeps_the_rest(page):
     field(page, "tokens_per_gpu_s").press_sequentially("18000")
     expect(tile(page, "GPUs")).to_have_text("2")
     field(page, "cache_hit").fill("1.7")
-    expect(page.locator("#field-cache_hit-error")).to_contain_text("from 0 to 1")
+    expect(page.locator("#field-cache_hit-error")).to_contain_text("at most 1")
     expect(field(page, "cache_hit")).to_be_focused()
     expect(field(page, "tokens_per_gpu_s")).to_have_value("18000")
     field(page, "cache_hit").fill("0")

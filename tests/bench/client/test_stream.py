@@ -236,7 +236,7 @@ def test_broken_http_is_a_failure(response):
         ([EVENTS[0], b"data: {oops\n\n", *EVENTS[1:]], "malformed"),
         ([b"data: " + b"[" * 100_000 + b"\n\n"], "malformed"),
         ([b"data: " + b"x" * MAX_EVENT_BYTES, b"x"], "malformed"),
-        ([b": ping\n\n" * 10_000] * 40, "malformed"),
+        pytest.param([b": ping\n\n" * 10_000] * 40, "malformed", marks=pytest.mark.slow),
     ],
 )
 def test_only_proof_is_success(events, outcome):
@@ -271,6 +271,7 @@ NOISE = st.one_of(
 
 
 @given(st.lists(NOISE, max_size=12), st.lists(st.integers(0, 600), max_size=8))
+@pytest.mark.slow
 def test_noise_gets_a_named_outcome_that_does_not_depend_on_the_split(pieces, places):
     body = b"".join(pieces)
     rows = [Call(b"", 1, read(split)).record(0) for split in (pieces, [body], cut(body, places))]
