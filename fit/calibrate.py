@@ -43,7 +43,7 @@ def fit_points(points: Iterable[Point], validate: bool = False, offline: bool = 
     if undescribed:
         from sweepfit.fit.curves import fit_curves  # scikit-learn takes a second to load
 
-        curves, scores, unfitted = fit_curves(undescribed)
+        curves, scores, unfitted = fit_curves(undescribed, validate)
         calibration = replace(calibration, curves=curves)
         findings.held_out += scores
         findings.left_out += unfitted

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import t as student
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, DotProduct, Matern, WhiteKernel
@@ -32,13 +33,15 @@ _REACH = 2  # how far past the measured loads a curve answers, as a factor
 _MAX_LOG_WIDTH = 10
 
 
-def fit_curves(undescribed: Sequence[tuple[Point, str]]) -> tuple[list[Curve], list[Score], list[LeftOut]]:
+def fit_curves(
+    undescribed: Sequence[tuple[Point, str]], validate: bool
+) -> tuple[list[Curve], list[Score], list[LeftOut]]:
     """A curve for each sweep that has enough loads. Each point comes with why the step-time model cannot take it."""
     reasons = {id(point): reason for point, reason in undescribed}
     curves, unfitted = [], []
     errors: dict[str, list[float]] = defaultdict(list)
     for sweep in sweeps(point for point, _ in undescribed):
-        if found := _fit_curve(sweep, reasons[id(sweep[0])]):
+        if found := _fit_curve(sweep, reasons[id(sweep[0])], validate):
             curves.append(found[0])
             for metric, values in found[1].items():
                 errors[metric] += values
@@ -48,7 +51,7 @@ def fit_curves(undescribed: Sequence[tuple[Point, str]]) -> tuple[list[Curve], l
     return curves, [score("curve", name, np.array(errors[name])) for name in FITTED_METRICS if name in errors], unfitted
 
 
-def _fit_curve(sweep: Sequence[Point], reason: str) -> tuple[Curve, dict[str, list[float]]] | None:
+def _fit_curve(sweep: Sequence[Point], reason: str, validate: bool) -> tuple[Curve, dict[str, list[float]]] | None:
     """The curve, and for each metric the errors, in logs, at inner levels held out one at a time."""
     sweep = [replace(point, e2e_mean_ms=e2e_ms(point)) for point in sweep]
     loads = sorted({float(load_of(point)) for point in sweep} - {0})
@@ -62,7 +65,7 @@ def _fit_curve(sweep: Sequence[Point], reason: str) -> tuple[Curve, dict[str, li
         logs = np.log([(load_of(at[0]), median(getattr(point, name) for point in at)) for at in levels(sweep, name)])
         if len(logs) >= MIN_LEVELS:
             logs = _thinned(logs)
-            band, errors[name] = _regress(logs[:, :1], logs[:, 1], np.log(grid)[:, None])
+            band, errors[name] = _regress(logs[:, :1], logs[:, 1], np.log(grid)[:, None], validate)
             metrics[name] = _rounded(np.exp(band))
     if not metrics:
         return None
@@ -89,20 +92,23 @@ def _thinned(logs: Array) -> Array:
     return logs[np.union1d(nearest, ranks)]
 
 
-def _regress(x: Array, y: Array, grid: Array) -> tuple[Array, list[float]]:
+def _regress(x: Array, y: Array, grid: Array, validate: bool) -> tuple[Array, list[float]]:
     """A Gaussian process in logs: a power law, with smooth bends and noise. Gives its 80% band and middle."""
     bends = ConstantKernel(0.3, (0.01, 30)) * Matern(3, (1.5, 10), nu=1.5)
     kernel = DotProduct(10, "fixed") + bends + WhiteKernel(1e-3, (4e-4, 0.1))
 
-    def fitted(rows: NDArray[np.integer | np.bool]) -> GaussianProcessRegressor:
+    def fitted(rows: NDArray[np.integer | np.bool], model: GaussianProcessRegressor) -> GaussianProcessRegressor:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            return GaussianProcessRegressor(kernel).fit(x[rows], y[rows])
+            return clone(model).fit(x[rows], y[rows])
 
     everything = np.arange(len(x))
+    whole = fitted(everything, GaussianProcessRegressor(kernel))
+    # Errors that are reported need the kernel tuned afresh without each level. For a band alone, that is too slow.
+    again = whole if validate else GaussianProcessRegressor(whole.kernel_, optimizer=None)
     inner = everything[1:-1][:: 1 + len(x) // _HELD_OUT_LEVELS]
-    guesses = np.array([np.ravel(fitted(everything != i).predict(x[[i]], return_std=True)) for i in inner])
+    guesses = np.array([np.ravel(fitted(everything != i, again).predict(x[[i]], return_std=True)) for i in inner])
     errors = guesses[:, 0] - y[inner]
-    middle, deviation = fitted(everything).predict(grid, return_std=True)
+    middle, deviation = whole.predict(grid, return_std=True)
     # Held-out errors can widen the band. They are too few to narrow it.
     width = student.ppf(0.9, len(x) - 1) * max(1, np.sqrt(np.mean((errors / guesses[:, 1]) ** 2))) * deviation
     return middle + np.outer([-1, 0, 1], np.minimum(width, _MAX_LOG_WIDTH)), errors.tolist()

@@ -11,8 +11,8 @@ from statistics import median
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import GIB
 from sweepfit.configs.accelerators import Accelerator, load_accelerator
-from sweepfit.configs.models.lookup import shipped_models, with_precision
-from sweepfit.configs.models.spec import BITS, ModelSpec
+from sweepfit.configs.models.catalog import shipped_models
+from sweepfit.configs.models.spec import BITS, ModelSpec, with_precision
 from sweepfit.predict.memory.hosts import LlamaCppHost
 from sweepfit.predict.memory.llama_cpp import layers_time
 from sweepfit.predict.memory.vllm import weight_bytes

@@ -81,7 +81,7 @@ def answers(
         if all(getattr(point, name) == getattr(deployment, name) for name in SETTINGS)
     ]
     places = {
-        mode: np.log([_place(one) for one in measured_loads if one.mode == mode])
+        mode: np.log([one.place for one in measured_loads if one.mode == mode])
         for mode in {load.mode for load in loads}
     }
     predictions = []
@@ -135,13 +135,9 @@ def _estimate(value: float, low: float, high: float) -> Estimate | None:
     return Estimate(value, value * low, value * high) if math.isfinite(value) else None
 
 
-def _place(load: Load) -> list[float]:
-    return [load.concurrency or load.rate or 0, load.input_tokens, load.output_tokens, 1.1 - load.cache_hit]
-
-
 def _basis(load: Load, measured: Array) -> str:
     """`measured` has the log of the place of each load of this mode."""
-    here = np.log(_place(load))
+    here = np.log(load.place)
     if not len(measured):
         return "extrapolated"
     if np.all(abs(measured - here) <= _SAME_LOAD, axis=1).any():

@@ -10,8 +10,8 @@ from sweepfit.common.values import choice, number, share, shown, whole
 from sweepfit.configs.accelerators import Accelerator, load_accelerator
 from sweepfit.configs.engine import Engine, engine_of
 from sweepfit.configs.labels import Labels
-from sweepfit.configs.models.lookup import load_model, with_precision
-from sweepfit.configs.models.spec import ModelSpec
+from sweepfit.configs.models.lookup import load_model
+from sweepfit.configs.models.spec import ModelSpec, with_precision
 from sweepfit.predict.memory.draft import Draft
 from sweepfit.predict.memory.vllm import KV_BYTES, check_parallel
 

@@ -73,6 +73,11 @@ class Load:
             object.__setattr__(self, "mode", "open")
 
     @property
+    def place(self) -> tuple[float, float, float, float]:
+        """Loads are near each other where the logs of these are."""
+        return self.concurrency or self.rate or 0, self.input_tokens, self.output_tokens, 1.1 - self.cache_hit
+
+    @property
     def requests(self) -> int | None:
         """None for a load that never ends."""
         if self.mode == "closed":

@@ -13,7 +13,7 @@ VERDICT = ("valid", "flags", "shape", "knee", "highest_trusted")
 ANSWERS = ("error", "field", "stable", "limit", "basis", "basis_note", "assumed", "capacity_req_s")
 # These travel among a file's own columns, and are understood all the same.
 NOMINAL_LENGTHS = ("nominal_input", "nominal_output")
-IRREGULAR = "irregular_load"  # why a run was not one even load; the audit makes an error of it
+IRREGULAR = "irregular_load"  # why a run was not one even load; the audit warns of it
 # More of the load and of the server, which the predictor reads.
 DETAILS = (
     *("lengths", "dataset", "offered_rate", "client_cap", "burstiness"),

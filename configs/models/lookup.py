@@ -13,10 +13,8 @@ from typing import Any
 from sweepfit.common.errors import InputError
 from sweepfit.common.files import read_text
 from sweepfit.common.values import Description, is_file, shown, split_edits
-from sweepfit.configs.models.catalog import find_exact, find_variant, named_format, shipped_models, suggest_models
+from sweepfit.configs.models.catalog import find_exact, find_variant, named_format, suggest_models
 from sweepfit.configs.models.spec import BITS, FIGURES, ModelSpec, with_precision
-
-__all__ = ["ModelSpec", "load_model", "read_config", "shipped_models", "with_precision"]  # TRANSITION
 
 CONFIG_LIMIT_MB = 10
 HUB_TIMEOUT_S = 8.0

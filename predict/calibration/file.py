@@ -80,11 +80,11 @@ class Widths:
     measured: ByMetric  # half its width, for a deployment that the user measured
     unmeasured: ByMetric
     # Its middle, for one that they did not: a set-up is more often slower than it could be than faster.
-    skew: Annotated[tuple[Annotated[float, Interval(gt=-10, lt=10)], ...], Len(3, 3)] = (0, 0, 0)
+    skew: Annotated[list[Annotated[float, Interval(gt=-10, lt=10)]], Len(3, 3)] = field(default_factory=lambda: [0] * 3)
 
     def scores(self, measured: bool) -> Array:
         """[metric, end]."""
-        half, middle = (self.measured, (0, 0, 0)) if measured else (self.unmeasured, self.skew)
+        half, middle = (self.measured, [0.0] * 3) if measured else (self.unmeasured, self.skew)
         return np.array([(at - width, at + width) for at, width in zip(middle, half, strict=True)])
 
 

@@ -25,6 +25,7 @@ DRAWS = 200
 # A draw that cannot keep up with an endless rate has no mean wait. It counts with that of a run this long.
 HORIZON_S = 600
 _GAP_WIDENING = 1.6  # of the spreads of the coefficients that no measurement bears on: a judgement, not a fit
+_FARTHEST = 3  # in logs: a load further than this from those measured is no less known
 _ANCHORS = 24  # of a deployment's points, those that each draw is held to
 _AS_METRICS = [0, 1, 2, 1]  # from FITTED_METRICS to METRICS: E2E is mostly TPOT
 # The draw of rank r stands for the normal quantile of (r + 1/2) / DRAWS.
@@ -99,7 +100,20 @@ def drawn_logs(deployment: Deployment, loads: Sequence[Load], calibration: Calib
         for row, run in zip(endless, bounded, strict=True):
             logs[row][1:, waits] = np.minimum(logs[row][1:, waits], run[:, waits])
     noise = (_standard_normals()[:, len(NAMES) :] * NOISE)[:, _AS_METRICS]
+    if measured := calibration.find(deployment):
+        noise = noise * (1 + _distances(loads, [load_of(point) for point in measured.points]))[:, None, None]
     return logs[:, 0], np.sort((logs[:, 1:] + noise).swapaxes(1, 2))
+
+
+def _distances(loads: Sequence[Load], measured: Sequence[Load]) -> Array:
+    """How far each lies outside the measured loads, in logs. The model's own faults grow with it, as no draw shows."""
+    here, there = np.log([load.place for load in loads]), np.log([load.place for load in measured])
+    same_kind = np.equal.outer([not load.rate for load in loads], [not load.rate for load in measured])
+    outside = np.maximum(there.min(axis=0) - here, here - there.max(axis=0)).clip(0)
+    # Users and rates are not on one scale.
+    outside[:, 0] = np.where(same_kind.all(axis=1), outside[:, 0], ~same_kind.any(axis=1))
+    distances: Array = np.linalg.norm(outside, axis=1).clip(max=_FARTHEST)
+    return distances
 
 
 def interval_factors(deployment: Deployment, loads: Sequence[Load], calibration: Calibration) -> Array:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import Description
 from sweepfit.configs.accelerators import Accelerator
-from sweepfit.configs.models.lookup import ModelSpec, load_model
+from sweepfit.configs.models.lookup import load_model
+from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.predict.memory.vllm import weight_bytes
 
 MTP = "MTP"  # the name of a draft that is made of a model's own layers

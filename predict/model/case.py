@@ -51,7 +51,7 @@ def _unloaded(deployment: Deployment) -> Case:
     sent_bytes = all_reduces * 2 * token_bytes * (ranks - 1) / ranks
     # Ranks beyond one machine talk through a network card, which is no faster than the PCIe slot that it sits in.
     linked = bool(gpu.link_gb_s) and not deployment.spans_machines
-    link_gb_s = gpu.link_gb_s if linked else min(gpu.link_gb_s or gpu.pcie_gb_s, gpu.pcie_gb_s)
+    link_gb_s = gpu.link_gb_s if linked else gpu.pcie_gb_s
     current = deployment.model_version > 1
     max_seqs, max_tokens = scheduler_limits(deployment)
     quantized = BITS[model.weight_dtype] < 16 and model.quantized != "experts"

@@ -8,8 +8,8 @@ from enum import IntEnum
 
 from sweepfit.common.values import GIB
 from sweepfit.configs.accelerators import Accelerator
-from sweepfit.configs.models.lookup import shipped_models, with_precision
-from sweepfit.configs.models.spec import BITS, ModelSpec
+from sweepfit.configs.models.catalog import shipped_models
+from sweepfit.configs.models.spec import BITS, ModelSpec, with_precision
 from sweepfit.configs.prices import Price
 from sweepfit.predict.answer import answers
 from sweepfit.predict.calibration.file import Calibration

@@ -8,7 +8,7 @@ from sweepfit.commands.speculation import warn_of_no_effect
 from sweepfit.common.options import Option
 from sweepfit.common.values import GB, GIB
 from sweepfit.configs.accelerators import shipped_accelerators
-from sweepfit.configs.models.lookup import shipped_models
+from sweepfit.configs.models.catalog import shipped_models
 from sweepfit.configs.prices import Price, load_prices
 from sweepfit.predict.memory.llama_cpp import STAGE_TIMES, Stage
 from sweepfit.predict.memory.placement import DeviceMemory

@@ -13,7 +13,7 @@ from sweepfit.predict.calibration.file import Curve, Measured, load_calibration
 
 
 class FitOptions(ResultFiles):
-    out: Annotated[str | Path, Option("The calibration file to write.")] = "calibration.json"
+    out: Annotated[str | Path, Option("The calibration to write.", metavar="FILE")] = "calibration.json"
 
 
 class FitReport(NamedTuple):

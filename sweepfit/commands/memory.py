@@ -16,8 +16,8 @@ from sweepfit.common.validation import ANY_CASE, AS_GIVEN, Number, Share, Whole
 from sweepfit.common.values import Description
 from sweepfit.configs.accelerators import Accelerator, load_accelerator
 from sweepfit.configs.engine import Engine
-from sweepfit.configs.models.lookup import load_model, with_precision
-from sweepfit.configs.models.spec import GGUF_BITS
+from sweepfit.configs.models.lookup import load_model
+from sweepfit.configs.models.spec import GGUF_BITS, with_precision
 from sweepfit.predict.calibration.file import Calibration, load_calibration
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.memory.hosts import LlamaCppHost, VllmHost

@@ -12,8 +12,8 @@ from sweepfit.common.errors import InputError
 from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import ANY_CASE, Number, Share, Whole
 from sweepfit.configs.accelerators import Accelerator, load_accelerator
-from sweepfit.configs.models.lookup import load_model, with_precision
-from sweepfit.configs.models.spec import ModelSpec
+from sweepfit.configs.models.lookup import load_model
+from sweepfit.configs.models.spec import ModelSpec, with_precision
 from sweepfit.configs.prices import Price, load_prices
 from sweepfit.predict.calibration.file import Calibration, load_calibration
 from sweepfit.predict.deployment import Deployment

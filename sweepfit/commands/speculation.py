@@ -28,7 +28,9 @@ def warn_of_no_effect(options: Options, names: Iterable[str], why: str) -> None:
 
 class SpeculationOptions(Options):
     spec_decode: Annotated[
-        str | None, AS_GIVEN, Option("Speculative decoding by its figures: tokens=3,acceptance=0.7,draft_cost=0.08.")
+        str | None,
+        AS_GIVEN,
+        Option("Speculative decoding by its figures: tokens=3,acceptance=0.7,draft_cost=0.08.", metavar="TEXT"),
     ] = None
     draft_model: Annotated[
         Description | ModelSpec | None, AS_GIVEN, Option("Speculative decoding by its draft: mtp, or a small model.")

@@ -10,7 +10,12 @@ from tests.support.predicting import SHIPPED, answer, deployment
 def test_warns_where_our_api_process_saturated():
     assert "API process" in answer(Load(200, 200, 512), gpu="H200")["assumed"]
     assert "API process" in answer(Load(1000, 1000, 256), gpu="H200")["assumed"]
-    assert answer(Load(1000, 1000, 64), gpu="H200")["assumed"] is None
+    assert "API process" not in answer(Load(1000, 1000, 64), gpu="H200")["assumed"]
+
+
+def test_an_answer_says_which_vllm_it_assumes():
+    assert "vLLM 0.35" in answer(Load(1000, 1000, 64))["assumed"]
+    assert "vLLM 0.11" in answer(Load(1000, 1000, 64), engine_version="vllm 0.11.0")["assumed"]
 
 
 def test_past_capacity_an_open_load_is_unstable():
@@ -20,7 +25,8 @@ def test_past_capacity_an_open_load_is_unstable():
     assert below["pred_req_s"] == pytest.approx(0.9 * most)
     assert not above["stable"]
     assert above["pred_ttft_mean_ms"] is None
-    assert above["pred_req_s"] == pytest.approx(most) == above["capacity_req_s"]
+    assert above["capacity_req_s"] == pytest.approx(most)
+    assert 0.9 * most < above["pred_req_s"] <= most  # preemption costs an overloaded server some of it
 
 
 @pytest.mark.parametrize(

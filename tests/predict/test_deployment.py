@@ -17,5 +17,5 @@ def test_reads_vllms_speculative_config():
 
 @given(st.integers(1, 64), st.integers(0, 100), st.integers(0, 100))
 def test_speculation_reads_back_as_it_prints(tokens, acceptance, cost):
-    speculation = Speculation(tokens, acceptance / 100, cost / 100)
+    speculation = Speculation(tokens, acceptance / 100, cost / 100, acceptance_stated=True)
     assert speculation_of(str(speculation)) == speculation

@@ -63,7 +63,8 @@ def test_every_interval_is_finite_and_holds_its_answer(model, gpu, tp, load):
         return
     for name in (name for name, value in row.items() if f"{name}_lo" in row and value is not None):
         assert 0 < row[f"{name}_lo"] <= row[name] <= row[f"{name}_hi"] < math.inf
-    assert width(row) < 30
+    assert row["pred_tpot_mean_ms_lo"] > row["pred_tpot_mean_ms"] / 20
+    assert width(row, "output_tok_s") < 10
 
 
 def test_informative_points_are_spread_out():

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from sweepfit import api
 from sweepfit.configs.accelerators import shipped_accelerators
-from sweepfit.configs.models.lookup import load_model, shipped_models
+from sweepfit.configs.models.catalog import shipped_models
+from sweepfit.configs.models.lookup import load_model
 from sweepfit.predict.load import Load
 from sweepfit.predict.memory.budget import kv_pool_tokens, state_blocks, stored_layout
 from sweepfit.predict.memory.pool import check_reported_pool
