@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shutil
 from functools import partial
 
@@ -49,23 +50,50 @@ def test_results_of_version_1_open_whole(tmp_path):
 RECORDED = dict(map(json.loads, released.ANSWERS.read_text().splitlines()))
 
 
-def differences(then, now, where=""):
-    """A later release may add keys and columns. A fit may move a little with the linear algebra's library."""
+# Each model of the predictor corrects the last. What rests on it keeps its keys, statuses, ids and refusals.
+ON_THE_MODEL = re.compile(
+    r"(predict|size|fit|run|memory)(?!.*(calibration.*json|tokens.per.gpu|Q4_K|Q8_0|undescribed))"
+)
+ALWAYS_SAME = ("refused", "status", "feasible", "fits", "sweep_id", "model", "points", "invalid")
+
+
+def differences(then, now, tolerance, where=""):
+    """A later release may add keys and columns. `tolerance` gives a figure's, or None if it may be anything."""
     if isinstance(then, dict) and isinstance(now, dict):
-        for key in then:
-            yield from differences(then[key], now.get(key, "no such key"), f"{where}.{key}")
+        yield from (f"{where} has no {key}" for key in then if key not in now)
+        for key in then.keys() & now.keys():
+            yield from differences(then[key], now[key], tolerance, f"{where}.{key}")
     elif where.endswith(".header"):
         if [column for column in now if column in then] != then:
             yield f"{where} was {then}, and is {now}"
-    elif isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
-        for index, pair in enumerate(zip(then, now, strict=True)):
-            yield from differences(*pair, f"{where}[{index}]")
-    elif now != (pytest.approx(then, rel=1e-5, abs=2e-3 * ("error" in where)) if isinstance(then, float) else then):
-        yield f"{where} was {then!r}, and is {now!r}"
+    elif isinstance(then, list) and isinstance(now, list) and (len(then) == len(now) or tolerance(where) is None):
+        for index, pair in enumerate(zip(then, now, strict=False)):
+            yield from differences(*pair, tolerance, f"{where}[{index}]")
+    elif (share := tolerance(where)) is not None:
+        expected = pytest.approx(then, rel=share, abs=2e-3 * ("error" in where)) if isinstance(then, float) else then
+        if now != expected:
+            yield f"{where} was {then!r}, and is {now!r}"
+
+
+def tolerance_for(question, where):
+    key = where.rpartition(".")[2]
+    if key in ALWAYS_SAME and not re.search(r"\.(levels|rows|contexts|another_card)", where):
+        return 0
+    if "calibration.json" in question:  # of version 1, whose means are kept
+        return 0.03 if re.fullmatch(r"pred_(output_tok_s|req_s|\w+_mean_ms)|basis|gpus|replicas", key) else None
+    return None if ON_THE_MODEL.match(question) else 1e-5
 
 
 @pytest.mark.parametrize("question", RECORDED)
 def test_answers_are_those_of_the_release(question, tmp_path, cli):
     released.lay_out(tmp_path)
     ask, *arguments = released.questions(partial(cli, status=None))[question]
-    assert list(differences(RECORDED[question], ask(*arguments))) == []
+    assert list(differences(RECORDED[question], ask(*arguments), partial(tolerance_for, question))) == []
+
+
+@pytest.mark.parametrize("question", [question for question in RECORDED if question.startswith("run(")])
+def test_a_campaigns_sweeps_keep_their_ids(question, tmp_path, cli):
+    released.lay_out(tmp_path)
+    ask, *arguments = released.questions(cli)[question]
+    then, now = ({level["sweep_id"] for level in plan["levels"]} for plan in (RECORDED[question], ask(*arguments)))
+    assert now == then

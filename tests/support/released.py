@@ -1,7 +1,7 @@
 """What release 0.1 answered, through the API and the commands.
 
-`python -m tests.support.released` records the answers of whichever sweepfit it imports. Record again only
-for a figure that is corrected on purpose, and say which in the commit.
+`python -m tests.support.released` records the answers of whichever sweepfit it imports. They were recorded
+at commit 8cec0f8, and are never recorded again.
 """
 
 import contextlib
