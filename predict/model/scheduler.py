@@ -57,7 +57,7 @@ class Scheduler:
         self.accepted_tokens = accepted_tokens
         self.waiting = deque[Request]()
         self.running: dict[Request, None] = {}  # in the order of admission; only the last can be part-way in a prompt
-        self.steps = self.preemptions = 0
+        self.plans = self.steps = self.preemptions = 0
         self._chunks: list[tuple[Request, float]] = []  # of prompts, in the step that is planned
         self._decoding, self._context_tokens = 0, 0.0
         self._ends: list[tuple[int, int, int, Request]] = []  # a heap of: last step, a serial, first step, request
@@ -65,6 +65,7 @@ class Scheduler:
 
     def schedule(self) -> int:
         """Plans a step. Returns how many times in a row it would be planned, if nothing arrived."""
+        self.plans += 1
         preemptions = self.preemptions
         while self.pool.free < self._decoding * self.accepted_tokens and len(self.running) > 1:
             self.preempt(next(reversed(self.running)))

@@ -181,8 +181,8 @@ def _admitted(case: Case[Number], coef: Coefficients[Number], slots: Number, eag
 
 def _eagerness(case: Case[Number], coef: Coefficients[Number]) -> Number:
     """It is 1 for an empty cache. A full one has room for a prompt only as others leave."""
-    uneven: Number = 1 + case.current * _UNEVEN_ADMISSION * case.spread**2
-    return coef.eagerness / uneven
+    eagerness: Number = coef.eagerness / (1 + case.current * _UNEVEN_ADMISSION * case.spread**2)
+    return eagerness
 
 
 def _drain_ms(case: Case[Number], coef: Coefficients[Number], running: Number) -> Number:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from functools import cache
 
 import numpy as np
 
@@ -18,26 +18,40 @@ from sweepfit.predict.model.step import Case, step
 
 PERCENTILES = (50, 95, 99)
 MAX_PERCENTILE = 99.9  # leaves six of _MAX_REQUESTS beyond it
-_MIN_REQUESTS, _MAX_REQUESTS = 400, 6000
+_MIN_REQUESTS, _MAX_REQUESTS = 300, 6000
 # Requests that are slower than the highest percentile. An open load's come together, in a few rushes.
-_BEYOND, _BEYOND_IF_OPEN = 7, 16
-_MAX_RUNNING = 1000
-_ROUNDS = 6  # of the running batch: a full cache swings over a few
+_BEYOND, _BEYOND_IF_OPEN = 10, 16
 _STRETCHES = 30
+# What bounds the time of a simulation.
+_PLANS_FOR_EACH = 4  # request. Only a cache that preempts again and again takes more.
+_MAX_RUNNING, _MAX_RUNNING_IF_FULL = 700, 160
 _MAX_QUEUE = 3  # times the running batch: a longer one changes the mean wait, but hardly the shape
 
 
 def tail_ratios(
-    deployment: Deployment, load: Load, calibration: Calibration, percentiles: Sequence[float] = PERCENTILES
+    deployment: Deployment,
+    load: Load,
+    calibration: Calibration,
+    percentiles: Sequence[float] = PERCENTILES,
+    effort: float = 1,
 ) -> dict[str, float]:
     """Each percentile over its mean, such as `ttft_p99`. The simulation gives the shape, and the fit the mean."""
-    return tails_of(*calibration.case(deployment, load), percentiles)
+    return tails_of(*calibration.case(deployment, load), percentiles, effort)
 
 
-def tails_of(case: Case, coef: Coefficients, percentiles: Sequence[float] = PERCENTILES) -> dict[str, float]:
-    beyond = _BEYOND_IF_OPEN if case.requests_per_ms else _BEYOND
+def tails_of(
+    case: Case, coef: Coefficients, percentiles: Sequence[float] = PERCENTILES, effort: float = 1
+) -> dict[str, float]:
+    beyond = effort * (_BEYOND_IF_OPEN if case.requests_per_ms else _BEYOND)
     count = min(max(round(beyond / (1 - max(percentiles) / 100)), _MIN_REQUESTS), _MAX_REQUESTS)
-    samples = latencies_ms(simulate(_affordable(case, coef, count), coef, count))
+    running, slots = serve(case, coef).batch.running, room(case, coef)
+    weight = max(running / (_MAX_RUNNING_IF_FULL if running > 0.9 * slots else _MAX_RUNNING), 1)
+    shorter = case._replace(users=min(case.users, slots * (1 + _MAX_QUEUE)))
+    if case.requests < ENDLESS:  # a run's shape depends on its rounds, so it is kept whole for longer
+        most = weight * min(3 * count, _MAX_REQUESTS)
+        users = min(case.users, most)
+        shorter = case._replace(users=users, requests=min(case.requests * users / case.users, max(most, 2 * users)))
+    samples = latencies_ms(simulate(shorter, coef, count, weight=weight, max_plans=_PLANS_FOR_EACH * max(count, 1500)))
     return {
         f"{name}_p{percentile}": float(value / times.mean())
         for name, times in samples.items()
@@ -51,36 +65,32 @@ def latencies_ms(ended: Sequence[Request]) -> dict[str, Array]:
     return {"ttft": first - sent, "tpot": (last - first + 1e-9) / np.maximum(tokens - 1, 1), "e2e": last - sent}
 
 
-def _affordable(case: Case, coef: Coefficients, count: int) -> Case:
-    """A smaller load of the same shape."""
-    case = case._replace(max_sequences=min(case.max_sequences, _MAX_RUNNING))
-    most = math.ceil(room(case, coef)) * (1 + _MAX_QUEUE)
-    if case.requests >= ENDLESS:
-        return case._replace(users=min(case.users, most))
-    users = min(case.users, max(most, count))
-    requests = case.requests if case.requests_per_ms else case.requests * users / case.users
-    return case._replace(users=users, requests=min(requests, max(count, 2 * most)))
-
-
-def simulate(case: Case, coef: Coefficients, count: int, seed: int = 0) -> list[Request]:
-    """Every request of a finite load, or `count` from the middle of an endless one."""
-    rng, running = np.random.default_rng(seed), serve(case, coef).batch.running
-    outside = outside_ms(case, coef, running)
-    if case.requests < ENDLESS:
-        count = max(round(case.requests), 1)
-        users = min(round(case.client_cap), count) if case.requests_per_ms else round(case.users)
-        return list(run(scheduler_of(case, coef), [requests_of(case, rng, count)] * users, timer(case, coef), outside))
-    # Without a common start, lengths vary at least as `sweepfit bench` varies them.
-    case = case._replace(spread=max(case.spread, SPREADS["jitter"].output))
-    started = _part_way(case, rng, round(running - 1 if case.requests_per_ms else running))
-    first = len(started) if case.requests_per_ms else round(case.users)
-    count = max(count, min(_ROUNDS * len(started), _MAX_RUNNING))
-    draws = _typical_draws(case, coef, rng, first + count) if case.requests_per_ms else _draws(case, rng, first + count)
-    sent = [*started, *_requests(case, draws)]
-    users = min(round(case.client_cap), len(sent)) if case.requests_per_ms else first
-    ended = run(scheduler_of(case, coef), [iter(sent)] * users, timer(case, coef), outside)
-    warm_up = set(sent[:first])
-    return list(islice((request for request in ended if request not in warm_up), count))
+def simulate(
+    case: Case, coef: Coefficients, count: int, seed: int = 0, weight: float = 1, max_plans: float = math.inf
+) -> list[Request]:
+    """Every request of a finite load, or `count` of an endless one. Each stands for `weight` that are alike."""
+    rng, running, step_ms = np.random.default_rng(seed), serve(case, coef).batch.running, timer(case, coef, weight)
+    outside, endless = outside_ms(case, coef, running), case.requests >= ENDLESS
+    sizes = ("users", "requests", "requests_per_ms", "client_cap", "max_sequences", "chunk_tokens", "kv_sequences")
+    small = case._replace(**{name: getattr(case, name) / weight for name in sizes})
+    if endless:
+        # Without a common start, lengths vary at least as `sweepfit bench` varies them.
+        small = small._replace(spread=max(case.spread, SPREADS["jitter"].output))
+        started = _part_way(small, rng, round((running - 1 if case.requests_per_ms else running) / weight))
+        first = len(started) if case.requests_per_ms else round(small.users)
+        draws = _draws(small, rng, (first + count) * (_STRETCHES if case.requests_per_ms else 1))
+        sent = [*started, *_requests(small, _typical_stretch(case, coef, draws) if case.requests_per_ms else draws)]
+    else:
+        first, count = 0, max(round(small.requests), 1)
+        sent = list(requests_of(small, rng, count))
+    users = min(round(small.client_cap if case.requests_per_ms else small.users), len(sent))
+    scheduler, warm_up, ended = scheduler_of(small, coef), set(sent[:first]), []
+    for request in run(scheduler, [iter(sent)] * users, step_ms, outside):
+        if request not in warm_up:
+            ended.append(request)
+        if len(ended) >= (count if scheduler.plans < max_plans else _MIN_REQUESTS / 3):
+            break
+    return ended
 
 
 def scheduler_of(case: Case, coef: Coefficients) -> Scheduler:
@@ -90,23 +100,25 @@ def scheduler_of(case: Case, coef: Coefficients) -> Scheduler:
     return Scheduler(BlockPool(pool_tokens, state), case.max_sequences, budget, case.accepted_tokens)
 
 
-def timer(case: Case, coef: Coefficients) -> Callable[[Work], float]:
+def timer(case: Case, coef: Coefficients, weight: float = 1) -> Callable[[Work], float]:
     """The time of a step. Attention is scaled from that of the case's mean request."""
     state = _state_tokens(case)
     usual_tokens = state + case.input_tokens + _answered(case)
     pairs = (case.input_tokens**2 - _cached(case) ** 2 + (case.input_spread * case.prefill_tokens) ** 2) / 2
-    pair_ms = case.prefill_attention_ms / coef.attention_flops / pairs
-    overlap, plain = case.stages**coef.pipelining, case.stages == 1 and not case.draft_share
+    pair_ms = weight * case.prefill_attention_ms / coef.attention_flops / pairs
+    overlap: float = case.stages**coef.pipelining
+
+    @cache
+    def usual_ms(sequences: int, prompt_tokens: float = 0, context: float = 1) -> float:
+        return step(case, coef, max(weight * sequences / case.stages, 1), weight * prompt_tokens, context).total
 
     def step_ms(work: Work) -> float:
         sequences, context_tokens, prompt_tokens, prompt_pairs = work
-        batch = max(sequences / case.stages, 1)
         context = (state + context_tokens / sequences) / usual_tokens if sequences else 0
-        total_ms = step(case, coef, batch, prompt_tokens, context).total + prompt_pairs * pair_ms
-        if not plain:
-            decode_ms = step(case, coef, batch, 0, context).total
-            total_ms = decode_ms * (1 + case.draft_share) + (total_ms - decode_ms) / overlap
-        return total_ms
+        decode_ms = usual_ms(sequences)
+        prompts_ms = usual_ms(sequences, prompt_tokens) - decode_ms + prompt_pairs * pair_ms if prompt_tokens else 0
+        decode_ms += (context - 1) * (decode_ms - usual_ms(sequences, 0, 0))
+        return decode_ms * (1 + case.draft_share) + prompts_ms / overlap
 
     return step_ms
 
@@ -128,9 +140,9 @@ def _draws(case: Case, rng: np.random.Generator, count: int) -> Array:
     return np.array([one / one.mean() for one in draws])
 
 
-def _typical_draws(case: Case, coef: Coefficients, rng: np.random.Generator, count: int) -> Array:
-    """A stretch of a much longer open load, with as bad a rush as the whole. One taken at random often has none."""
-    prompts, answers, gaps = draws = _draws(case, rng, _STRETCHES * count)
+def _typical_stretch(case: Case, coef: Coefficients, draws: Array) -> Array:
+    """Of a long open load, the stretch that has as bad a rush as the whole. One taken at random often has none."""
+    prompts, answers, gaps = draws
     full = full_batch(case, coef)
     prefill = min(full.prompt_ms * full.running / full.life_ms, 1)  # as a share of the work
     decode = answers * (prompts + (case.kv_growth - 1) * answers)  # steps x cache
@@ -138,9 +150,9 @@ def _typical_draws(case: Case, coef: Coefficients, rng: np.random.Generator, cou
     # Lindley's recursion: the work that has piled up is a running sum, less its lowest value so far.
     piled = (work * min(case.requests_per_ms, 0.99 / work.mean()) - gaps).cumsum()
     piled -= np.minimum.accumulate(piled)
-    stretches = piled.reshape(_STRETCHES, count)
+    stretches = piled.reshape(_STRETCHES, -1)
     misses = abs(np.percentile(stretches, (90, 99), axis=1).T - np.percentile(piled, (90, 99))).sum(axis=1)
-    return draws.reshape(3, _STRETCHES, count)[:, misses.argmin()]
+    return draws.reshape(3, _STRETCHES, -1)[:, misses.argmin()]
 
 
 def _requests(case: Case, draws: Array) -> Iterator[Request]:

@@ -26,6 +26,7 @@ MAX_SHARE_OF_CAPACITY = 0.98
 IDLE_SHARE = 1e-3
 # The shares of the ceiling at which tails are simulated. Being fixed, they keep the answers to all targets in order.
 TAIL_SHARES = (IDLE_SHARE, 0.02, 0.05, 0.15, 0.35, 0.6, 0.85, 1.0)
+TAIL_EFFORT = 0.4  # of one prediction's, as a search takes dozens
 TRUST = list(BASES)  # the best first
 
 
@@ -185,7 +186,7 @@ class Fleet:
         place = round(float(np.interp(share, shares, range(len(shares)))), 6)
         near = shares[math.floor(place)], shares[math.ceil(place)]
         for new in set(near) - self._tails.keys():
-            ratios = tail_ratios(self.deployment, self._tail_loads[new], self.calibration, [percentile])
+            ratios = tail_ratios(self.deployment, self._tail_loads[new], self.calibration, [percentile], TAIL_EFFORT)
             self._tails[new] = ratios[f"ttft_p{percentile}"], ratios[f"tpot_p{percentile}"]
         return [low + (high - low) * (place % 1) for low, high in zip(*map(self._tails.__getitem__, near), strict=True)]
 

@@ -53,11 +53,10 @@ def test_leaps_change_nothing(shapes, limits):
 
 
 def test_a_long_request_takes_a_few_plans():
-    plans = []
-    users = [iter([Request(10**7, 10**7)])]
-    (request,) = run(Scheduler(BlockPool(10**8), 8, 512), users, lambda work: plans.append(work) or 1)
+    scheduler = Scheduler(BlockPool(10**8), 8, 512)
+    (request,) = run(scheduler, [iter([Request(10**7, 10**7)])], lambda _: 1)
     assert (request.first_token_ms, request.last_token_ms) == (19_532, 19_532 + 10**7 - 1)
-    assert len(plans) == 3
+    assert scheduler.plans == 3
 
 
 def test_a_full_cache_preempts_the_newest_request():
