@@ -217,7 +217,9 @@ def _mean_tpot_ms(
     decode_ms = at.decode_ms / case.accepted_tokens
     uneven = case.spread * first_wave * (1 - 1 / at.running)
     skew_ms = uneven * (maximum(at.tpot_ms - decode_ms, 0.0) * coef.short_answers - decode_ms * coef.thinning)
-    return at.tpot_ms + skew_ms + coef.preempted_share * preempted_ms / maximum(case.output_tokens - 1, 1.0)
+    endless = case.current * (case.requests >= ENDLESS)  # by Little's law, it shows all of a late wait
+    shown: Number = coef.preempted_share ** (1 - endless)
+    return at.tpot_ms + skew_ms + shown * preempted_ms / maximum(case.output_tokens - 1, 1.0)
 
 
 def _slots(case: Case[Number], coef: Coefficients[Number]) -> Number:
@@ -254,6 +256,7 @@ def closed_loop(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Numbe
     prompts_ms = version1 * at.prompt_ms * (slots + early) / (2 * slots)
     preempted_ms = maximum(minimum(preempted + version1, waiting) * gap_ms - prompts_ms, 0.0)
     api_ms = outside_ms(case, coef, running)
+    preempted_ms = minimum(preempted_ms, maximum(waiting * gap_ms - case.current * api_ms, 0.0))
     ttft_ms = at.first_ms + maximum(api_ms, waiting * gap_ms - preempted_ms) + first_wave * coef.cold_start_ms
 
     # Requests leave at the pace of the users' cycle or of the slots, whichever is slower.

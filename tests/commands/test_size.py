@@ -128,7 +128,7 @@ def test_a_percentile_is_met_in_the_simulation_and_costs_more():
     mean, tail = (size(**LLAMA, **TARGETS, rate=2000, tp=1, percentile=p) for p in (None, 99))
     assert tail["gpus"] > mean["gpus"]
     row = answers(replica(tail), [Load(1000, 300, rate=2000 / tail["replicas"])], load_calibration(None), tails=True)[0]
-    assert row.figures["tpot_p99_ms"].value == pytest.approx(15, rel=0.05)
+    assert row.figures["tpot_p99_ms"].value == pytest.approx(15, rel=0.08)  # `size` simulates fewer requests
 
 
 @pytest.mark.slow

@@ -20,7 +20,8 @@ def test_past_capacity_an_open_load_is_unstable():
     assert below["pred_req_s"] == pytest.approx(0.9 * most)
     assert not above["stable"]
     assert above["pred_ttft_mean_ms"] is None
-    assert above["pred_req_s"] == pytest.approx(most) == above["capacity_req_s"]
+    assert above["capacity_req_s"] == pytest.approx(most)
+    assert 0.9 * most < above["pred_req_s"] <= most  # an overload pays for preemption
 
 
 @pytest.mark.parametrize(
