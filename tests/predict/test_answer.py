@@ -26,7 +26,7 @@ def test_past_capacity_an_open_load_is_unstable():
     assert not above["stable"]
     assert above["pred_ttft_mean_ms"] is None
     assert above["capacity_req_s"] == pytest.approx(most)
-    assert 0.9 * most < above["pred_req_s"] <= most  # preemption costs an overloaded server some of it
+    assert 0.9 * most < above["pred_req_s"] <= most  # an overload pays for preemption
 
 
 @pytest.mark.parametrize(
