@@ -80,7 +80,7 @@ def tolerance_for(question, where):
     if key in ALWAYS_SAME and not re.search(r"\.(levels|rows|contexts|another_card)", where):
         return 0
     if "calibration.json" in question:  # of version 1, whose means are kept
-        return 0.03 if re.fullmatch(r"pred_(output_tok_s|req_s|\w+_mean_ms)|basis|gpus|replicas", key) else None
+        return 0.03 if re.fullmatch(r"pred_(output_tok_s|req_s|\w+_mean_ms)", key) else None
     return None if ON_THE_MODEL.match(question) else 1e-5
 
 

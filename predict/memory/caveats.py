@@ -32,7 +32,7 @@ def vllm_caveats(deployment: Deployment) -> list[str]:
     gpu, caveats = deployment.gpu, []
     if not has_kernels(deployment):
         caveats.append(f"vLLM may run {deployment.model.weight_dtype} on {gpu.name} slowly, or not at all.")
-    if deployment.kv_dtype not in VLLM_KV_DTYPES:
+    if (deployment.kv_dtype or "auto") not in VLLM_KV_DTYPES:
         caveats.append(f"vLLM has no kv_dtype {deployment.kv_dtype}. Give auto or fp8.")
     if deployment.gpus > gpu.node_gpus:
         caveats.append(
