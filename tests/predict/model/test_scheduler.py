@@ -79,6 +79,7 @@ def misses(found, truth, targets=TARGETS):
 
 
 @pytest.mark.vllm
+@pytest.mark.timeout(900)
 def test_it_agrees_with_vllm_s_own_scheduler(shared):
     effort = 0.2
     found = {name: misses(simulated(name, effort), truth) for name, truth in real(shared / "peers", effort).items()}
