@@ -161,12 +161,17 @@ def follow() -> None:
 
 
 def send_results(stamps: dict[str, str], ended: bool) -> None:
-    """The points are read first and sent last, so that each arrives after its requests."""
+    """The points are read first and sent last, so that each arrives after its requests.
+
+    A saved point's requests may still be staged. They only ever move from there into place, so looking in that order
+    finds them, and the receiver adopts a staged file as any reader does.
+    """
     points = read_if_new(RESULTS / "points.parquet", stamps)
     if points or ended:
-        for path in [*RESULTS.glob("requests/[!.]*"), *RESULTS.glob("logs/[!.]*")]:
-            if found := read_if_new(path, stamps):
-                send(*found)
+        for pattern in ("requests/.*.staged", "requests/[!.]*", "logs/[!.]*"):
+            for path in RESULTS.glob(pattern):
+                if found := read_if_new(path, stamps):
+                    send(*found)
     if points:
         send(*points)
 

@@ -31,7 +31,7 @@ RECONNECT_FOR_S = 1800.0
 GRACE_S = 90.0
 SSH = ("ssh", "-T", "-o", "ServerAliveInterval=15", "-o", "ServerAliveCountMax=4", "-o", "ConnectTimeout=30")
 # The other machine may write these, and nothing else.
-RESULT_FILE = re.compile(r"points\.parquet|(requests|logs)/\w[\w.-]{0,200}")
+RESULT_FILE = re.compile(r"points\.parquet|(requests|logs)/\w[\w.-]{0,200}|requests/\.[\w-]{1,200}\.staged")
 
 
 class ConnectionLost(SweepfitError):

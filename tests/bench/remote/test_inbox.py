@@ -3,7 +3,9 @@ import time
 import pytest
 
 from sweepfit.bench.campaign.run import CampaignRun
+from sweepfit.bench.remote import agent
 from sweepfit.bench.remote.inbox import Inbox
+from sweepfit.bench.remote.ssh import RESULT_FILE
 from sweepfit.commands.run import measure_campaign
 from sweepfit.results import store
 from tests.support.campaigning import (
@@ -42,3 +44,26 @@ def test_a_point_comes_only_with_its_own_requests_and_never_replaces_a_later_one
     assert deliver(out, old, old) == ([earlier], [])
     assert deliver(out, new, new) == ([later], [])
     assert deliver(out, old, old) == deliver(out, old, new) == ([later], [])
+
+
+@pytest.mark.parametrize("moved_at_look", [1, 2, 3, None])
+def test_a_point_arrives_whenever_its_staged_requests_are_moved_into_place(tmp_path, monkeypatch, moved_at_look):
+    there, out = tmp_path / "there", tmp_path / "out"
+    (point,) = measure_campaign(write_campaign(tmp_path, workloads=[{"concurrency": 2}]), there)
+    placed = store.requests_path(there, point.point_id)
+    staged = placed.rename(placed.with_name(f".{point.point_id}.staged"))
+    out.mkdir()
+    inbox, looks, read = Inbox(CampaignRun(out, 0), tmp_path / "inbox", {point.sweep_id}), [], agent.read_if_new
+
+    def read_while_saving(path, stamps):
+        looks.append(path)
+        if len(looks) == moved_at_look:
+            staged.rename(placed)
+        return read(path, stamps)
+
+    monkeypatch.setattr(agent, "RESULTS", there)
+    monkeypatch.setattr(agent, "read_if_new", read_while_saving)
+    monkeypatch.setattr(agent, "send", lambda status, data: inbox.keep(RESULT_FILE.fullmatch(status.file)[0], data))
+    agent.send_results({}, ended=False)
+    assert not inbox.refused and [kept.point_id for kept in store.read_points(out)] == [point.point_id]
+    assert not store.damaged_requests(out, point)
