@@ -23,7 +23,7 @@ class Worker:
 
     def __init__(self) -> None:
         self.connection, theirs = Pipe()
-        path = os.pathsep.join([*sys.path, str(Path(sweepfit.__file__).parents[1])])  # we may not be installed
+        path = os.pathsep.join(map(str, [*sys.path, Path(sweepfit.__file__).parents[1]]))  # we may not be installed
         with theirs:
             self.child = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],

@@ -185,6 +185,7 @@ def test_workers_run_an_unguarded_script_once_and_die_with_it(timed_server, tmp_
     url = timed_server()
     (tmp_path / "script.py").write_text(
         f"import sys; sys.path.insert(0, {str(Path(api.__file__).parents[1])!r}); print('began', flush=True)\n"
+        "import pathlib; sys.path.append(pathlib.Path('lib'))\n"
         f"from sweepfit import api; api.bench(url={url!r}, out='out', concurrency=4, processes=2, duration_s=100)"
     )
     environment = os.environ | {"PYTHONPATH": ""}
