@@ -15,8 +15,9 @@ MAX_USERS = 65_536
 Users = Annotated[Whole, Field(ge=1, le=MAX_USERS)]
 Rate = Annotated[Number, Field(gt=0, le=100_000)]
 Tokens = Annotated[Whole, Field(ge=1, le=10_000_000)]
-Seconds = Annotated[Number, Field(gt=0, le=86_400)]
-Pause = Annotated[Number, Field(ge=0, le=86_400)]
+# A time is no Number, in which 2m is two million.
+Seconds = Annotated[float, Field(gt=0, le=86_400)]
+Pause = Annotated[float, Field(ge=0, le=86_400)]
 Milliseconds = Annotated[Number, Field(gt=0)]
 Arrivals = Annotated[Literal["poisson", "constant", "bursty"], ANY_CASE]
 Endpoint = Annotated[Literal["completions", "chat"], ANY_CASE]

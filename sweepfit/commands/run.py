@@ -36,7 +36,7 @@ class RunOptions(Options):
     tp: Annotated[Whole | None, Option("This tensor-parallel size.")] = None
     url: Annotated[str | None, Option("Measure this server; start none.", metavar="URL")] = None
     random_weights: Annotated[bool, Option("Download no weights.")] = False
-    budget_minutes: Annotated[Number | None, Option("A hard stop, in minutes.")] = None
+    budget_minutes: Annotated[float | None, Option("A hard stop, in minutes.")] = None
     budget_usd: Annotated[Number | None, Option("A hard stop, in dollars.")] = None
     dry_run: Annotated[bool, Option("List what would run, its time and its cost.")] = False
     host: Annotated[str | None, Option("Measure there, through ssh: user@box.", metavar="HOST")] = None

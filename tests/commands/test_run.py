@@ -157,3 +157,8 @@ def test_real_vllm_is_measured_fitted_and_predicted(tmp_path, vllm):
         assert (prediction["model"], prediction["gpu"], prediction["concurrency"]) == ("tiny", "CPU", 6)
         speeds = [point["output_tok_s"] for point in result["points"]]
         assert min(speeds) / 2 < prediction["pred_output_tok_s"] < 2 * max(speeds)
+
+
+def test_a_budget_of_1m_is_not_a_million_minutes():
+    with pytest.raises(api.InputError, match="budget_minutes should be a number"):
+        api.run("quickstart", budget_minutes="1m", dry_run=True)

@@ -23,6 +23,7 @@ def test_values_read_as_in_every_command():
         ("concurrency", 0, "at least 1"),
         ("concurrency", range(1, 300), "at most 200"),
         ("duration_s", "inf", "duration_s should be"),
+        ("duration_s", "2m", "should be a number"),
         ("ttft_target_ms", "inf", "should be a number"),
     ],
 )
