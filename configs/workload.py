@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import ANY_CASE, LISTED, Number, Share, Whole
@@ -75,6 +75,12 @@ class Workload(Options):
 
     ttft_target_ms: Annotated[Milliseconds | None, Option("Count goodput under this TTFT.")] = None
     tpot_target_ms: Annotated[Milliseconds | None, Option("Count goodput under this TPOT.")] = None
+
+    @field_validator("cache_hit", "seed", mode="before")
+    @classmethod
+    def _off_or_on(cls, value: object) -> object:
+        """Campaign files of release 0.1 may say `cache_hit: false`."""
+        return int(value) if isinstance(value, bool) else value
 
     @model_validator(mode="after")
     def _one_kind_of_load(self) -> Self:

@@ -31,3 +31,7 @@ def test_a_bad_value_is_refused_with_why(name, value, words):
     with pytest.raises(InputError, match=words) as error:
         Workload.of(**{name: value})
     assert error.value.field == name
+
+
+def test_false_turns_a_setting_off():
+    assert Workload.of(cache_hit=False, seed=False, warmup_s=False, cooldown_s=False) == Workload(warmup_s=0)
