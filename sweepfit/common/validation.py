@@ -17,8 +17,8 @@ _GROUPED = "has a comma or a space inside a number. Write 1024 for 1,024, and se
 
 def refuse_grouped_digits(text: str) -> None:
     """`1,128` is two items. `1,024` and `8,192, 16,384` were meant as thousands, and would be misread as a list."""
-    after_bare_commas = re.findall(r"(?<=\d),(\d+)", text)
-    all_groups = bool(after_bare_commas) and all(len(digits) == 3 for digits in after_bare_commas)
+    joined = re.findall(r"[\d.]+(?:,[\d.]+)+", text)
+    all_groups = joined and all(re.fullmatch(r"(\d,\d{3}|\d{1,3}),\d{3}(\.\d+)?", run) for run in joined)
     leading_zero = re.search(r"\d,0\d|(?<![\w.])\d{1,3}[,\s]+0\d\d\b", text)
     if leading_zero or (all_groups and re.search(r"\d,? +\d", text)):
         raise ValueError(_GROUPED)
