@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from sweepfit.common.files import read_text
 from sweepfit.common.tables import Row, read_rows
@@ -18,7 +18,7 @@ class _MooncakeLine(BaseModel):
     timestamp: float = Field(ge=0, lt=1e15, strict=True, allow_inf_nan=False)  # ms
     input_length: Tokens
     output_length: Tokens
-    hash_ids: list[Annotated[int, Field(ge=0, strict=True)]] | None = None
+    hash_ids: Annotated[list[Annotated[int, Field(ge=0, strict=True)]], BeforeValidator(lambda ids: ids or [])] = []
 
 
 def read_trace(path: Path) -> list[RecordedRequest]:
@@ -51,5 +51,5 @@ def _azure_request(row: Row) -> RecordedRequest:
 
 
 def _mooncake_request(line: _MooncakeLine) -> RecordedRequest:
-    blocks = (line.hash_ids or [])[: line.input_length // TRACE_BLOCK_TOKENS + 1]
+    blocks = line.hash_ids[: line.input_length // TRACE_BLOCK_TOKENS + 1]
     return RecordedRequest(line.timestamp / 1e3, line.input_length, line.output_length, tuple(blocks))

@@ -13,8 +13,10 @@ VERDICT = ("valid", "flags", "shape", "knee", "highest_trusted")
 ANSWERS = ("error", "field", "stable", "limit", "basis", "basis_note", "assumed", "capacity_req_s")
 # These travel among a file's own columns, and are understood all the same.
 NOMINAL_LENGTHS = ("nominal_input", "nominal_output")
-IRREGULAR = "irregular_load"  # why a run was not one even load; the audit makes an error of it
-KNOWN_EXTRAS = (*NOMINAL_LENGTHS, "lengths", "suspect", "weights_gib", "params_b", "gpu_layers", IRREGULAR)
+IRREGULAR = "irregular_load"  # why a run was not one even load; the audit warns of it
+KNOWN_EXTRAS = (
+    *NOMINAL_LENGTHS, "deployment", "lengths", "suspect", "weights_gib", "params_b", "gpu_layers", IRREGULAR,
+)  # fmt: skip
 
 _PER_SECOND = "(per_)?(s|sec|second)"
 _SYNONYMS = {

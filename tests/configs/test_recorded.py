@@ -78,3 +78,8 @@ def test_any_record_is_read_or_refused(tmp_path_factory, record, reader):
         assert len(reader(saved(tmp_path_factory.mktemp("lines"), json.dumps(record)))) == 1
     except InputError as error:
         assert "line 1" in str(error)
+
+
+def test_a_trace_may_leave_its_hash_ids_blank(tmp_path):
+    (tmp_path / "t.jsonl").write_text('{"timestamp": 0, "input_length": 9, "output_length": 3, "hash_ids": ""}')
+    assert len(read_trace(tmp_path / "t.jsonl")) == 1
