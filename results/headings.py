@@ -19,7 +19,6 @@ DETAILS = (
     *("lengths", "dataset", "offered_rate", "client_cap", "burstiness"),
     *("prefix_caching", "gpu_memory_utilization", "enforce_eager"),
 )
-KNOWN_EXTRAS = (*NOMINAL_LENGTHS, *DETAILS, "suspect", "weights_gib", "params_b", "gpu_layers", IRREGULAR)
 
 _PER_SECOND = "(per_)?(s|sec|second)"
 _SYNONYMS = {
