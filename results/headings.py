@@ -19,6 +19,7 @@ DETAILS = (
     *("lengths", "dataset", "offered_rate", "client_cap", "burstiness"),
     *("prefix_caching", "gpu_memory_utilization", "enforce_eager"),
 )
+KNOWN_EXTRAS = (*NOMINAL_LENGTHS, *DETAILS, "deployment", "suspect", "weights_gib", "params_b", "gpu_layers", IRREGULAR)
 
 _PER_SECOND = "(per_)?(s|sec|second)"
 _SYNONYMS = {
