@@ -81,7 +81,7 @@ def fleet_notes(demand: Demand, best: SizedFleet) -> list[str]:
     if not (demand.ttft_target_ms or demand.tpot_target_ms) and demand.utilization == 1:
         notes.append("No latency target was given, so replicas are filled up. If people wait on them, give one.")
     if best.gpus_hi is None:
-        notes.append("At the slow end of the interval no number of replicas meets the targets: measure before you buy.")
+        notes.append("At the slow end of the interval the targets are out of reach: measure before you buy.")
     if demand.cache_hit:
         notes.append(
             "The cached tokens are taken as one prefix that all requests share, and that every replica holds. "

@@ -28,6 +28,10 @@ IDLE_SHARE = 1e-3
 TAIL_SHARES = (IDLE_SHARE, 0.02, 0.05, 0.15, 0.35, 0.6, 0.85, 1.0)
 TAIL_EFFORT = 0.4  # of one prediction's, as a search takes dozens
 TRUST = list(BASES)  # the best first
+# TTFT's interval is taken at this share of the fullest batch. There a smaller pool makes no queue, which would count
+# as a slower prompt: its cost is in the throughput's interval already.
+_UNQUEUED_SHARE = 0.25
+_BARELY_MET = 0.1  # of the highest load: a target that leaves less is as good as out of reach
 
 
 class Miss(NamedTuple):
@@ -98,11 +102,11 @@ class Fleet:
         # Intervals come from the same batch in a closed loop: an open one puts out what it is sent, at any speed.
         mean_load = self._load(demand, demand.level / count)
         as_users = [
-            replace(mean_load, mode="steady", rate=None, concurrency=max(1, round(batch.running)))
-            for batch in (found, fullest)
+            replace(mean_load, mode="steady", rate=None, concurrency=max(1, round(users)))
+            for users in (found.running, fullest.running, fullest.running * _UNQUEUED_SHARE)
         ]
         loads = [self._load(demand, peak), mean_load, *as_users]
-        at_peak, at_mean, peak_as_users, at_limit = answers(deployment, loads, self.calibration)
+        at_peak, at_mean, peak_as_users, at_limit, unqueued = answers(deployment, loads, self.calibration)
         trusted = min(at_peak, peak_as_users, key=lambda prediction: TRUST.index(prediction.basis))
         req_s = demand.level
         if mean_load.concurrency and (served := at_mean.figures["req_s"]):
@@ -115,8 +119,8 @@ class Fleet:
             pp=deployment.pp,
             weight_dtype=deployment.model.weight_dtype,
             gpus=count * deployment.gpus,
-            gpus_lo=self._gpus_at_end(at_limit, slow=False),
-            gpus_hi=self._gpus_at_end(at_limit, slow=True),
+            gpus_lo=self._gpus_at_end(at_limit, unqueued, slow=False),
+            gpus_hi=self._gpus_at_end(at_limit, unqueued, slow=True),
             replicas=count,
             basis=trusted.basis,
             basis_note=trusted.basis_note,
@@ -136,7 +140,7 @@ class Fleet:
             command=serve_command(deployment, checkpoint, demand.context),
         )
 
-    def _gpus_at_end(self, prediction: Prediction, slow: bool) -> int | None:
+    def _gpus_at_end(self, at_limit: Prediction, unqueued: Prediction, slow: bool) -> int | None:
         """The fleet if every figure is at one end of its interval, or None if the targets are then out of reach."""
 
         def scaled(target_ms: float | None, latency: Estimate | None) -> float | None:
@@ -147,13 +151,15 @@ class Fleet:
 
         demand = replace(
             self.demand,
-            ttft_target_ms=scaled(self.demand.ttft_target_ms, prediction.figures["ttft_mean_ms"]),
-            tpot_target_ms=scaled(self.demand.tpot_target_ms, prediction.figures["tpot_mean_ms"]),
+            ttft_target_ms=scaled(self.demand.ttft_target_ms, unqueued.figures["ttft_mean_ms"]),
+            tpot_target_ms=scaled(self.demand.tpot_target_ms, at_limit.figures["tpot_mean_ms"]),
         )
-        speed = prediction.figures["output_tok_s"]
+        speed = at_limit.figures["output_tok_s"]
         assert speed, "users always get a finite speed"
         exact = self.replicas(demand, slower=speed.value / (speed.low if slow else speed.high))
-        return None if exact is None else self.deployment.gpus * demand.whole_replicas(exact)
+        if exact is None or self.highest_level(demand) < _BARELY_MET * self.highest_level(self.demand):
+            return None
+        return self.deployment.gpus * demand.whole_replicas(exact)
 
     def _solve(self, demand: Demand) -> float:
         if not self.takes(demand.context):

@@ -115,6 +115,14 @@ def test_the_fleet_meets_the_targets_and_one_replica_fewer_does_not():
     assert answer["gpus_lo"] < answer["gpus"] < answer["gpus_hi"]
 
 
+def test_the_range_is_open_only_where_a_slow_set_up_would_miss_the_target():
+    asked = {"model": "llama-3.3-70b", "gpu": "h100", "weight_dtype": "fp8", "rate": 200, "ttft_target_ms": 2000}
+    asked |= {"input_tokens": 1000, "output_tokens": 1000}
+    nearly_full = size(**asked, tp=2, tpot_target_ms=50)
+    assert nearly_full["gpus"] < nearly_full["gpus_hi"] < 4 * nearly_full["gpus"]
+    assert size(**asked, tp=8, tpot_target_ms=12)["gpus_hi"] is None
+
+
 def test_users_are_shared_among_the_fewest_replicas():
     answer = size(**LLAMA, **TARGETS, concurrency=1000)
     enough, fewer = (
