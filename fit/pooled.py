@@ -90,6 +90,8 @@ def _measured(observations: Sequence[Observation], weights: Array) -> list[Measu
             cache_hit=load.cache_hit,
             num_requests=load.requests,
             weights=weight,
+            spread=load.spread,
+            input_spread=load.input_spread,
             **{name: getattr(deployment, name) for name in SETTINGS},
         )
         found[group].points.append(measured)

@@ -12,7 +12,7 @@ from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.calibration.gaps import gaps
 from sweepfit.predict.calibration.intervals import interval_factors
 from sweepfit.predict.deployment import SETTINGS, Deployment
-from sweepfit.predict.load import Load, load_of
+from sweepfit.predict.load import Load
 from sweepfit.predict.memory.defaults import release_note
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.number import Array
@@ -75,14 +75,14 @@ def answers(
     deployment, coef = calibration.settle(deployment)
     measured = calibration.find(deployment)
     factors = interval_factors(deployment, loads, calibration).tolist()
-    measured_loads = [
-        load_of(point)
+    points = [
+        (point, point.load)
         for point in (measured.points if measured else ())
         if all(getattr(point, name) == getattr(deployment, name) for name in SETTINGS)
     ]
     places = {
-        mode: np.log([one.place for one in measured_loads if one.mode == mode])
-        for mode in {load.mode for load in loads}
+        kind: np.log([ran.place for point, ran in points if ran.mode == load.mode and point.varies_as(load)])
+        for kind, load in {(load.mode, load.spread): load for load in loads}.items()
     }
     predictions = []
     for load, ends in zip(loads, factors, strict=True):
@@ -90,9 +90,9 @@ def answers(
         outcome = serve(case, coef)
         mean = _means(case, coef, outcome)
         ratios = tail_ratios(deployment, load, calibration) if tails else {}
-        basis = (
-            _basis(load, places[load.mode]) if measured else "transferred" if calibration.measured else "specifications"
-        )
+        basis = "transferred" if calibration.measured else "specifications"
+        if measured:
+            basis = _basis(load, places[load.mode, load.spread])
         share = power_share(case, outcome.batch.running, mean.output_tok_s)
         power_w = deployment.gpus * deployment.gpu.tdp_w * share or math.nan
         streaming_share = mean.output_tok_s / case.replicas * coef.api_token_us / 1e6
@@ -136,7 +136,7 @@ def _estimate(value: float, low: float, high: float) -> Estimate | None:
 
 
 def _basis(load: Load, measured: Array) -> str:
-    """`measured` has the log of the place of each load of this mode."""
+    """`measured` has the log of the place of each load of this mode and spread."""
     here = np.log(load.place)
     if not len(measured):
         return "extrapolated"

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,7 @@ def predict_rows(
     """An answer for each row. The loads of one deployment are answered together, which is faster."""
     found: dict[int, Prediction | Unanswered] = {}
     loads: dict[Deployment, dict[int, Load]] = defaultdict(dict)
+    usual_spread = cache(calibration.usual_spread)
     for index, row in enumerate(rows):
         try:
             if curve := find_curve(row, calibration):
@@ -44,6 +47,9 @@ def predict_rows(
             if not (row.model and row.gpu):
                 row = implied(row, calibration) | select(row, Labels.__dataclass_fields__)
             deployment, load = describe(row), load_of(row)
+            if not (deployment.measured or load.spread or row.extra.get("lengths")):
+                usual = usual_spread(deployment)
+                load = replace(load, spread=usual.output, input_spread=usual.input)
             case_of(calibration.settle(deployment)[0], load)  # one that does not fit must not fail the others
             loads[deployment][index] = load
         except InputError as error:

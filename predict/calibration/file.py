@@ -17,10 +17,10 @@ from sweepfit.common.errors import InputError
 from sweepfit.common.files import read_text
 from sweepfit.configs.engine import Engine, engine_of
 from sweepfit.configs.labels import Labels
-from sweepfit.predict.calibration.coefficients import NAMES, RETIRED, VERSION1_OFFSETS, Coefficients, values_at
+from sweepfit.predict.calibration.coefficients import NAMES, VERSION1_OFFSETS, Coefficients, values_at
 from sweepfit.predict.calibration.pooling import LEVELS, SPREADS, groups, hardware_name
 from sweepfit.predict.deployment import IDENTITY, MODEL_VERSION, SETTINGS, Deployment
-from sweepfit.predict.load import WORKLOAD, Load, load_of
+from sweepfit.predict.load import WORKLOAD, Load, Spread, load_of
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.step import Case, as_run
@@ -29,10 +29,12 @@ FORMAT_VERSION = 2
 LIMIT_MB = 100
 SHIPPED = Path(configs.__file__).parent / "data" / "calibration.json"
 KNOWN_SHARE = 0.5  # what is left of a group's spread once other measurements have been fitted to it
+_SAME_SPREAD = 0.1
 CURVE_LABELS = (*IDENTITY, "load_mode", "max_num_seqs", "sweep_id", *WORKLOAD)
 
 Offsets = dict[str, Annotated[float, Interval(gt=-100, lt=100)]]  # by coefficient
 ByMetric = Annotated[list[Annotated[float, Interval(ge=0, lt=100)]], Len(3, 3)]  # for each of FITTED_METRICS
+Variation = Annotated[float, Interval(ge=0, le=1)]
 Series = Annotated[list[Annotated[float, Interval(gt=0, lt=1e30)]], MinLen(1)]
 
 
@@ -41,9 +43,23 @@ class MeasuredPoint(Labels):
     """The load and the SETTINGS of one of the user's points."""
 
     weights: ByMetric  # that the fit gave it
+    spread: Variation | None = None  # as in Load. Format 1 does not state it.
+    input_spread: Variation | None = None
 
     def __post_init__(self) -> None:
         load_of(self)
+
+    @property
+    def load(self) -> Load:
+        return replace(load_of(self), spread=self.spread or 0.0, input_spread=self.input_spread or 0.0)
+
+    def varies_as(self, load: Load) -> bool:
+        """Users who start together stay in step only if their answers are equal, so there any spread counts."""
+        if self.spread is None:
+            return True
+        return abs(self.spread - load.spread) < _SAME_SPREAD and (
+            load.mode != "closed" or bool(self.spread) == bool(load.spread)
+        )
 
 
 @dataclass(frozen=True)
@@ -123,6 +139,12 @@ class Calibration:
         """The deployment, with what it leaves open as the user ran it, and its coefficients."""
         return _settle(self, deployment)
 
+    def usual_spread(self, deployment: Deployment) -> Spread:
+        """For a question that states none: that of the user's middle point on this deployment, or else none."""
+        points = measured.points if (measured := self.find(deployment)) else []
+        spreads = sorted(Spread(point.input_spread or 0.0, point.spread or 0.0) for point in points)
+        return spreads[len(spreads) // 2] if spreads else Spread(0.0, 0.0)
+
     def case(self, deployment: Deployment, load: Load) -> tuple[Case, Coefficients]:
         """What the model takes."""
         deployment, coef = self.settle(deployment)
@@ -199,7 +221,7 @@ def load_calibration(path: str | Path | Calibration | None = None) -> Calibratio
         if version <= FORMAT_VERSION and data.get("model_version", 1) <= MODEL_VERSION:
             calibration = TypeAdapter(Calibration).validate_python(data)
             named = {name for level in calibration.offsets.values() for group in level.values() for name in group}
-            if named - {*NAMES, *RETIRED}:
+            if named - set(NAMES):
                 raise ValueError("an unknown coefficient")
             return calibration
     except (ValueError, TypeError, KeyError, RecursionError) as error:

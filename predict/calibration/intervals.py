@@ -14,7 +14,7 @@ from sweepfit.predict.calibration.coefficients import NAMES, PRIORS
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.calibration.gaps import gaps
 from sweepfit.predict.deployment import SETTINGS, Deployment
-from sweepfit.predict.load import Load, load_of
+from sweepfit.predict.load import Load
 from sweepfit.predict.model.arrays import METRICS, log_metrics, stack, with_jacobian
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.number import Array
@@ -61,7 +61,7 @@ def belief_about(deployment: Deployment, calibration: Calibration) -> Belief:
     try:
         settings = ({name: getattr(point, name) for name in SETTINGS} for point in measured.points)
         cases = stack(
-            [case_of(replace(deployment, **s), load_of(p)) for s, p in zip(settings, measured.points, strict=True)]
+            [case_of(replace(deployment, **s), p.load) for s, p in zip(settings, measured.points, strict=True)]
         )
     except InputError:  # the same card with less memory cannot run them
         return before
@@ -101,7 +101,7 @@ def drawn_logs(deployment: Deployment, loads: Sequence[Load], calibration: Calib
             logs[row][1:, waits] = np.minimum(logs[row][1:, waits], run[:, waits])
     noise = (_standard_normals()[:, len(NAMES) :] * NOISE)[:, _AS_METRICS]
     if measured := calibration.find(deployment):
-        noise = noise * (1 + _distances(loads, [load_of(point) for point in measured.points]))[:, None, None]
+        noise = noise * (1 + _distances(loads, [point.load for point in measured.points]))[:, None, None]
     return logs[:, 0], np.sort((logs[:, 1:] + noise).swapaxes(1, 2))
 
 

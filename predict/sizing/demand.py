@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sweepfit.configs.prices import Price
+from sweepfit.predict.load import Spread
 
 DAY_S = 86_400
 MONTH_HOURS = 720  # 30 days
@@ -19,8 +20,7 @@ class Demand:
     output_tokens: float = 0
     tokens: str = "total"  # what a count of tokens counts: total (prompt and output) or output
     cache_hit: float = 0
-    spread: float = 0  # of the answers, as in `Load`
-    input_spread: float = 0
+    spread: Spread | None = None  # None is as the calibration has it
     longest_tokens: int = 0  # of a trace's requests, prompt and output together
     ttft_target_ms: float | None = None
     tpot_target_ms: float | None = None

@@ -49,6 +49,7 @@ class Fleet:
     def __init__(self, deployment: Deployment, demand: Demand, calibration: Calibration) -> None:
         self.deployment, self.demand, self.calibration = deployment, demand, calibration
         self.closed = demand.kind == "concurrency"
+        self._spread = demand.spread or calibration.usual_spread(deployment)
         self._levels: dict[Demand, float] = {}
         self._tail_loads: dict[float, Load] = {}  # by their share of the ceiling
         self._tails: dict[float, tuple[float, float]] = {}
@@ -200,7 +201,7 @@ class Fleet:
         users = max(1, min(round(level), MAX_USERS)) if self.closed else None
         rate = None if self.closed else min(max(level, MIN_RATE), MAX_RATE)
         load = Load(demand.input_tokens, demand.output_tokens, users, rate, demand.cache_hit)
-        return replace(load, spread=demand.spread, input_spread=demand.input_spread)
+        return replace(load, spread=self._spread.output, input_spread=self._spread.input)
 
     def _means(self, demand: Demand, level: float) -> Means:
         return means(self.deployment, self._load(demand, level), self.calibration)

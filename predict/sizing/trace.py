@@ -6,6 +6,7 @@ from dataclasses import replace
 from statistics import fmean, pstdev
 from typing import TYPE_CHECKING
 
+from sweepfit.predict.load import Spread
 from sweepfit.predict.sizing.demand import Demand
 
 if TYPE_CHECKING:  # reading a trace takes pydantic, which the predictor does without
@@ -37,4 +38,4 @@ def trace_demand(
     input_spread = min(1, pstdev(line.input_tokens for line in lines) / prompt)
     longest = max(line.input_tokens + tokens for line, tokens in zip(lines, outputs, strict=True))
     demand = Demand("rate", rate, prompt, output, cache_hit=round(hit, 3), longest_tokens=longest)
-    return replace(demand, spread=spread, input_spread=input_spread), notes
+    return replace(demand, spread=Spread(input_spread, spread)), notes

@@ -107,7 +107,7 @@ def _for_loads(options: PredictOptions, calibration: Calibration) -> list[Answer
     common: dict[str, Any] = {name: known[name] for name in CURVE_LABELS if name in known} | stated
     if not find_curve(Labels(**common), calibration):
         common |= {name: value for name, value in DEFAULTS.items() if name not in common}
-    rows = [Labels(**dict(common, **{axis: load}), extra={"lengths": options.lengths or "fixed"}) for load in loads]
+    rows = [Labels(**dict(common, **{axis: load}), extra=options.stated(["lengths"])) for load in loads]
     echoed = {name: value for name, value in common.items() if name not in ("sweep_id", "source")}
     answers, predictions = [], _predictions(rows, options, calibration, tails=options.tails is not False)
     for row, load, prediction in zip(rows, loads, predictions, strict=True):

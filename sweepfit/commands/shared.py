@@ -69,5 +69,5 @@ class ResultFiles(DeploymentLabels):
 Lengths = Annotated[
     Literal["fixed", "jitter", "uniform", "lognormal"] | None,
     ANY_CASE,
-    Option("How lengths vary about their means, as in `bench`: fixed, jitter, uniform or lognormal. [fixed]"),
+    Option("How lengths vary, as in `bench`: fixed, jitter, uniform or lognormal. [as measured, or fixed]"),
 ]

@@ -126,7 +126,7 @@ def _demand(options: SizeOptions) -> tuple[Demand, list[str]]:
         raise InputError(f"give exactly one demand: {', '.join(KINDS)}.", kinds[-1] if kinds else "rate")
     stated = options.model_dump(include={field.name for field in fields(Demand)}, exclude_none=True)
     if options.lengths:
-        stated["input_spread"], stated["spread"] = SPREADS[options.lengths]
+        stated["spread"] = SPREADS[options.lengths]
     if options.trace:
         from sweepfit.configs.traces import TRACE_BLOCK_TOKENS, read_trace, trace_rate
 

@@ -82,3 +82,21 @@ def test_two_settings_of_one_deployment_stay_apart():
     slow = [point(u, engine_flags="--enforce-eager", tpot_mean_ms=30 + u / 10, output_tok_s=None) for u in LEVELS]
     calibration = calibrated([point(users) for users in LEVELS] + slow)
     assert ask(calibration)["pred_tpot_mean_ms"] == pytest.approx(point(48)["tpot_mean_ms"], rel=0.05)
+
+
+def test_a_question_that_states_no_lengths_is_about_those_that_were_measured():
+    """Users who start together stay in step if their answers are equal, which triples this TTFT."""
+    run = LLAMA | {"load_mode": "closed", "input_tokens": 1000, "output_tokens": 200}
+    figures = {4: (520, 7.4, 55), 16: (1650, 9.1, 95), 64: (3400, 17.5, 200)}
+    rows = [run | dict(zip(FIGURES, own, strict=True), concurrency=users) for users, own in figures.items()]
+    own = calibrated([row | {"extra": {"lengths": "jitter"}} for row in rows])
+    unstated, fixed = (ask(own, **run, concurrency=64, **lengths) for lengths in ({}, {"lengths": "fixed"}))
+    assert unstated["pred_ttft_mean_ms"] == pytest.approx(200, rel=0.1)
+    assert (unstated["basis"], fixed["basis"]) == ("measured", "extrapolated")
+
+
+def test_a_fleet_is_sized_for_the_lengths_that_were_measured():
+    own = calibrated([point(users, extra={"lengths": "lognormal"}) for users in LEVELS])
+    asked = LLAMA | {"tp": 1, "rate": 500, "input_tokens": 1000, "output_tokens": 1000, "calibration": own}
+    unstated, lognormal, fixed = (api.size(**asked, lengths=one)["gpus"] for one in (None, "lognormal", "fixed"))
+    assert unstated == lognormal > fixed

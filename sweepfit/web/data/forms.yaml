@@ -16,7 +16,7 @@ size:
           options: {rate: requests/s, concurrency: users at once, tokens_per_day: tokens a day, tokens_per_month: tokens a month}
         - &input {name: input_tokens, label: Prompt tokens, example: "2500"}
         - &output {name: output_tokens, label: Output tokens, example: "300"}
-        - &lengths {name: lengths, label: Lengths, options: {"": all the same, jitter: answers within 10%, uniform: within 50%, lognormal: lognormal}}
+        - &lengths {name: lengths, label: Lengths, options: {"": as measured or all the same, fixed: all the same, jitter: answers within 10%, uniform: within 50%, lognormal: lognormal}}
         - &cache {name: cache_hit, label: "Cache hit rate, 0 to 1", placeholder: "0", example: "0.7"}
         - {name: tokens, label: “Tokens” counts, options: {"": in and out, output: output only}}
     - title: Deployment
