@@ -9,14 +9,14 @@ import numpy as np
 
 from sweepfit.predict.calibration.coefficients import Coefficients
 from sweepfit.predict.calibration.file import Calibration
-from sweepfit.predict.calibration.gaps import gaps
+from sweepfit.predict.calibration.gaps import gap_notes
 from sweepfit.predict.calibration.intervals import interval_factors
 from sweepfit.predict.deployment import SETTINGS, Deployment
 from sweepfit.predict.load import Load
-from sweepfit.predict.memory.defaults import release_note
+from sweepfit.predict.memory.caveats import release_note, vllm_caveats
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.number import Array
-from sweepfit.predict.model.roofline import POWER_FACTOR_80, ceiling_tok_s, power_share
+from sweepfit.predict.model.roofline import POWER_FACTOR_80, ceiling_tok_s, min_tpot_ms, power_share
 from sweepfit.predict.model.serving import ENDLESS, Batch, Outcome, capacity_per_ms, decode_steps, kv_room, room, serve
 from sweepfit.predict.model.simulation import tail_ratios
 from sweepfit.predict.model.step import Case, as_run, step
@@ -25,6 +25,7 @@ from sweepfit.predict.prediction import BASES, Estimate, Prediction
 _API_AT_RISK = 0.52  # of the API process's fitted ceiling: our H200's fell behind from about here
 _API_BOUND = 0.8  # streaming sets the pace once it takes this share of the TPOT
 _COMPUTE_BOUND = 1.3  # the matrix kernels' time, over that of their reading alone
+_QUEUEING = 5  # TTFT's interval reaches this many times further up than TPOT's only through a queue
 # What a percentile's interval adds to its mean's, in logs, as the distribution's shape is not fitted.
 _TTFT_TAIL_WIDTHS = {"p50": 0.25, "p95": 0.35, "p99": 0.35}
 _TAIL_WIDTHS = {"p50": 0.03, "p95": 0.1, "p99": 0.15}
@@ -96,6 +97,7 @@ def answers(
         share = power_share(case, outcome.batch.running, mean.output_tok_s)
         power_w = deployment.gpus * deployment.gpu.tdp_w * share or math.nan
         streaming_share = mean.output_tok_s / case.replicas * coef.api_token_us / 1e6
+        may_queue = math.isfinite(mean.ttft_ms) and ends[2][1] > _QUEUEING * ends[1][1]
         prediction = Prediction(
             _figures(case, mean, ends, ratios),
             basis,
@@ -103,7 +105,7 @@ def answers(
             power_w=_estimate(power_w, 1 / POWER_FACTOR_80, min(POWER_FACTOR_80, 1 / share)),
             stable=mean.stable,
             limit=_limit(case, coef, outcome.batch),
-            assumed=_assumed(deployment, load, calibration, streaming_share),
+            assumed=_assumed(deployment, load, calibration, streaming_share, may_queue),
             capacity_req_s=1000 * deployment.dp * capacity_per_ms(case, coef) if load.rate else None,
         )
         predictions.append(prediction)
@@ -116,23 +118,30 @@ def _figures(case: Case, mean: Means, ends: list[list[float]], ratios: dict[str,
     high = max(1, min(high, ceiling_tok_s(case) / mean.output_tok_s))
     tpot_ms = mean.tpot_ms if case.output_tokens > 1 else math.nan
     latencies = {"ttft": (mean.ttft_ms, *ttft_ends), "tpot": (tpot_ms, *tpot_ends), "e2e": (mean.e2e_ms, *e2e_ends)}
+    quickest_ms = {"ttft": 0, "tpot": min_tpot_ms(case), "e2e": min_tpot_ms(case) * case.output_tokens}
+    mean_of = {name: _estimate(ms, own[0], own[1], quickest_ms[name]) for name, (ms, *own) in latencies.items()}
+    tpot = mean_of["tpot"]
     figures = {
         "output_tok_s": _estimate(mean.output_tok_s, low, high),
         "req_s": _estimate(mean.req_s, low, high),
-        "request_tok_s": _estimate(1000 / tpot_ms, 1 / tpot_ends[1], 1 / tpot_ends[0]),
-        **{f"{name}_mean_ms": _estimate(*figure) for name, figure in latencies.items()},
+        "request_tok_s": tpot and Estimate(1000 / tpot.value, 1000 / tpot.high, 1000 / tpot.low),
+        **{f"{name}_mean_ms": figure for name, figure in mean_of.items()},
     }
     for key, ratio in ratios.items():
         name, percentile = key.split("_")
         ms, *factors = latencies[name]
         shape = (_TTFT_TAIL_WIDTHS if name == "ttft" else _TAIL_WIDTHS)[percentile]
         below, above = (math.hypot(math.log(factor), shape) for factor in factors)
-        figures[f"{key}_ms"] = _estimate(ms * ratio, math.exp(-below), math.exp(above))
+        low, high = math.exp(-below), math.exp(above)
+        if name == "ttft" and ratio < 1:
+            # A median is far below the mean only while a few requests queue. With none or all, it is near it.
+            low, high = min(max(low, factors[0] / ratio), math.exp(-shape)), max(high, factors[1] / ratio)
+        figures[f"{key}_ms"] = _estimate(ms * ratio, low, high, quickest_ms[name] * min(ratio, 1))
     return figures
 
 
-def _estimate(value: float, low: float, high: float) -> Estimate | None:
-    return Estimate(value, value * low, value * high) if math.isfinite(value) else None
+def _estimate(value: float, low: float, high: float, floor: float = 0) -> Estimate | None:
+    return Estimate(value, max(value * low, min(floor, value)), value * high) if math.isfinite(value) else None
 
 
 def _basis(load: Load, measured: Array) -> str:
@@ -157,16 +166,17 @@ def _limit(case: Case, coef: Coefficients, at: Batch) -> str:
     sequences, steps = max(at.running / case.stages, 1), decode_steps(case)
     if steps and at.running * coef.api_token_us / 1000 > _API_BOUND * at.tpot_ms:
         return "host"
+    prompt_ms, coef = at.prompt_ms / coef.slowdown, replace(coef, slowdown=1)  # it slows every part alike
     decode = step(case, coef, sequences, 0.0)
     reading_ms = step(case._replace(dense_math_ms=0, expert_math_ms=0), coef, sequences, 0.0).weights
     prefill = step(case, coef, sequences, case.prefill_tokens)
-    prompt_link_ms = min(prefill.interconnect - decode.interconnect, at.prompt_ms)
+    prompt_link_ms = min(prefill.interconnect - decode.interconnect, prompt_ms)
     # Kernels' own latency is neither the host's nor any peak's fault, so it is no candidate.
     gpu_ms = decode.weights + decode.kv + decode.overhead + decode.interconnect
     times_ms = {
         "weight bandwidth": 0.0,
         "KV bandwidth": steps * decode.kv,
-        "compute": at.running * (at.prompt_ms - prompt_link_ms),
+        "compute": at.running * (prompt_ms - prompt_link_ms),
         "interconnect": steps * decode.interconnect + at.running * prompt_link_ms,
         "host": steps * (decode.total - gpu_ms + coef.step_ms + sequences * coef.sequence_us / 1000),
     }
@@ -176,7 +186,9 @@ def _limit(case: Case, coef: Coefficients, at: Batch) -> str:
     return max(times_ms, key=lambda name: times_ms[name])
 
 
-def _assumed(deployment: Deployment, load: Load, calibration: Calibration, streaming_share: float) -> str | None:
+def _assumed(
+    deployment: Deployment, load: Load, calibration: Calibration, streaming_share: float, may_queue: bool
+) -> str | None:
     model = deployment.model
     notes, measured = [model.note], calibration.find(deployment)
     if measured and measured.broke_at and (load.concurrency or 0) >= measured.broke_at:
@@ -185,14 +197,15 @@ def _assumed(deployment: Deployment, load: Load, calibration: Calibration, strea
             "expect worse than this interval."
         )
     if not measured:
-        notes.append(release_note(deployment))
+        notes += [release_note(deployment), *vllm_caveats(deployment)]
     if streaming_share > _API_AT_RISK:
         notes.append(
             "At this many tokens a second one API process may saturate, and then does far worse than this interval. "
             "Measure it, or raise vLLM's --api-server-count."
         )
-    if missing := [gap.what for gap in gaps(deployment, calibration)]:
-        notes.append(f"The interval is wider, as little or no data covers {'; '.join(missing)}.")
+    notes += gap_notes(deployment, calibration)
+    if may_queue:
+        notes.append("Where TTFT's interval reaches far up, a server at its slow end is full, and requests queue.")
     if load.spread_is_guess:
         notes.append("The lengths are taken to vary, as their means are fractional. Give lengths to say how.")
     if load.mode == "closed" and not load.num_requests:

@@ -41,7 +41,7 @@ class Speculation(NamedTuple):
         return sum(self.acceptance**kept for kept in range(self.tokens + 1))
 
     def __str__(self) -> str:
-        return f"tokens={self.tokens},acceptance={self.acceptance:g},draft_cost={self.draft_cost:g}"
+        return f"tokens={self.tokens},acceptance={self.acceptance:g},draft_cost={self.draft_cost:.3g}"
 
 
 _FIGURES = ("tokens", "acceptance", "draft_cost")

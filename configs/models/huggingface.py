@@ -166,8 +166,6 @@ def _not_applied(config: _Config, scheme: Mapping[str, Any]) -> list[str]:
     notes = [f"Not counted in its size or speed: the config's {', '.join(names)}."] if names else []
     if scheme.get("kv_cache_scheme") or scheme.get("kv_cache_quant_algo"):
         notes.append("The checkpoint asks for a quantised KV cache, which is counted only if kv_dtype says so.")
-    if config.get("index_topk"):
-        notes.append("On Hopper, vLLM stores this model's fp8 cache as kv_dtype fp8_ds_mla, which is 11% larger.")
     return notes
 
 

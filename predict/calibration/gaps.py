@@ -30,3 +30,8 @@ def gaps(deployment: Deployment, calibration: Calibration) -> Iterator[Gap]:
         yield Gap("sparse attention", ("attention",))
     if engine.eager:
         yield Gap("eager mode", ("launch",))
+
+
+def gap_notes(deployment: Deployment, calibration: Calibration) -> list[str]:
+    missing = "; ".join(gap.what for gap in gaps(deployment, calibration))
+    return [f"The interval is wider, as little or no data covers {missing}."] if missing else []

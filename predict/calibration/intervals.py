@@ -1,4 +1,4 @@
-"""Intervals from seeded draws of the coefficients. Each end is one draw's answer, so it is finite and possible."""
+"""Intervals from seeded draws of the coefficients. Each end is one draw's answer, so it is finite."""
 
 import math
 from collections.abc import Sequence

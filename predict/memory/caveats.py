@@ -1,11 +1,15 @@
 """What vLLM runs well, and why a real server may do worse than predicted."""
 
+from dataclasses import replace
+
 from sweepfit.configs.models.spec import BITS, GGUF_BITS, ModelSpec
 from sweepfit.predict.deployment import Deployment, Speculation
+from sweepfit.predict.memory.budget import max_num_seqs_to_start, state_blocks
+from sweepfit.predict.memory.defaults import assumed_release, memory_utilization, scheduler_limits
 from sweepfit.predict.memory.draft import Draft
 from sweepfit.predict.memory.vllm import tp_sizes
 
-VLLM_KV_DTYPES = ("auto", "bf16", "fp16", "bfloat16", "float16", "f16", "fp8", "fp8_e4m3", "fp8_e5m2")
+VLLM_KV_DTYPES = ("auto", "bf16", "fp16", "bfloat16", "float16", "f16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla")
 VOCAB_PADDING = 1000  # models with one tokenizer pad its vocabulary differently
 
 
@@ -28,17 +32,34 @@ def has_kernels(deployment: Deployment) -> bool:
     return gpu.family != "tpu" and dtype in ("fp8", "int8", "mxfp4") and bool(gpu.tflops_fp8)
 
 
+def release_note(deployment: Deployment) -> str:
+    """Which defaults an answer assumes, for a deployment that the calibration has settled."""
+    (major, minor), (seqs, tokens) = assumed_release(deployment), scheduler_limits(deployment)
+    is_vllm, blocks = deployment.engine.name == "vllm", state_blocks(deployment)
+    like = f"vLLM {major}.{minor}" if is_vllm else f"vLLM, not {deployment.engine.label}"
+    note = (
+        f"Memory and scheduling are taken as in {like}, with gpu_memory_utilization "
+        f"{memory_utilization(deployment):g}, max_num_seqs {seqs:,} and max_num_batched_tokens {tokens:,}."
+    )
+    if blocks and (max_num_seqs_to_start(deployment) or blocks < seqs):
+        cap = max_num_seqs_to_start(replace(deployment, max_num_seqs=None)) or int(0.9 * blocks)
+        note += (
+            f" vLLM will not start with max_num_seqs above its blocks of recurrent state, about {blocks:,}: "
+            f"give it --max-num-seqs {cap}."
+        )
+    return note
+
+
 def vllm_caveats(deployment: Deployment) -> list[str]:
     gpu, caveats = deployment.gpu, []
     if not has_kernels(deployment):
         caveats.append(f"vLLM may run {deployment.model.weight_dtype} on {gpu.name} slowly, or not at all.")
     if (deployment.kv_dtype or "auto") not in VLLM_KV_DTYPES:
         caveats.append(f"vLLM has no kv_dtype {deployment.kv_dtype}. Give auto or fp8.")
-    if deployment.gpus > gpu.node_gpus:
-        caveats.append(
-            "A replica has more GPUs than one machine links. Traffic across machines is not modelled, so expect it "
-            "to be slower."
-        )
+    if deployment.model.index_topk and gpu.family == "hopper" and deployment.kv_dtype in ("fp8", "fp8_e4m3"):
+        caveats.append("On Hopper, vLLM stores this model's fp8 cache as kv_dtype fp8_ds_mla, which is 11% larger.")
+    if deployment.tp * deployment.pp > gpu.node_gpus:
+        caveats.append("A replica has more GPUs than one machine links, and speed across machines varies.")
     if deployment.tp > 1 and not gpu.link_gb_s:
         caveats.append("With no link between the cards, tp runs over PCIe, whose speed depends on the host.")
     return caveats
@@ -49,8 +70,7 @@ def model_caveats(model: ModelSpec, speculation: Speculation | None, draft: Draf
     if speculation:
         caveats.append(
             f"With {speculation.tokens} drafted tokens and an acceptance of {speculation.acceptance:g}, a step yields "
-            f"{speculation.accepted_tokens:.2f} tokens. No measurement backs this gain: measure the acceptance on "
-            "your prompts."
+            f"{speculation.accepted_tokens:.2f} tokens. Acceptance depends on the prompts: measure it on yours."
         )
     if speculation and not draft:
         caveats.append("spec_decode counts no memory for a draft. Give draft_model, such as mtp, to count it.")

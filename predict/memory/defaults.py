@@ -5,7 +5,7 @@ from sweepfit.predict.deployment import Deployment
 
 _UNKNOWN_RELEASE = (0, 11)  # of someone else's result with neither version nor date. Other engines' pools are like its.
 _VERSION1_RELEASE = (0, 26)
-_TPU_TOKENS = {"TPU v6e": 1024, "TPU v5e": 512, "TPU v5p": 256}
+_TPU_TOKENS = {"TPU v6e": 1024, "TPU v5e": 512}
 
 
 def assumed_release(deployment: Deployment) -> Release:
@@ -13,7 +13,8 @@ def assumed_release(deployment: Deployment) -> Release:
     engine = deployment.engine
     if deployment.model_version == 1:
         return engine.numbers or (_UNKNOWN_RELEASE if deployment.foreign and not engine.version else _VERSION1_RELEASE)
-    return engine.release or (_UNKNOWN_RELEASE if deployment.foreign or engine.name != "vllm" else CURRENT_RELEASE)
+    unstated = _UNKNOWN_RELEASE if deployment.foreign or engine.name != "vllm" else CURRENT_RELEASE
+    return min(engine.release or unstated, CURRENT_RELEASE)
 
 
 def grows_its_pool(deployment: Deployment) -> bool:
@@ -45,12 +46,3 @@ def scheduler_limits(deployment: Deployment) -> tuple[int, int]:
         seqs, tokens = 256, _TPU_TOKENS.get(gpu.name, 2048) if release > (0, 32) else 2048
     tokens = deployment.max_num_batched_tokens or tokens
     return deployment.max_num_seqs or (min(seqs, tokens) if by_release else seqs), tokens
-
-
-def release_note(deployment: Deployment) -> str:
-    """Which defaults an answer assumes, for a deployment that the calibration has settled."""
-    (major, minor), (seqs, tokens) = assumed_release(deployment), scheduler_limits(deployment)
-    return (
-        f"Memory and scheduling are taken as in vLLM {major}.{minor}, with gpu_memory_utilization "
-        f"{memory_utilization(deployment):g}, max_num_seqs {seqs:,} and max_num_batched_tokens {tokens:,}."
-    )

@@ -11,11 +11,11 @@ from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.models.spec import BITS, GGUF_BITS, ModelSpec
 from sweepfit.predict.answer import answers
 from sweepfit.predict.calibration.file import Calibration
+from sweepfit.predict.calibration.gaps import gap_notes
 from sweepfit.predict.deployment import Deployment, Speculation
 from sweepfit.predict.load import Load
-from sweepfit.predict.memory.budget import max_num_seqs_to_start, stage_memory, state_blocks, with_draft_counted
-from sweepfit.predict.memory.caveats import linked_tp_sizes, vllm_caveats
-from sweepfit.predict.memory.defaults import release_note
+from sweepfit.predict.memory.budget import stage_memory, with_draft_counted
+from sweepfit.predict.memory.caveats import linked_tp_sizes, release_note, vllm_caveats
 from sweepfit.predict.memory.draft import Draft
 from sweepfit.predict.memory.llama_cpp import INTERVAL, Stage, layers_time, transfer_ms
 from sweepfit.predict.memory.placement import DeviceMemory, place_layers
@@ -73,20 +73,13 @@ class VllmHost:
         return None
 
     def notes(self, context: int, sequences: int) -> list[str]:
-        blocks, notes = state_blocks(self.deployment), []
-        if blocks and (max_num_seqs_to_start(self.deployment) or blocks < (self.deployment.max_num_seqs or 0)):
-            cap = max_num_seqs_to_start(replace(self.deployment, max_num_seqs=None)) or int(0.9 * blocks)
-            notes.append(
-                f"vLLM will not start with max_num_seqs above its blocks of recurrent state, about {blocks:,}: "
-                f"give it --max-num-seqs {cap}."
-            )
         return [
-            *notes,
             release_note(self.deployment),
             "The reserve is the driver, CUDA graphs, buffers, and what gpu_memory_utilization leaves.",
             "Tensor parallelism (tp) shares every layer's work, so it adds speed as well as room. "
             "Splitting layers (pp) adds room, and no speed for one sequence.",
             *vllm_caveats(self.deployment),
+            *gap_notes(self.deployment, self.calibration),
         ]
 
 

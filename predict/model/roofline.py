@@ -46,6 +46,11 @@ def ceiling_tok_s(case: Case) -> float:
     return 1000 * case.replicas / max(ideal_ms(case, max(running, 1), case.expert_share))
 
 
+def min_tpot_ms(case: Case) -> float:
+    """A step reads the weights that one token meets, and yields every token that it verifies."""
+    return (case.dense_read_ms + case.head_read_ms + case.expert_read_ms * case.expert_share) / case.verified_tokens
+
+
 def max_output_tok_s(labels: Labels) -> float | None:
     """The hardware's limit for a point, or None where the point says too little, or its model cannot fit."""
     try:

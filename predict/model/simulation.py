@@ -52,6 +52,8 @@ def tails_of(
         users = min(case.users, most)
         shorter = case._replace(users=users, requests=min(case.requests * users / case.users, max(most, 2 * users)))
     samples = latencies_ms(simulate(shorter, coef, count, weight=weight, max_plans=_PLANS_FOR_EACH * max(count, 1500)))
+    if not case.spread:  # `simulate` may vary the answers, to keep the users out of step
+        samples["e2e"] = samples["ttft"] + (case.output_tokens - 1) * samples["tpot"]
     return {
         f"{name}_p{percentile}": float(value / times.mean())
         for name, times in samples.items()

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.predict.answer import answers
+from sweepfit.predict.calibration.gaps import gap_notes
 from sweepfit.predict.load import MAX_USERS, Load
-from sweepfit.predict.memory.caveats import model_caveats, vllm_caveats
-from sweepfit.predict.memory.defaults import release_note
+from sweepfit.predict.memory.caveats import model_caveats, release_note, vllm_caveats
 from sweepfit.predict.sizing.demand import Demand
 from sweepfit.predict.sizing.explain import fleet_notes, fleet_working, search_notes
 from sweepfit.predict.sizing.fleet import Fleet
@@ -39,7 +39,7 @@ def size_by_model(demand: Demand, search: Search) -> Sizing:
     listed = not search.gpu or len(options) > 1
     notes += fleet_notes(demand, best)
     notes += search_notes(fleets, options, checkpoint) if listed else vllm_caveats(fleet.deployment)
-    notes.append(release_note(fleet.deployment))
+    notes += [release_note(fleet.deployment), *gap_notes(fleet.deployment, calibration)]
     gpus = dict.fromkeys(fleet.deployment.gpu.name for fleet in fleets)
     # A version-1 calibration has an offset for each card that was measured.
     measured = {*calibration.about.get("gpus", ()), *calibration.offsets.get("gpu", ())}

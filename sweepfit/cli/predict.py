@@ -1,3 +1,4 @@
+import re
 from collections.abc import Sequence
 
 from sweepfit.cli.output import Format, cell, print_data, print_line, print_table, say
@@ -42,7 +43,8 @@ def print_answers(answers: Sequence[Answer]) -> None:
     print_table(header, table)
     predictions = [answer.prediction for answer in answers if isinstance(answer.prediction, Prediction)]
     notes = [f"Basis ({one.basis}): {one.basis_note}." for one in predictions]
-    print_line("\n".join(["", *dict.fromkeys(notes + [one.assumed for one in predictions if one.assumed])]))
+    notes += [sentence for one in predictions if one.assumed for sentence in re.split(r"(?<=\.) ", one.assumed)]
+    print_line("\n".join(["", *dict.fromkeys(notes)]))
 
 
 def _in_brief(prediction: Prediction | Unanswered) -> list[str | None]:

@@ -1,8 +1,10 @@
 """What an answer says beside its figures."""
 
+from dataclasses import replace
+
 import pytest
 
-from sweepfit.predict.answer import capacity
+from sweepfit.predict.answer import answers, capacity
 from sweepfit.predict.load import Load
 from tests.support.predicting import SHIPPED, answer, deployment
 
@@ -50,3 +52,29 @@ def test_random_arrivals_have_a_long_tail_and_one_user_has_none():
     assert alone["pred_ttft_p99_ms"] == pytest.approx(alone["pred_ttft_mean_ms"], rel=0.02)
     assert crowd["pred_ttft_p50_ms"] < crowd["pred_ttft_mean_ms"] < crowd["pred_ttft_p99_ms"] / 2
     assert crowd == answer(Load(4000, 200, rate=4), tails=True)
+
+
+def test_equal_requests_of_one_user_take_equally_long():
+    row = answer(Load(1000, 1000, 1), tails=True)
+    assert row["pred_e2e_p99_ms"] == pytest.approx(row["pred_e2e_mean_ms"], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("columns", "words", "said"),
+    [
+        ({"model": "Qwen3.5-27B-FP8"}, "give it --max-num-seqs", True),
+        ({"gpu": "TPU v6e", "weight_dtype": "awq"}, "or not at all", True),
+        ({"dp": 16}, "across machines", False),
+        ({"engine": "sglang"}, "as in vLLM, not sglang", True),
+        ({"engine_version": "0.50.0"}, "as in vLLM 0.50", False),
+        ({"model": "DeepSeek-V3.2", "tp": 8, "gpu": "H200", "kv_dtype": "fp8"}, "fp8_ds_mla", True),
+        ({"model": "DeepSeek-V3.2", "tp": 8, "gpu": "B200", "kv_dtype": "fp8"}, "fp8_ds_mla", False),
+    ],
+)
+def test_a_note_is_given_only_where_it_holds(columns, words, said):
+    assert (words in answer(Load(1000, 1000, 1), **columns)["assumed"]) == said
+
+
+def test_a_server_that_is_slower_in_every_step_has_the_same_limit():
+    slow = replace(SHIPPED, offsets={"all": {"all": {"slowdown": 2.0}}})
+    assert answers(deployment(), [Load(1000, 1000, 1)], slow)[0].limit == "weight bandwidth"

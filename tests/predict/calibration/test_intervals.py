@@ -70,3 +70,32 @@ def test_every_interval_is_finite_and_holds_its_answer(model, gpu, tp, load):
 def test_informative_points_are_spread_out():
     candidates = [(deployment(), Load(1000, 1000, users)) for users in (1, 2, 3, 4, 128, 129, 130)]
     assert sorted(index >= 4 for index in most_informative(candidates, SHIPPED, 2)) == [False, True]
+
+
+def test_no_end_of_an_interval_beats_the_bandwidth():
+    """An L4 reads 300 GB a second, and a token needs 15 GB of these weights."""
+    row = answer(Load(1000, 1000, 1), tails=True, gpu="L4")
+    assert min(row[f"pred_tpot_{name}_ms_lo"] for name in ("mean", "p99")) >= 50
+    assert row["pred_request_tok_s_hi"] <= 20 and row["pred_e2e_mean_ms_lo"] >= 50_000
+
+
+def test_the_median_of_an_overloaded_run_may_be_that_of_an_idle_server_or_of_a_queue():
+    row = answer(Load(1000, 1000, rate=9, num_requests=1000), tails=True)
+    assert row["pred_ttft_p50_ms_lo"] > answer(Load(1000, 1000, 1))["pred_ttft_mean_ms_lo"]
+    assert row["pred_ttft_p50_ms_hi"] > row["pred_ttft_mean_ms_hi"] / 2
+
+
+def test_an_interval_that_reaches_a_queue_says_so():
+    light, heavy = (answer(Load(1000, 1000, rate=rate))["assumed"] for rate in (1, 6))
+    assert "requests queue" in heavy and "requests queue" not in light
+
+
+def test_a_rack_of_linked_gpus_is_one_machine():
+    row = answer(Load(1000, 1000, 512), model="DeepSeek-R1", gpu="GB200 NVL72", dp=32, ep=32)
+    assert "one machine" not in row["assumed"] and row["limit"] != "interconnect"
+
+
+def test_size_and_memory_name_what_has_no_data_too():
+    asked = LLAMA | {"gpu": "Gaudi 3"}
+    for notes in (api.size(**asked, rate=1, input_tokens=9, output_tokens=9)["notes"], api.memory(**asked)["notes"]):
+        assert any("no data covers a device like Gaudi 3" in note for note in notes)
