@@ -75,7 +75,6 @@ class Coefficients(Scheduling[Number]):
 
 PRIORS: dict[str, Prior] = {one.name: one.metadata["prior"] for one in fields(Coefficients)}
 NAMES = tuple(PRIORS)
-RETIRED: tuple[str, ...] = ()  # in files of version 1, where they did nothing that an answer showed
 _LOW, _USUAL, _HIGH = np.array([(prior.low, prior.usual, prior.high) for prior in PRIORS.values()], float).T
 _ODDS_AGAINST = (_HIGH - _USUAL) / (_USUAL - _LOW)  # exp(-z) at the usual value
 

@@ -17,7 +17,7 @@ from sweepfit.common.errors import InputError
 from sweepfit.common.files import read_text
 from sweepfit.configs.engine import Engine, engine_of
 from sweepfit.configs.labels import Labels
-from sweepfit.predict.calibration.coefficients import NAMES, RETIRED, VERSION1_OFFSETS, Coefficients, values_at
+from sweepfit.predict.calibration.coefficients import NAMES, VERSION1_OFFSETS, Coefficients, values_at
 from sweepfit.predict.calibration.pooling import LEVELS, SPREADS, groups, hardware_name
 from sweepfit.predict.deployment import IDENTITY, MODEL_VERSION, SETTINGS, Deployment
 from sweepfit.predict.load import WORKLOAD, Load, load_of
@@ -199,7 +199,7 @@ def load_calibration(path: str | Path | Calibration | None = None) -> Calibratio
         if version <= FORMAT_VERSION and data.get("model_version", 1) <= MODEL_VERSION:
             calibration = TypeAdapter(Calibration).validate_python(data)
             named = {name for level in calibration.offsets.values() for group in level.values() for name in group}
-            if named - {*NAMES, *RETIRED}:
+            if named - set(NAMES):
                 raise ValueError("an unknown coefficient")
             return calibration
     except (ValueError, TypeError, KeyError, RecursionError) as error:

@@ -28,6 +28,7 @@ def test_a_precision_is_given_only_where_the_log_settles_it(config, dtypes):
     assert (found.weight_dtype, found.kv_dtype) == dtypes
 
 
+@pytest.mark.slow
 @given(st.text(), st.sampled_from(["", "KV cache size: ", "LLM engine (v1) with config: ", "ValueError: "]))
 def test_any_log_can_be_read_and_explained(text, start):
     assert isinstance(logged_settings(start + text), Labels) and failure_cause(start + text, 1)
