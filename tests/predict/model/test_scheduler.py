@@ -78,7 +78,7 @@ def misses(found, truth, targets=TARGETS):
     return {name: round(error, 2) for name, error in errors.items() if abs(error) > targets[name]}
 
 
-@pytest.mark.vllm
+@pytest.mark.slow  # not `vllm`, whose tests share one worker and one server
 @pytest.mark.timeout(900)
 def test_it_agrees_with_vllm_s_own_scheduler(shared):
     effort = 0.2
