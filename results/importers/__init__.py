@@ -39,7 +39,7 @@ _BY_KEYS: dict[tuple[str, ...], Callable[[Path, list[Any]], list[Run]]] = {
     ("conc", "output_tput_per_gpu"): inferencemax.read,
     ("test_info", "results"): gpu_conc.read,
     ("point_id", "sweep_id"): table.read_own,
-    ("offsets", "observations"): table.read_calibration,
+    ("offsets", "widths"): table.read_calibration,
 }
 # A reader of text, by a pattern that the text holds.
 _BY_MARK: dict[str, Callable[[Path, str], list[Run]]] = {

@@ -43,7 +43,7 @@ def read_own(path: Path, records: Sequence[dict[str, Any]]) -> list[Run]:
 
 def read_calibration(path: Path, records: Sequence[dict[str, Any]]) -> list[Run]:
     """The points that a calibration was fitted to, so that a later model can be fitted to them too."""
-    if not records[0]["observations"]:
+    if not records[0].get("observations"):
         raise UnknownFormat(f"{path} is a calibration that holds no points. Give the results that it was fitted to.")
     return read_own(path, records[0]["observations"])
 

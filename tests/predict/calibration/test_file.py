@@ -34,6 +34,11 @@ def test_a_version_2_calibration_opens_and_can_be_fitted_again_from_its_observat
         assert answer["pred_tpot_mean_ms"] == pytest.approx(point(16)["tpot_mean_ms"], rel=0.03)
 
 
+def test_a_version_1_calibration_cannot_be_fitted_again(tmp_path):
+    with pytest.raises(InputError, match="holds no points"):
+        api.fit(SAMPLE, out=tmp_path / "again.json")
+
+
 def test_a_calibration_holds_no_address_and_adds_no_points_to_the_folder_that_it_lies_in(tmp_path):
     rows = [point(users, command="sweepfit bench --url http://inside.example") for users in (1, 8, 64)]
     api.fit(write(tmp_path / "points.csv", rows), out=tmp_path / "fit.json")
