@@ -7,6 +7,7 @@ docs/accuracy.md has the results.
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,12 @@ import pandas as pd
 from benchmarks.reference import reference_points
 from benchmarks.ship import UNFITTED, HeldOut, Reference, after_own_points, mean_errors
 from sweepfit.fit.validate import errors_of
+from sweepfit.predict.model.case import case_of
 
 METRICS = ["tokens/s", "TPOT", "TTFT"]
 INSIDE = [f"{name} inside" for name in METRICS]
 OURS, START, SIX, PEER = "sweepfit", "its unfitted start", "after six own points", "AIConfigurator"
+PLAIN = "asked with no `source`"
 DEPLOYMENTS_EACH = 10  # of an author's, at most, for the case of six points
 FEATURES = {
     "speculative decoding": lambda deployment: deployment.speculation,
@@ -45,6 +48,12 @@ def frame(method, held, ends=None):
     return table
 
 
+def without_source(one):
+    """As a plain question, which is taken to be about real text on a current vLLM."""
+    deployment = replace(one.deployment, source=None)
+    return one._replace(deployment=deployment, case=case_of(deployment, one.load))
+
+
 def held_out(reference):
     for block in reference.blocks:
         recipe, widths = reference.choose(without=block)
@@ -53,6 +62,7 @@ def held_out(reference):
             points, fit = reference.scored[author], reference.fit(frozenset([author]), recipe)
             yield frame(OURS, HeldOut(points, *errors_of(points, fit)), widths.scores(measured=False))
             yield frame(START, HeldOut(points, mean_errors(points, UNFITTED), None))
+            yield frame(PLAIN, HeldOut(points, mean_errors(list(map(without_source, points)), fit), None))
             if (own := after_own_points(points, fit, DEPLOYMENTS_EACH)).observations:
                 yield frame(SIX, own, widths.scores(measured=True))
 
@@ -86,7 +96,7 @@ if __name__ == "__main__":
     table("method", scores.groupby("method", sort=False))
     if sys.argv[2:]:
         peer = aiconfigurator(sys.argv[2], reference)
-        same = scores[scores.point_id.isin(peer.point_id) & (scores.method != SIX)]
+        same = scores[scores.point_id.isin(peer.point_id) & scores.method.isin([OURS, START])]
         table("on the rows that AIConfigurator answers", pd.concat([same, peer]).groupby("method", sort=False))
     table("kind", [*ours.groupby("load"), *((name, ours[ours[name]]) for name in FEATURES)])
     table("author", ours.groupby("author"))

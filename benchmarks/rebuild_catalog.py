@@ -115,6 +115,7 @@ FAMILIES = {
     "cdna2": "MI250", "cdna3": "MI300|MI325", "cdna4": "MI355", "rdna": "RX |Ryzen|R9700", "gaudi": "Gaudi",
     "tpu": "TPU", "apple": "M1|M2|M3|M4|M5",
 }  # fmt: skip
+NODE_GPUS = {"H100 NVL": 2, "H200 NVL": 4, "GB200 (per GPU)": 72, "GB300 (per GPU)": 72}
 ALSO = {
     "V100 SXM2 32GB": ["V100"], "A100 SXM 80GB": ["A100"], "A100 SXM 40GB": ["A100"], "H100 SXM": ["H100"],
     "H200 SXM": ["H200"], "B200 SXM": ["B200"], "B300 SXM": ["B300"], "GH200 96GB": ["GH200"],
@@ -244,7 +245,7 @@ def accelerators(data):
             "tflops": float(row["tflops_bf16_fp16"] or 17),
             **{key: float(row[key] or 0) for key in ("tflops_fp8", "tflops_fp4", "tops_int8", "tdp_w")},
             "link_gb_s": float(row["interconnect_gb_s_one_way"] or 0),
-            "node_gpus": 1 if unified or "GH200" in name else {"H100 NVL": 2, "H200 NVL": 4}.get(name),
+            "node_gpus": 1 if unified or "GH200" in name else NODE_GPUS.get(name),
             "pcie_gb_s": round(LANE_GB_S[generation] * int(lanes), 1) if lanes else 0,
             "unified": unified,
             "reserve_gib": unified * sold_as_gb * (0.1 if "GB10" in name else 0.25),

@@ -92,6 +92,7 @@ def _measured(observations: Sequence[Observation], weights: Array) -> list[Measu
             weights=weight,
             spread=load.spread,
             input_spread=load.input_spread,
+            burstiness=load.burstiness,
             **{name: getattr(deployment, name) for name in SETTINGS},
         )
         found[group].points.append(measured)

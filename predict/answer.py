@@ -83,7 +83,7 @@ def answers(
     ]
     places = {
         kind: np.log([ran.place for point, ran in points if ran.mode == load.mode and point.varies_as(load)])
-        for kind, load in {(load.mode, load.spread): load for load in loads}.items()
+        for kind, load in {(load.mode, load.spread, load.burstiness): load for load in loads}.items()
     }
     predictions = []
     for load, ends in zip(loads, factors, strict=True):
@@ -93,7 +93,7 @@ def answers(
         ratios = tail_ratios(deployment, load, calibration) if tails else {}
         basis = "transferred" if calibration.measured else "specifications"
         if measured:
-            basis = _basis(load, places[load.mode, load.spread])
+            basis = _basis(load, places[load.mode, load.spread, load.burstiness])
         share = power_share(case, outcome.batch.running, mean.output_tok_s)
         power_w = deployment.gpus * deployment.gpu.tdp_w * share or math.nan
         streaming_share = mean.output_tok_s / case.replicas * coef.api_token_us / 1e6
@@ -145,7 +145,7 @@ def _estimate(value: float, low: float, high: float, floor: float = 0) -> Estima
 
 
 def _basis(load: Load, measured: Array) -> str:
-    """`measured` has the log of the place of each load of this mode and spread."""
+    """`measured` has the log of the place of each load of this mode, spread and burstiness."""
     here = np.log(load.place)
     if not len(measured):
         return "extrapolated"

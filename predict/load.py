@@ -41,7 +41,8 @@ _DATASETS = {
     "sharegpt|arena|lmsys|wildchat|burstgpt|azure": _CONVERSATIONS,
     "uniform up to": Spread(WIDEST_UNIFORM, WIDEST_UNIFORM),
 }
-_BURSTINESS = {"constant": math.inf, "bursty": 0.25}  # of `bench`'s arrivals
+_EVEN = 1e15  # a burstiness that stands for infinity, which JSON lacks
+_BURSTINESS = {"constant": _EVEN, "bursty": 0.25}  # of `bench`'s arrivals
 _MODES = ("steady", "closed", "open", "offline_batch", "burst", "open_capped", "steady_batch", "trace")
 _SPEEDS = ("output_tok_s", "req_s", "ttft_mean_ms", "tpot_mean_ms", "e2e_mean_ms")
 
@@ -154,7 +155,7 @@ def _setting(labels: Labels, name: str) -> Any:
 def _burstiness(labels: Labels) -> float:
     if (stated := labels.extra.get("burstiness")) is None:
         return _BURSTINESS.get(str(_setting(labels, "arrivals")), 1.0)
-    return math.inf if _is_infinite(stated) else number("burstiness", stated, 0.01, 1e15)
+    return _EVEN if _is_infinite(stated) else number("burstiness", stated, 0.01, _EVEN)
 
 
 def _stated_spread(labels: Labels, input_tokens: float, output_tokens: float) -> Spread | None:

@@ -45,21 +45,22 @@ class MeasuredPoint(Labels):
     weights: ByMetric  # that the fit gave it
     spread: Variation | None = None  # as in Load. Format 1 does not state it.
     input_spread: Variation | None = None
+    burstiness: Annotated[float, Interval(gt=0)] | None = None
 
     def __post_init__(self) -> None:
         load_of(self)
 
     @property
     def load(self) -> Load:
-        return replace(load_of(self), spread=self.spread or 0.0, input_spread=self.input_spread or 0.0)
+        spread, input_spread = self.spread or 0.0, self.input_spread or 0.0
+        return replace(load_of(self), spread=spread, input_spread=input_spread, burstiness=self.burstiness or 1.0)
 
     def varies_as(self, load: Load) -> bool:
         """Users who start together stay in step only if their answers are equal, so there any spread counts."""
         if self.spread is None:
             return True
-        return abs(self.spread - load.spread) < _SAME_SPREAD and (
-            load.mode != "closed" or bool(self.spread) == bool(load.spread)
-        )
+        in_step_alike = load.mode != "closed" or bool(self.spread) == bool(load.spread)
+        return abs(self.spread - load.spread) < _SAME_SPREAD and in_step_alike and self.burstiness == load.burstiness
 
 
 @dataclass(frozen=True)

@@ -100,3 +100,10 @@ def test_a_fleet_is_sized_for_the_lengths_that_were_measured():
     asked = LLAMA | {"tp": 1, "rate": 500, "input_tokens": 1000, "output_tokens": 1000, "calibration": own}
     unstated, lognormal, fixed = (api.size(**asked, lengths=one)["gpus"] for one in (None, "lognormal", "fixed"))
     assert unstated == lognormal > fixed
+
+
+def test_even_arrivals_do_not_count_as_a_measurement_of_random_ones(tmp_path):
+    rows = [point(8, concurrency=None, request_rate=rate, output_tok_s=1000 * rate) for rate in (0.5, 1, 2)]
+    for burstiness, basis in (("inf", "extrapolated"), (1, "measured")):
+        api.fit(write(tmp_path / "rates.csv", [row | {"burstiness": burstiness} for row in rows]), out=tmp_path / "c")
+        assert ask(tmp_path / "c", concurrency=None, rate=1)["basis"] == basis

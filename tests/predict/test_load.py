@@ -57,7 +57,7 @@ def test_the_spreads_are_those_that_bench_draws(lengths):
     ("columns", "expected"),
     [
         ({"load_mode": "open_capped", "concurrency": 32, "request_rate": 10}, (32, 10, None, 1)),
-        ({"request_rate": 10, "client_cap": "440", "burstiness": "inf"}, (440, 10, None, math.inf)),
+        ({"request_rate": 10, "client_cap": "440", "burstiness": "inf"}, (440, 10, None, 1e15)),
         ({"load_mode": "closed", "concurrency": 4, "client_cap": 4, "offered_rate": "1.5"}, (4, 1.5, 40, 1)),
         ({"load_mode": "closed", "concurrency": 4, "client_cap": 4, "offered_rate": "inf"}, (4, None, 40, 1)),
         ({"load_mode": "steady_batch", "concurrency": 8, "num_requests": 50}, (8, None, None, 1)),
