@@ -12,11 +12,22 @@ from importlib import import_module
 import click
 
 from sweepfit import __version__
-from sweepfit.cli.flags import click_command
 from sweepfit.cli.output import Messages, say
 from sweepfit.common.errors import SweepfitError
 
-COMMANDS = ("run", "bench", "check", "import", "fit", "predict", "size", "memory", "report", "compare", "ui")
+COMMANDS = {
+    "run": "Start the engines of a campaign, measure, audit, fit and report.",
+    "bench": "Measure a server at each level of load.",
+    "check": "Audit results, ours or another tool's.",
+    "import": "Bring in other tools' results, and audit them.",
+    "fit": "Calibrate the predictor on your results.",
+    "predict": "Predict throughput and latency, with 80% intervals.",
+    "size": "How many GPUs does a demand need, and what do they cost?",
+    "memory": "Will a model fit, and how fast will it run?",
+    "report": "Write one self-contained HTML report.",
+    "compare": "Set two runs side by side.",
+    "ui": "Serve the calculator on this machine.",
+}
 QUICK_COMMANDS = ("predict", "size", "memory")
 INTERRUPTED = 130
 
@@ -27,9 +38,15 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
+        from sweepfit.cli.flags import click_command  # and pydantic, which --help and --version do without
+
         module = import_module(f"sweepfit.cli.{cmd_name.replace('import', 'import_results')}")
         return click_command(cmd_name, module.command)
 
