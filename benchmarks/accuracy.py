@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.reference import reference_points
-from benchmarks.ship import UNFITTED, HeldOut, Reference, after_own_points, mean_errors
-from sweepfit.fit.validate import errors_of
+from benchmarks.ship import UNFITTED, HeldOut, Reference, after_own_points
+from sweepfit.fit.validate import errors_of, mean_errors
 from sweepfit.predict.model.case import case_of
 
 METRICS = ["tokens/s", "TPOT", "TTFT"]

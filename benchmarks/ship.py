@@ -20,13 +20,13 @@ from benchmarks.reference import is_scored, reference_points
 from sweepfit.common.files import write_text
 from sweepfit.fit.observations import Observation
 from sweepfit.fit.pooled import fit_offsets
-from sweepfit.fit.validate import errors_of
+from sweepfit.fit.validate import errors_of, mean_errors
 from sweepfit.predict.calibration.coefficients import NAMES, PRIORS
 from sweepfit.predict.calibration.file import Calibration, Widths
 from sweepfit.predict.calibration.pooling import LEVELS, SPREADS, groups, hardware_name
 from sweepfit.predict.calibration.scheduling import Scheduling
 from sweepfit.predict.deployment import MODEL_VERSION
-from sweepfit.predict.model.arrays import log_metrics, stack, with_jacobian
+from sweepfit.predict.model.arrays import stack, with_jacobian
 from sweepfit.predict.model.number import Array
 
 SHARED = ("all", "engine", "era", "vendor", "format", "architecture", "model")
@@ -145,13 +145,6 @@ def _spreads(level: str, key: str) -> Array:
     if level == "vendor":
         return spreads * _EFFICIENCIES * (key != "NVIDIA")
     return np.where(np.equal(NAMES, "slowdown"), SHARED_SLOWDOWN, spreads * _PHYSICAL)
-
-
-def mean_errors(observations: Sequence[Observation], calibration: Calibration) -> Array:
-    """As `errors_of`, without the draws."""
-    offsets = np.array([[calibration.total_offsets(one.deployment)] for one in observations])
-    logs = log_metrics(stack([one.case for one in observations]), offsets)
-    return logs[:, 0, :3] - [one.logs for one in observations]
 
 
 def after_own_points(observations: Sequence[Observation], start: Calibration, deployments: int) -> HeldOut:

@@ -15,7 +15,7 @@ from sweepfit.predict.calibration.file import Calibration, Widths
 from sweepfit.predict.calibration.intervals import RANK_SCORES, drawn_logs
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import Load
-from sweepfit.predict.model.arrays import FITTED_METRICS
+from sweepfit.predict.model.arrays import FITTED_METRICS, log_metrics, stack
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.number import Array
 from sweepfit.results.point import Point
@@ -43,6 +43,14 @@ def errors_of(observations: Sequence[Observation], calibration: Calibration) -> 
     return errors, scores
 
 
+def mean_errors(observations: Sequence[Observation], calibration: Calibration) -> Array:
+    """As `errors_of` without the draws, under a calibration that has no measured deployments."""
+    offsets = np.array([[calibration.total_offsets(one.deployment)] for one in observations])
+    logs = log_metrics(stack([one.case for one in observations]), offsets)
+    errors: Array = logs[:, 0, :3] - [one.logs for one in observations]
+    return errors
+
+
 def cross_validate(observations: Sequence[Observation], start: Calibration) -> tuple[Widths, list[Score]]:
     """Holds out loads in turn, with all their repeats, and widens or narrows the intervals by how that went."""
     keys = [
@@ -56,7 +64,7 @@ def cross_validate(observations: Sequence[Observation], start: Calibration) -> t
     for fold in range(min(_FOLDS, len(distinct), max(1, _POINTS_REFITTED // len(observations)))):
         held = [one for one, key in zip(observations, keys, strict=True) if fold_of[key] == fold]
         kept = [one for one, key in zip(observations, keys, strict=True) if fold_of[key] != fold]
-        folds.append((*errors_of(held, fit_offsets(kept, start)), errors_of(held, start)[0]))
+        folds.append((*errors_of(held, fit_offsets(kept, start)), mean_errors(held, start)))
     errors, normal_scores, uncalibrated = (np.vstack(part).T for part in zip(*folds, strict=True))
     scores, widths = [], list(start.widths.measured)
     for i, metric in enumerate(FITTED_METRICS):

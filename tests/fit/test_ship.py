@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from benchmarks.reference import reference_points
-from benchmarks.ship import UNFITTED, Recipe, Reference, fit_shared, mean_errors
+from benchmarks.ship import UNFITTED, Recipe, Reference, fit_shared
 from sweepfit.fit.observations import sort_points
+from sweepfit.fit.validate import mean_errors
 from sweepfit.predict.answer import means
 from sweepfit.predict.load import Load
 from sweepfit.results.point import Point
