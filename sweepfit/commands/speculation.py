@@ -16,6 +16,7 @@ from sweepfit.predict.memory.draft import Draft, load_draft
 
 log = logging.getLogger(__name__)
 
+_TYPICAL = Speculation()
 _OVERRIDES = {"draft_tokens": "tokens", "acceptance": "acceptance"}  # each option, and the figure that it sets
 
 
@@ -35,8 +36,8 @@ class SpeculationOptions(Options):
     draft_model: Annotated[
         Description | ModelSpec | None, AS_GIVEN, Option("Speculative decoding by its draft: mtp, or a small model.")
     ] = None
-    draft_tokens: Annotated[Whole, Field(ge=1, le=64), Option("Tokens drafted in each step.")] = 3
-    acceptance: Annotated[Share, Option("The chance that a drafted token is kept.")] = 0.7
+    draft_tokens: Annotated[Whole, Field(ge=1, le=64), Option("Tokens drafted in each step.")] = _TYPICAL.tokens
+    acceptance: Annotated[Share, Option("The chance that a drafted token is kept.")] = _TYPICAL.acceptance
 
     @classmethod
     def of(cls, **given: object) -> Self:
@@ -48,7 +49,7 @@ class SpeculationOptions(Options):
         if not stated and not options.draft_model:
             warn_of_no_effect(options, _OVERRIDES, "without draft_model or spec_decode")
         for name, figure in _OVERRIDES.items():
-            agreeing = Speculation._field_defaults[figure], getattr(options, name)
+            agreeing = getattr(_TYPICAL, figure), getattr(options, name)
             if stated and name in options.model_fields_set and getattr(stated, figure) not in agreeing:
                 log.warning(f"spec_decode's {figure} is ignored, as {name} overrides it.")
         return options
@@ -56,7 +57,7 @@ class SpeculationOptions(Options):
     def speculation_for(self, target: ModelSpec) -> tuple[Speculation | None, Draft | None]:
         """A deployment's `speculation` and `draft`. `memory.budget.with_draft_counted` then charges for the draft."""
         draft = load_draft(target, self.draft_model)
-        speculation = Speculation() if draft else speculation_of(self.spec_decode)
+        speculation = _TYPICAL if draft else speculation_of(self.spec_decode)
         given = {figure: getattr(self, name) for name, figure in _OVERRIDES.items() if name in self.model_fields_set}
         if "acceptance" in given:
             given["acceptance_stated"] = True
