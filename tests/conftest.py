@@ -34,6 +34,11 @@ def shared():
 
 
 @pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
 def sweepfit(tmp_path):
     """Runs the real command in a scratch folder, and checks its exit status."""
 

@@ -27,11 +27,6 @@ from tests.support.campaigning import (
 )
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 @pytest.mark.slow
 def test_a_matrix_goes_on_past_a_failed_start_and_ends_with_on_finish(tmp_path, out, sweepfit):
     gated = {"model": "gated", "flags": "--die-saying 'You are trying to access a gated repo.'"}

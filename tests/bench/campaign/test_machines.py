@@ -13,11 +13,6 @@ from tests.support.campaigning import (
 )
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def test_deployments_share_a_budget_and_pass_on_what_they_leave():
     clock = [0.0]
     given = []

@@ -23,11 +23,6 @@ from tests.support.campaigning import (
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def test_a_campaign_may_grow_but_not_change(tmp_path, out, capfd):
     first = measure_campaign(write_campaign(tmp_path, workloads=[{"concurrency": 1}]), out)
     assert measure_campaign(tmp_path / "campaign.yaml", out) == first

@@ -17,11 +17,6 @@ from tests.support.campaigning import (
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def test_a_crash_is_kept_as_evidence_and_higher_levels_are_left_out(tmp_path, out):
     workloads = [{"concurrency": [1, 16, 32]}, {"concurrency": 2, "output_tokens": 9}]
     points = measure_campaign(write_campaign(tmp_path, [{"flags": "--crash-above 8"}], workloads), out)

@@ -20,11 +20,6 @@ from tests.support.campaigning import (
 )
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
 def test_a_signal_stops_the_engine_and_keeps_the_levels(tmp_path, out, number):
