@@ -40,13 +40,20 @@ class Labels:
 
     load_mode: str | None = None  # steady, closed (the users start together) or open
     endpoint: str | None = None
-    prompt_source: str | None = None  # random_ids, random_text, file or trace
+    prompt_source: str | None = None  # random_ids, random_text, file, trace or production
     input_tokens: Amount | None = None  # of one request, on average
     output_tokens: Amount | None = None
     cache_hit: Fraction | None = None  # as asked for
     request_rate: Amount | None = None  # requests a second, in an open loop
     concurrency: Positive | None = None  # users, in a closed one
     repeat: Count | None = None
+
+    turns: Positive | None = None  # these four describe conversations, whose `request_rate` counts conversations
+    system_tokens: Count | None = None
+    turn_tokens: Amount | None = None
+    think_s: Amount | None = None
+    kv_offload_gib: Amount | None = None  # a second cache in host memory, for each replica
+    routing: str | None = None  # of conversations to replicas: affinity or random
 
     num_requests: Count | None = None  # failed ones included
     cache_hit_measured: Fraction | None = None
@@ -61,6 +68,11 @@ class Labels:
         columns = {name: value for name, value in vars(self).items() if value is not None}
         del columns["extra"]
         return columns | {name: value for name, value in self.extra.items() if value is not None}
+
+    @property
+    def from_production(self) -> bool:
+        """A window of a server's own metrics, under traffic that sweepfit did not send."""
+        return self.prompt_source == "production"
 
     def workload_setting(self, name: str) -> object:
         try:

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import ANY_CASE, LISTED, Number, Share, Whole
+from sweepfit.configs.conversations import MAX_TOKENS, MAX_TURNS, Conversations, conversations_of
 
 DEFAULT_LEVELS = (1, 4, 8, 16, 32, 64, 128, 256, 512)
 DEFAULT_TOKENS = 1000
@@ -14,7 +15,7 @@ MAX_USERS = 65_536
 
 Users = Annotated[Whole, Field(ge=1, le=MAX_USERS)]
 Rate = Annotated[Number, Field(gt=0, le=100_000)]
-Tokens = Annotated[Whole, Field(ge=1, le=10_000_000)]
+Tokens = Annotated[Whole, Field(ge=1, le=MAX_TOKENS)]
 # A time is no Number, in which 2m is two million.
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 Pause = Annotated[float, Field(ge=0, le=86_400)]
@@ -23,6 +24,7 @@ Arrivals = Annotated[Literal["poisson", "constant", "bursty"], ANY_CASE]
 Endpoint = Annotated[Literal["completions", "chat"], ANY_CASE]
 # jitter: exact prompts, and outputs within 10%. uniform and lognormal spread both widely.
 Lengths = Annotated[Literal["jitter", "fixed", "uniform", "lognormal"], ANY_CASE]
+Preset = Annotated[Literal["chat", "agent", "rag"], ANY_CASE]
 Start = Annotated[Literal["equilibrium", "together"], ANY_CASE]
 UserLevels = Annotated[tuple[Users, ...], Field(max_length=200), LISTED]
 RateLevels = Annotated[tuple[Rate, ...], Field(max_length=200), LISTED]
@@ -46,6 +48,20 @@ class Level(NamedTuple):
         else:
             load = f"{self.request_rate:g} req/s" if self.request_rate else "trace"
         return f"{load} (repeat {self.repeat + 1})" if self.repeat else load
+
+
+class ConversationOptions(Options):
+    """`conversations_of` reads these, with `output_tokens`."""
+
+    workload: Annotated[Preset | None, Option("Conversations: chat, agent or rag. Other flags override.")] = None
+    turns: Annotated[Whole | None, Field(ge=1, le=MAX_TURNS), Option("Mean requests in a conversation. [6]")] = None
+    system_tokens: Annotated[Whole | None, Field(ge=0, le=MAX_TOKENS), Option("A prefix that all share. [0]")] = None
+    turn_tokens: Annotated[Tokens | None, Option("New prompt tokens in each turn. [1000]")] = None
+    think_s: Annotated[Pause | None, Option("Mean seconds before each turn. [0]")] = None
+
+    @property
+    def conversations(self) -> Conversations | None:
+        return conversations_of(vars(self))
 
 
 class Workload(Options):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Interval
 
-from sweepfit.configs.labels import LARGEST, Amount, Count, Fraction, Labels
+from sweepfit.configs.labels import LARGEST, Amount, Count, Fraction, Labels, Positive
 
 Signed = Annotated[float, Interval(ge=-LARGEST, le=LARGEST)]
 Severity = Literal["error", "warning"]
@@ -131,6 +131,17 @@ class Point(Labels):
     seed: Annotated[int, Interval(ge=-(2**63), lt=2**63)] | None = None
     format_version: Count | None = None
     engine_crashed: bool | None = None  # during this level, so a campaign measures it again
+
+    # Conversations.
+    turns: Positive | None = None
+    system_tokens: Count | None = None
+    turn_tokens: Amount | None = None
+    think_s: Amount | None = None
+    kv_offload_gib: Amount | None = None
+    routing: str | None = None
+
+    # Production.
+    replica: str | None = None  # the server whose metrics these are
 
     def flagged(self, *codes: FlagCode) -> bool:
         return any(flag.code in codes for flag in self.flags or ())
