@@ -55,6 +55,9 @@ class Labels:
     kv_offload_gib: Amount | None = None  # a second cache in host memory, for each replica
     routing: str | None = None  # of conversations to replicas: affinity or random
 
+    input_spread: Amount | None = None  # the lengths' standard deviation over their mean, where it was measured
+    output_spread: Amount | None = None
+
     num_requests: Count | None = None  # failed ones included
     cache_hit_measured: Fraction | None = None
     sweep_id: str | None = None  # shared by the points that differ only in load

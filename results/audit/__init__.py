@@ -8,6 +8,7 @@ from sweepfit.results.audit.flags import has_error
 from sweepfit.results.audit.hardware import beyond_hardware, random_tokens
 from sweepfit.results.audit.point_rules import point_flags
 from sweepfit.results.audit.sweep_rules import SWEEP_RULES
+from sweepfit.results.audit.window_rules import window_flags
 from sweepfit.results.point import Point
 from sweepfit.results.sweeps import sweeps
 
@@ -15,7 +16,9 @@ from sweepfit.results.sweeps import sweeps
 def audit(points: Iterable[Point]) -> list[Point]:
     """Copies of the points, in order, with `valid` and `flags` set afresh. Errors come first among the flags."""
     audited = [copy(point) for point in points]
-    for sweep in sweeps(audited):
+    for window in (point for point in audited if point.from_production):
+        window.flags = [*window_flags(window), *beyond_hardware(window)]
+    for sweep in sweeps(point for point in audited if not point.from_production):
         prompt_ms = min(point.ttft_mean_ms or math.inf for point in sweep)
         for point in sweep:
             point.flags = [*point_flags(point, prompt_ms), *beyond_hardware(point), *random_tokens(point)]
