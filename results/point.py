@@ -15,7 +15,7 @@ FlagCode = Literal[
     "client_lag", "server_pauses", "superlinear", "slow_level", "irregular_load", "few_samples", "drift", "cache_hits",
     "cache_misses", "prompt_length", "random_tokens", "preemption", "other_traffic", "server_counter", "client_busy",
     "outside_engine", "throttled", "overloaded", "collapse", "recovery", "latency_falls", "repeats_disagree",
-    "requests_file",
+    "requests_file", "cache_cliff",
 ]  # fmt: skip
 
 
@@ -139,6 +139,7 @@ class Point(Labels):
     think_s: Amount | None = None
     kv_offload_gib: Amount | None = None
     routing: str | None = None
+    outgrew_context: Count | None = None  # conversations that were ended for that, in the window
 
     # Production.
     replica: str | None = None  # the server whose metrics these are

@@ -130,6 +130,11 @@ FLAGS: dict[FlagCode, tuple[Severity, str, str]] = {
         "past its limit the server wastes work: preemption, pauses, or a saturated API process",
         "cap the load at the peak, with --max-num-seqs or in the router",
     ),
+    "cache_cliff": (
+        "warning",
+        "the measurement is sound: the conversations no longer fit in the KV cache, so each turn reads its history anew",
+        "keep to fewer users a replica, or add cache with --kv-cache-dtype fp8 or --kv-offloading-size",
+    ),
     "recovery": (
         "warning",
         "a saturated server does not speed up: work was dropped here, or the levels below were disturbed",

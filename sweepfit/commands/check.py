@@ -37,6 +37,6 @@ def _shape(point: Point, knee: float | None) -> Literal["rising", "knee", "plate
     """Where the point lies on its sweep's curve."""
     if not point.valid or not load_of(point):
         return None
-    if point.flagged("collapse"):
+    if point.flagged("collapse", "cache_cliff"):
         return "collapse"
     return "rising" if not knee or load_of(point) < knee else "knee" if load_of(point) == knee else "plateau"
