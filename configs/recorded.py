@@ -1,10 +1,13 @@
 """A request that a user's file spells out, and the JSON lines that prompt files and traces come in."""
 
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, cast
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field
+from pydantic_core import from_json
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.validation import Model, Whole, validated
@@ -13,7 +16,6 @@ MAX_MB = 200
 MAX_TOKENS = 10_000_000
 
 Tokens = Annotated[Whole, Field(ge=1, le=MAX_TOKENS)]
-_JSON = TypeAdapter[Any](Any)
 
 
 class RecordedRequest(NamedTuple):
@@ -26,14 +28,43 @@ class RecordedRequest(NamedTuple):
     prompt: str | list[dict[str, Any]] | None = None  # text or chat messages; a trace has neither
 
 
+class Record(NamedTuple):
+    where: str  # the file, and the line or the item
+    value: object
+
+
+def parse_record(record: Record, model: type[Model]) -> Model:
+    try:
+        return validated(model, cast(Any, record.value))
+    except InputError as error:
+        raise InputError(f"{record.where}: {error}") from None
+
+
 def parse_json_lines(path: Path, text: str, model: type[Model]) -> Iterator[Model]:
-    if not text.strip():
+    return (parse_record(record, model) for record in _json_lines(path, text))
+
+
+def json_records(path: Path, text: str) -> Iterator[Record]:
+    """JSON lines, one object over many lines, or an array's items."""
+    if not re.match(r"\s*(\[|\{\s*\n|\{[^\n]*[,\[]\s*\n)", text):
+        return _json_lines(path, text)
+    try:
+        document = json.loads(text)  # which allows half a character, as scraped chats have
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON: {error}. Give one document, or one object to a line.") from None
+    if not document:
+        raise InputError(f"{path} is empty. Give at least one request.")
+    if isinstance(document, list):
+        return (Record(f"{path}, item {number}", item) for number, item in enumerate(document, 1))
+    return iter([Record(str(path), document)])
+
+
+def _json_lines(path: Path, text: str) -> Iterator[Record]:
+    if not re.search(r"[^\s\ufeff]", text):
         raise InputError(f"{path} is empty. Give one JSON object to a line.")
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.strip().lstrip("\ufeff"):
             try:
-                yield validated(model, _JSON.validate_json(line))
-            except InputError as error:
-                raise InputError(f"{path}, line {number}: {error}") from None
+                yield Record(f"{path}, line {number}", from_json(line))
             except ValueError:  # also for half a character, or nesting too deep to be sent
                 raise InputError(f"{path}, line {number}: not a JSON object. Give one to a line.") from None
