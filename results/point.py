@@ -145,7 +145,7 @@ class Point(Labels):
     replica: str | None = None  # the server whose metrics these are
     served_name: str | None = None  # the model, as that server calls it
     server_settings: str | None = None  # a digest of those that its metrics reveal
-    unsteady: str | None = None  # why the window is not one steady load: see results/audit/window_rules.py
+    unsteady: str | None = None  # why the window is not one steady load: see results/production/rules.py
     input_spread: Amount | None = None
     output_spread: Amount | None = None
 

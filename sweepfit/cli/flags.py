@@ -57,7 +57,8 @@ def _value(parameter: click.Parameter, mark: Option | Argument, typed: Any) -> A
         return list(typed) or None
     if len(set(typed)) > 1:  # scripts rely on a later flag overriding an earlier one
         earlier = ", ".join(value for value in typed if value != typed[-1])
-        ignored = "the others are" if parameter.name == "url" else f"{earlier} is"  # a URL may hold a secret
+        # A URL may hold a secret.
+        ignored = "the others are" if parameter.name in ("url", "prometheus") else f"{earlier} is"
         log.warning(f"{parameter.opts[0]} is given more than once. The last counts, and {ignored} ignored.")
     return typed[-1]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from sweepfit.results.audit.point_rules import failures
 from sweepfit.results.point import Flag, FlagCode, Point
 
 MIN_REQUESTS = 10
@@ -32,7 +31,6 @@ def window_flags(window: Point) -> Iterator[Flag]:
     if why := reason(window):
         code, evidence = REASONS.get(why, ("irregular_load", why))
         yield Flag(code, "error", evidence, *_ROUTINE)
-    yield from failures(window)
     if (waiting := window.engine_waiting or 0) > max(2, STANDING_QUEUE * (window.engine_running or 0)):
         cause = "the replica was full, so the demand may be more than it served"
         yield Flag("overloaded", "warning", f"{waiting:,.0f} requests were waiting, on average", cause, "add replicas")
