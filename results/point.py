@@ -149,6 +149,11 @@ class Point(Labels):
     input_spread: Amount | None = None
     output_spread: Amount | None = None
 
+    # What a campaign found as it started the engine.
+    gpu_driver: str | None = None
+    attention_backend: str | None = None
+    engine_settings: str | None = None  # JSON
+
     def flagged(self, *codes: FlagCode) -> bool:
         return any(flag.code in codes for flag in self.flags or ())
 
