@@ -4,20 +4,24 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from sweepfit.common.errors import InputError
 from sweepfit.common.records import plain
 from sweepfit.configs.labels import Labels
-from sweepfit.fit.observations import sort_points
+from sweepfit.fit.observations import Observation, sort_points
 from sweepfit.fit.pooled import fit_offsets
 from sweepfit.fit.report import Findings
-from sweepfit.fit.validate import advice, cross_validate, outliers
+from sweepfit.fit.stand_ins import with_stand_in
+from sweepfit.fit.validate import advice, cross_validate, mean_errors, outliers
 from sweepfit.predict.calibration.file import Calibration, Measured, load_calibration
 from sweepfit.predict.calibration.pooling import hardware_name
-from sweepfit.predict.deployment import HARDWARE, OWN_SOURCE
+from sweepfit.predict.deployment import HARDWARE, IDENTITY, OWN_SOURCE
 from sweepfit.results.point import Point
 from sweepfit.results.sweeps import group
 
 MAX_POINTS = 20_000
+_STAND_IN_MISS = 0.15  # the mean error in tokens/s and TPOT, in logs, past which a curve is used
 _NOT_KEPT = ("command", "origin", "note", "deployment", "outcomes", "flags", "valid", "tokens_each_s")
 
 
@@ -40,6 +44,13 @@ def fit_points(points: Iterable[Point], validate: bool = False, offline: bool = 
         widths, findings.held_out = cross_validate(described, shipped)
         calibration = replace(calibration, widths=widths)
         findings.outliers, findings.measure_next = outliers(described, calibration), advice(described, calibration)
+    for same in group(undescribed, lambda pair: tuple(getattr(pair[0], name) for name in IDENTITY)):
+        own = with_stand_in([point for point, _ in same])
+        if own and (alone := _fit_stand_in(own, shipped, findings if validate else None)):
+            leaves = calibration.offsets.get("deployment", {}) | alone.offsets["deployment"]
+            offsets = calibration.offsets | {"deployment": leaves}
+            calibration = replace(calibration, offsets=offsets, measured=calibration.measured + alone.measured)
+            undescribed = [pair for pair in undescribed if pair not in same]
     if undescribed:
         from sweepfit.fit.curves import fit_curves  # scikit-learn takes a second to load
 
@@ -54,6 +65,20 @@ def fit_points(points: Iterable[Point], validate: bool = False, offline: bool = 
     unused = {one.point_id for one in findings.left_out}
     observations = [_kept(point) for point in points if point.point_id not in unused]
     return Fit(replace(calibration, about=about, measured=measured, observations=observations), fitted, findings)
+
+
+def _fit_stand_in(own: Sequence[Observation], shipped: Calibration, findings: Findings | None) -> Calibration | None:
+    """None if the model misses the very points that it was fitted to. Adds to `findings` how it does on others."""
+    alone = fit_offsets(own, shipped)
+    if np.nanmean(abs(mean_errors(own, alone)[:, :2])) > _STAND_IN_MISS:
+        return None
+    if findings is None:
+        return alone
+    widths, scores = cross_validate(own, shipped)
+    findings.held_out += scores
+    findings.outliers += outliers(own, alone)
+    findings.measure_next += advice(own, alone)
+    return replace(alone, measured=[replace(one, widths=widths.measured) for one in alone.measured])
 
 
 def _hardware(labels: Labels) -> tuple[object, ...]:

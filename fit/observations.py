@@ -9,6 +9,7 @@ import numpy as np
 
 from sweepfit.common.errors import InputError
 from sweepfit.fit.report import LeftOut
+from sweepfit.predict.calibration.stand_in import StandIn
 from sweepfit.predict.deployment import Deployment, deployment_of
 from sweepfit.predict.load import Load, load_of
 from sweepfit.predict.memory.pool import check_reported_pool
@@ -28,6 +29,7 @@ class Observation(NamedTuple):
     load: Load
     case: Case
     logs: Array  # of FITTED_METRICS, NaN where not measured
+    stand_in: StandIn | None = None
 
 
 class Sorted(NamedTuple):
@@ -42,7 +44,7 @@ def sort_points(points: Iterable[Point], source: str | None = None, offline: boo
     unknown: dict[tuple[str | None, str | None], str] = {}  # a failed look-up is slow, and may ask the Hub
     doubts: dict[str, str | None] = {}
     for point in points:
-        logs = np.log([getattr(point, name) or np.nan for name in FITTED_METRICS])
+        logs = logs_of(point)
         if reason := _objection(point, logs):
             result.left_out.append(left_out(point, reason))
             continue
@@ -59,8 +61,7 @@ def sort_points(points: Iterable[Point], source: str | None = None, offline: boo
                 unknown[point.model, point.gpu] = str(error)
             result.undescribed.append((point, str(error)))
             continue
-        running = point.engine_running or (point.output_tok_s or 0) * (point.tpot_mean_ms or 0) / 1000
-        pool = check_reported_pool(deployment, load, point.max_model_len, running)
+        pool = check_reported_pool(deployment, load, point.max_model_len, running_of(point))
         doubts[f"{point.model} on {point.gpu}"] = pool.doubt or doubts.get(f"{point.model} on {point.gpu}")
         deployment = replace(deployment, source=deployment.source or source, kv_cache_tokens=pool.tokens)
         try:
@@ -71,6 +72,15 @@ def sort_points(points: Iterable[Point], source: str | None = None, offline: boo
         if doubt:
             log.warning(f"{name}: {doubt}. The fit counts the cache itself.")
     return result
+
+
+def logs_of(point: Point) -> Array:
+    return np.log([getattr(point, name) or np.nan for name in FITTED_METRICS])
+
+
+def running_of(point: Point) -> float:
+    """The mean batch: as the server counted it, or by Little's law."""
+    return point.engine_running or (point.output_tok_s or 0) * (point.tpot_mean_ms or 0) / 1000
 
 
 def _objection(point: Point, logs: Array) -> str | None:

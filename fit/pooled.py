@@ -74,13 +74,13 @@ def _noise(observation: Observation) -> Array:
 
 def _measured(observations: Sequence[Observation], weights: Array) -> list[Measured]:
     found: dict[str, Measured] = {}
-    for (point, deployment, load, *_), weight in zip(observations, weights.round(3).tolist(), strict=True):
+    for (point, deployment, load, *_, stand_in), weight in zip(observations, weights.round(3).tolist(), strict=True):
         group = groups(deployment)[-1] or ""
         if group not in found:
             labels = replace(select(point, IDENTITY), source=deployment.source, kv_dtype=deployment.kv_dtype)
             labels.engine_flags = deployment.engine.flags
             labels.extra = {"date": point.date} if deployment.engine.dated_release else {}
-            found[group] = Measured(labels, hardware_name(deployment), group, [])
+            found[group] = Measured(labels, hardware_name(deployment), group, [], stand_in=stand_in)
         measured = MeasuredPoint(
             load_mode=load.mode,
             concurrency=load.concurrency,

@@ -20,6 +20,7 @@ from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.number import Array
 from sweepfit.results.point import Point
 
+MODEL = "step-time model"
 _FOLDS = 6
 _POINTS_REFITTED = 2000  # over all folds: a larger set is validated on fewer of them
 _PRIOR_POINTS = 8  # the shipped width of intervals counts as this many held-out points
@@ -70,7 +71,8 @@ def cross_validate(observations: Sequence[Observation], start: Calibration) -> t
     for i, metric in enumerate(FITTED_METRICS):
         known = np.isfinite(errors[i])
         if count := int(known.sum()):
-            scores.append(score("step-time model", metric, errors[i, known], uncalibrated[i, known]))
+            method, before = ("small step model", None) if observations[0].stand_in else (MODEL, uncalibrated[i, known])
+            scores.append(score(method, metric, errors[i, known], before))
             own = np.quantile(abs(normal_scores[i, known]), 0.8)
             widths[i] = round(float((count * own + _PRIOR_POINTS * widths[i]) / (count + _PRIOR_POINTS)), 3)
     return replace(start.widths, measured=widths), scores

@@ -91,7 +91,7 @@ def answers(
         outcome = serve(case, coef)
         mean = _means(case, coef, outcome)
         ratios = tail_ratios(deployment, load, calibration) if tails else {}
-        basis = "transferred" if calibration.measured else "specifications"
+        basis = "transferred" if calibration.described else "specifications"
         if measured:
             basis = _basis(load, places[load.mode, load.spread, load.burstiness])
         share = power_share(case, outcome.batch.running, mean.output_tok_s)

@@ -19,6 +19,7 @@ MAX_GPUS = 4096
 MAX_SETTING = 10**12
 OWN_SOURCE = "sweepfit"
 MODEL_VERSION = 2
+STAND_IN = "stand-in"  # the family of a made-up device: see calibration/stand_in.py
 # The columns that tell deployments apart.
 HARDWARE = ("model", "gpu", "weight_dtype", "gpu_count", "tp", "pp", "ep", "dp")
 IDENTITY = (*HARDWARE, "kv_dtype", "spec_decode", "engine", "engine_version", "engine_flags", "source")
@@ -79,6 +80,10 @@ class Deployment:
     @property
     def gpus(self) -> int:
         return self.tp * self.pp * self.dp
+
+    @property
+    def stands_in(self) -> bool:
+        return self.gpu.family == STAND_IN
 
     @property
     def spans_machines(self) -> bool:

@@ -18,7 +18,7 @@ from sweepfit.configs.models.spec import weight_format
 from sweepfit.predict.answer import answers
 from sweepfit.predict.calibration.file import Calibration, Curve
 from sweepfit.predict.calibration.pooling import shape_name
-from sweepfit.predict.deployment import HARDWARE, IDENTITY, Deployment, deployment_of
+from sweepfit.predict.deployment import HARDWARE, IDENTITY, SETTINGS, Deployment, deployment_of
 from sweepfit.predict.load import WORKLOAD, Load, load_of
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.prediction import BASES, Estimate, Prediction, Unanswered
@@ -44,10 +44,12 @@ def predict_rows(
             if curve := find_curve(row, calibration):
                 found[index] = _from_curve(curve, row)
                 continue
-            if not (row.model and row.gpu):
+            if not (row.model and (row.gpu or row.sweep_id)):
                 row = implied(row, calibration) | select(row, Labels.__dataclass_fields__)
-            deployment, load = describe(row), load_of(row)
-            if not (deployment.measured or load.spread or row.extra.get("lengths")):
+            stand_in = find_stand_in(row, calibration)
+            deployment, load = stand_in or describe(row), load_of(row)
+            ran = row.source if stand_in else deployment.measured
+            if not (ran or load.spread or row.extra.get("lengths")):
                 usual = usual_spread(deployment)
                 load = replace(load, spread=usual.output, input_spread=usual.input)
             case_of(calibration.settle(deployment)[0], load)  # one that does not fit must not fail the others
@@ -75,6 +77,25 @@ def implied(row: Labels, calibration: Calibration) -> Labels:
     hardware = select(fitting[0].labels, HARDWARE)
     first, *others = (select(point, WORKLOAD) for measured in fitting for point in measured.points)
     return hardware | first if all(other == first for other in others) and _agrees(row, first, WORKLOAD) else hardware
+
+
+def find_stand_in(row: Labels, calibration: Calibration) -> Deployment | None:
+    """The measured deployment with no description that the row names. Any other of that model must have one."""
+    named = [one for one in calibration.measured if one.stand_in and row.model and _agrees(row, one.labels, ["model"])]
+    asked = replace(row, kv_dtype=None) if named and row.kv_dtype == "auto" else row
+    if not (fitting := [one for one in named if _agrees(asked, one.labels)]):
+        try:
+            if named:
+                deployment_of(row)
+        except InputError as error:
+            ran = "; ".join(_describe(one.labels, IDENTITY[:-2]) for one in named[:_LISTED])
+            raise InputError(f"with no description, only what you measured is known: {ran}.", error.field) from error
+        return None
+    if not (row.gpu or row.sweep_id):
+        implied(asked, calibration)  # which refuses if the model was measured on several devices
+    best = max(fitting, key=lambda one: (one.labels.gpu == row.gpu, not one.labels.engine_flags, len(one.points)))
+    assert best.stand_in
+    return best.stand_in.deployment(best.labels | select(best.points[0], SETTINGS) | select(row, SETTINGS))
 
 
 def find_curve(row: Labels, calibration: Calibration) -> Curve | None:

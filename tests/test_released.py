@@ -51,9 +51,7 @@ RECORDED = dict(map(json.loads, released.ANSWERS.read_text().splitlines()))
 
 
 # Each model of the predictor corrects the last. What rests on it keeps its keys, statuses, ids and refusals.
-ON_THE_MODEL = re.compile(
-    r"(predict|size|fit|run|memory)(?!.*(calibration.*json|tokens.per.gpu|Q4_K|Q8_0|undescribed))"
-)
+ON_THE_MODEL = re.compile(r"(predict|size|fit|run|memory)(?!.*(calibration.*json|tokens.per.gpu|Q4_K|Q8_0))")
 ALWAYS_SAME = ("refused", "status", "feasible", "fits", "sweep_id", "model", "points", "invalid")
 
 
@@ -77,7 +75,7 @@ def differences(then, now, tolerance, where=""):
 
 def tolerance_for(question, where):
     key = where.rpartition(".")[2]
-    if key in ALWAYS_SAME and not re.search(r"\.(levels|rows|contexts|another_card)", where):
+    if key in ALWAYS_SAME and not re.search(r"\.(levels|rows|contexts|another_card|held_out)", where):
         return 0
     if "calibration.json" in question:  # of version 1, whose means are kept
         return 0.03 if re.fullmatch(r"pred_(output_tok_s|req_s|\w+_mean_ms)", key) else None

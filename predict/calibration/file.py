@@ -19,6 +19,7 @@ from sweepfit.configs.engine import Engine, engine_of
 from sweepfit.configs.labels import Labels
 from sweepfit.predict.calibration.coefficients import NAMES, VERSION1_OFFSETS, Coefficients, values_at
 from sweepfit.predict.calibration.pooling import LEVELS, SPREADS, groups, hardware_name
+from sweepfit.predict.calibration.stand_in import START_OFFSETS, WIDE_SPREADS, StandIn
 from sweepfit.predict.deployment import IDENTITY, MODEL_VERSION, SETTINGS, Deployment
 from sweepfit.predict.load import WORKLOAD, Load, Spread, load_of
 from sweepfit.predict.model.case import case_of
@@ -72,6 +73,8 @@ class Measured:
     group: str  # its finest group
     points: Annotated[list[MeasuredPoint], MinLen(1)]
     broke_at: int | None = None  # users, beyond those points, at which a measurement was left out
+    stand_in: StandIn | None = None  # for a model or a device with no description
+    widths: ByMetric | None = None  # in place of `Widths.measured`, for a deployment that was validated apart
 
 
 @dataclass(frozen=True)
@@ -124,10 +127,14 @@ class Calibration:
     def total_offsets(self, deployment: Deployment) -> Array:
         known = [group for group in self.group_offsets(deployment) if group]
         total = np.array([sum(group.get(name, 0.0) for group in known) for name in NAMES], float)
+        if deployment.stands_in:
+            total += START_OFFSETS
         return total + VERSION1_OFFSETS if self.model_version == 1 else total
 
     def spreads(self, deployment: Deployment) -> Array:
         """How far each offset may be from the truth [level, coefficient], before any points of this deployment."""
+        if deployment.stands_in:
+            return np.vstack([0 * SPREADS[1:], WIDE_SPREADS])
         shares = [1 if group is None else KNOWN_SHARE for group in self.group_offsets(deployment)]
         shares[0], shares[-1] = KNOWN_SHARE**2 if self.offsets else 1, 1
         return np.array([spread * share for spread, share in zip(SPREADS, shares, strict=True)])
@@ -152,6 +159,11 @@ class Calibration:
         return as_run(case_of(deployment, load), coef), coef
 
     @cached_property
+    def described(self) -> list[Measured]:
+        """Those whose points bear on other deployments."""
+        return [measured for measured in self.measured if not measured.stand_in]
+
+    @cached_property
     def by_hardware(self) -> dict[str, dict[str, Measured]]:
         """And then by their finest group."""
         table: dict[str, dict[str, Measured]] = {}
@@ -165,7 +177,9 @@ class Calibration:
 
 
 def _stored(record: object) -> dict[str, Any]:
-    return record.known() if isinstance(record, Labels) else vars(record)
+    if isinstance(record, Labels):
+        return record.known()
+    return {name: value for name, value in vars(record).items() if value is not None or name == "broke_at"}
 
 
 def _with_software(deployment: Deployment, labels: Labels) -> Deployment:
@@ -196,7 +210,7 @@ def _settle(calibration: Calibration, deployment: Deployment) -> tuple[Deploymen
     elif not deployment.source:
         deployment, stated = replace(deployment, kv_dtype=deployment.kv_dtype or "auto"), deployment.engine
         # Whoever measured everything with one engine will run this with it too.
-        stacks = {(one.labels.engine, one.labels.engine_version, one.labels.source) for one in calibration.measured}
+        stacks = {(one.labels.engine, one.labels.engine_version, one.labels.source) for one in calibration.described}
         if len(stacks) == 1:
             label, version, source = stacks.pop()
             if not stated.label or stated.name == Engine(label).name:

@@ -119,7 +119,10 @@ def _distances(loads: Sequence[Load], measured: Sequence[Load]) -> Array:
 def interval_factors(deployment: Deployment, loads: Sequence[Load], calibration: Calibration) -> Array:
     """The ends of the 80% intervals of a settled deployment's METRICS, over their values [load, metric, end]."""
     logs, drawn = drawn_logs(deployment, loads, calibration)
-    scores = calibration.widths.scores(measured=bool(calibration.find(deployment)))[_AS_METRICS]
+    measured, widths = calibration.find(deployment), calibration.widths
+    if measured and measured.widths:
+        widths = replace(widths, measured=measured.widths)
+    scores = widths.scores(measured=bool(measured))[_AS_METRICS]
     ranks = np.interp(scores, RANK_SCORES, np.arange(DRAWS)).round().astype(int)
     low, high = (np.take_along_axis(drawn, ranks[None], axis=2) - logs[..., None]).T
     floor = NOISE[_AS_METRICS, None] / 2  # at a kink, nearly all the draws may fall on one side

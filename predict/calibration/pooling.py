@@ -55,6 +55,8 @@ def hardware_name(deployment: Deployment) -> str:
     model = deployment.model
     size = f"{model.params / 1e9:.3g}B {model.weight_dtype.replace('fp16', 'bf16')}"
     layout = " ".join(f"{name}{n}" for name in ("tp", "pp", "ep", "dp") if (n := getattr(deployment, name)) > 1)
+    if deployment.stands_in:  # dp is left out, so that one replica of several is known too
+        return f"{model.name}, {model.weight_dtype} | {deployment.gpu.name} tp{deployment.tp} pp{deployment.pp}"
     return f"{shape_name(model)}, {size} | {deployment.gpu.name} {layout}".strip()
 
 
@@ -79,6 +81,9 @@ def groups(deployment: Deployment) -> tuple[str | None, ...]:
     kv = f"kv {deployment.kv_dtype}" if KV_BYTES[deployment.kv_dtype or "auto"] < 2 else None
     speculative = "speculative" if deployment.speculation else None
     settings = (hardware_name(deployment), software, kv, speculative, deployment.engine.flags, source)
+    finest = " | ".join(filter(None, settings))
+    if deployment.stands_in:  # its offsets belong to its own made-up peaks
+        return *[None] * (len(LEVELS) - 1), f"{finest} | {gpu.bandwidth_gb_s:.3g} GB/s, {gpu.tflops:.3g} TFLOPS"
     return (
         "all",
         engine,
@@ -95,5 +100,5 @@ def groups(deployment: Deployment) -> tuple[str | None, ...]:
         source and f"{source} | {software}",
         source and f"{source} | {gpu.name}",
         f"{shape} | {precision} | {gpu.name} | {engine}",
-        " | ".join(filter(None, settings)),
+        finest,
     )

@@ -51,6 +51,8 @@ def release_note(deployment: Deployment) -> str:
 
 
 def vllm_caveats(deployment: Deployment) -> list[str]:
+    if deployment.stands_in:  # it has run
+        return []
     gpu, caveats = deployment.gpu, []
     if not has_kernels(deployment):
         caveats.append(f"vLLM may run {deployment.model.weight_dtype} on {gpu.name} slowly, or not at all.")

@@ -23,7 +23,12 @@ def _print_report(report: FitReport) -> None:
     print_line(
         f"Fitted {report.points:,} {'point' if report.points == 1 else 'points'}, and wrote {report.calibration}."
     )
-    _list("Step-time model", [f"{_subject(one.labels)}: {len(one.points)} of the points" for one in report.deployments])
+    for title, small in (
+        ("Step-time model", False),
+        ("Small step model, for this model and device alone", True),
+    ):
+        own = [one for one in report.deployments if bool(one.stand_in) == small]
+        _list(title, [f"{_subject(one.labels)}: {len(one.points)} of the points" for one in own])
     curves = [f"{_subject(one.labels)}, over {one.axis}, since {one.reason.split('. ')[0]}" for one in report.curves]
     _list("Regression curves, which hold only for what was swept", curves)
     print_line()

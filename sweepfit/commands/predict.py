@@ -21,7 +21,7 @@ from sweepfit.predict.deployment import MAX_GPUS, Deployment, deployment_of
 from sweepfit.predict.load import MAX_RATE, MAX_TOKENS, MAX_USERS, MIN_RATE
 from sweepfit.predict.memory.budget import with_draft_counted
 from sweepfit.predict.prediction import Prediction, Unanswered
-from sweepfit.predict.rows import find_curve, implied, predict_rows
+from sweepfit.predict.rows import find_curve, find_stand_in, implied, predict_rows
 
 DEFAULTS = {"input_tokens": 1000, "output_tokens": 1000, "kv_dtype": "auto"}
 MAX_LOADS = 1000
@@ -95,8 +95,11 @@ def predict(options: PredictOptions) -> list[Answer]:
         raise InputError("points has its own loads: leave out concurrency and rate.", "points")
     if not loads and options.points is None:
         raise InputError("give a load: --concurrency (users), --rate (requests a second) or --points.", "concurrency")
-    answers = (_for_loads if loads else _for_points)(options, load_calibration(options.calibration))
+    calibration = load_calibration(options.calibration)
+    answers = (_for_loads if loads else _for_points)(options, calibration)
     _name_what_is_ignored(options, answers)
+    if options.stated(_DRAFT) and any(find_stand_in(answer.labels, calibration) for answer in answers):
+        raise InputError("a draft's effect cannot be worked out with no description. Measure it.", "draft_model")
     return answers
 
 

@@ -12,6 +12,7 @@ from sweepfit.common.errors import InputError
 from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import ANY_CASE, Number, Share, Whole
 from sweepfit.configs.accelerators import Accelerator, load_accelerator
+from sweepfit.configs.labels import Labels
 from sweepfit.configs.models.lookup import load_model
 from sweepfit.configs.models.spec import ModelSpec, with_precision
 from sweepfit.configs.prices import Price, load_prices
@@ -21,6 +22,7 @@ from sweepfit.predict.load import MAX_TOKENS, SPREADS
 from sweepfit.predict.memory.caveats import VLLM_KV_DTYPES
 from sweepfit.predict.memory.vllm import check_parallel
 from sweepfit.predict.model.simulation import MAX_PERCENTILE
+from sweepfit.predict.rows import find_stand_in
 from sweepfit.predict.sizing.arithmetic import size_by_arithmetic
 from sweepfit.predict.sizing.calibrated import size_by_model
 from sweepfit.predict.sizing.demand import PERIOD_S, Demand
@@ -95,21 +97,20 @@ class SizeOptions(SpeculationOptions, _Supply, _Demand):
 def size(options: SizeOptions) -> Sizing:
     """A demand that nothing can meet is an answer too, with `feasible` false. docs/sizing.md lists the keys."""
     demand, notes = _demand(options)
-    gpu = None if options.gpu is None else load_accelerator(options.gpu)
+    checkpoint, gpu, stand_in = _named(options)
     prices, price = _prices(options, gpu)
-    checkpoint = None if options.model is None else load_model(options.model)
-    tp, pp = options.tp or 1, options.pp or 1
+    tp, pp = (stand_in.tp, stand_in.pp) if stand_in else (options.tp or 1, options.pp or 1)
     if checkpoint:
         check_parallel(checkpoint, tp, pp)
 
     if not demand.tokens_per_gpu_s:
         if not checkpoint:
             raise InputError("give a model, or your own tokens_per_gpu_s.", "model")
-        answer = size_by_model(demand, _search(options, checkpoint, gpu, prices))
+        answer = size_by_model(demand, _search(options, checkpoint, gpu, prices, stand_in))
         return replace(answer, notes=notes + answer.notes)
     answer = size_by_arithmetic(demand, tp, pp, gpu, price)
     if checkpoint and gpu:
-        answer = replace(answer, calibrated=size_by_model(demand, _search(options, checkpoint, gpu, prices)))
+        answer = replace(answer, calibrated=size_by_model(demand, _search(options, checkpoint, gpu, prices, stand_in)))
     else:
         unused = ["model", "weight_dtype", "kv_dtype", "max_num_seqs", "percentile", "spec_decode", "draft_model"]
         unused.append("lengths")
@@ -117,6 +118,19 @@ def size(options: SizeOptions) -> Sizing:
             unused.append("calibration")
         warn_of_no_effect(options, unused, "on arithmetic. With both model and gpu, a calibrated answer uses it")
     return replace(answer, notes=notes + answer.notes)
+
+
+def _named(options: SizeOptions) -> tuple[ModelSpec | None, Accelerator | None, Deployment | None]:
+    """The model and the GPU. If either has no description, both are those of the calibration's stand-in."""
+    try:
+        gpu = None if options.gpu is None else load_accelerator(options.gpu)
+        return None if options.model is None else load_model(options.model), gpu, None
+    except InputError:
+        stated = options.model_dump(include={"model", "gpu", "tp", "pp", "weight_dtype", "kv_dtype", "max_num_seqs"})
+        labels = Labels(**stated, spec_decode="draft" if options.draft_model else options.spec_decode)
+        if stand_in := find_stand_in(labels, load_calibration(options.calibration)):
+            return stand_in.model, stand_in.gpu, stand_in
+        raise
 
 
 def _demand(options: SizeOptions) -> tuple[Demand, list[str]]:
@@ -163,7 +177,16 @@ def _prices(options: SizeOptions, gpu: Accelerator | None) -> tuple[dict[str, Pr
     return {gpu.name: price} if gpu and price else {}, price
 
 
-def _search(options: SizeOptions, checkpoint: ModelSpec, gpu: Accelerator | None, prices: dict[str, Price]) -> Search:
+def _search(
+    options: SizeOptions,
+    checkpoint: ModelSpec,
+    gpu: Accelerator | None,
+    prices: dict[str, Price],
+    stand_in: Deployment | None,
+) -> Search:
+    calibration = load_calibration(options.calibration)
+    if stand_in:
+        return Search(checkpoint, [replace(stand_in, dp=1)], gpu, stand_in.tp, stand_in.pp, prices, calibration)
     gpus = [gpu] if gpu else [load_accelerator(name, files=False) for name in prices]
     fixed_format = gpu or options.weight_dtype
     models = [with_precision(checkpoint, options.weight_dtype)] if fixed_format else weight_formats(checkpoint)
@@ -176,4 +199,4 @@ def _search(options: SizeOptions, checkpoint: ModelSpec, gpu: Accelerator | None
             for one in gpus
             if model is models[0] or model.weight_dtype != "fp8" or one.tflops_fp8
         ]
-    return Search(checkpoint, candidates, gpu, options.tp, options.pp, prices, load_calibration(options.calibration))
+    return Search(checkpoint, candidates, gpu, options.tp, options.pp, prices, calibration)

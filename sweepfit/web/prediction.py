@@ -25,9 +25,11 @@ SAME_WORKLOAD = 0.05
 def prediction(given: dict[str, Any], calibration: Calibration, run: Run | None) -> Shown:
     flag, axis = ("rate", "request_rate") if "rate" in given else ("concurrency", "concurrency")
     regressions = _regressions(given, calibration)
-    for name in (name for name in ("model", "gpu") if name not in given and not regressions):
+    names = given.get("model"), given.get("gpu")
+    own = [one.labels for one in calibration.measured if one.stand_in and (one.labels.model, one.labels.gpu) == names]
+    for name in (name for name in ("model", "gpu") if name not in given and not (regressions or own)):
         raise InputError(f"name the {name}.", name)
-    options = PredictOptions.of(**(given if regressions else arguments(given)) | {flag: [given[flag]]})
+    options = PredictOptions.of(**(given if regressions or own else arguments(given)) | {flag: [given[flag]]})
     [answer] = predict(options := options.model_copy(update={"calibration": calibration}))
     assert isinstance(answer.prediction, Prediction)
     loads: Sequence[float] = USERS
@@ -39,7 +41,10 @@ def prediction(given: dict[str, Any], calibration: Calibration, run: Run | None)
     else:
         if capacity := answer.prediction.capacity_req_s:
             loads = [share * capacity for share in SHARES_OF_CAPACITY]
-        found = run.by_hardware.get(hardware(deployment_of(answer.labels)), []) if run else []
+        if run and own:
+            found = sweeps(point for point in run.points if (point.model, point.gpu) == names)
+        elif run:
+            found = run.by_hardware.get(hardware(deployment_of(answer.labels)), [])
     along = predict(options.model_copy(update={flag: sorted({*loads, load_of(answer.labels)}), "tails": False}))
     stable = [one for one in along if isinstance(one.prediction, Prediction) and one.prediction.stable is not False]
     return {

@@ -1,4 +1,6 @@
-"""Regression curves, for what has no description."""
+"""Regression curves, for points that can carry no step model."""
+
+from dataclasses import replace
 
 import pytest
 
@@ -16,11 +18,11 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def curve(tmp_path_factory):
     folder = tmp_path_factory.mktemp("curve")
-    points = [point(users, model="tiny", gpu="CPU") for users in LEVELS]
+    points = [point(users, model="tiny", gpu="CPU", engine="llama.cpp") for users in LEVELS]
     return api.fit(write(folder / "cpu.csv", points), out=folder / "calibration.json")
 
 
-def test_a_device_with_no_description_gets_a_curve(curve):
+def test_llama_cpp_gets_a_curve(curve):
     answer = ask(curve["calibration"])
     for name in FIGURES:
         assert answer[f"pred_{name}"] == pytest.approx(point(48)[name], rel=0.03)
@@ -39,12 +41,12 @@ def test_a_curve_answers_only_for_what_was_swept(curve, flags):
 @pytest.mark.parametrize("labels", [{"gpu": "CPU"}, {"gpu": None}, {"engine": "llama.cpp"}])
 def test_points_that_are_not_of_a_gpu_server_calibrate_none(labels):
     calibration = calibrated([point(users, **labels) for users in LEVELS[:3]])
-    assert len(calibration.curves) == 1
+    assert len(calibration.curves) + len(calibration.measured) == 1
     assert ask(calibration, **LLAMA, engine="vllm") == ask(**LLAMA, engine="vllm")
 
 
 def test_a_sweep_of_hundreds_of_levels_is_thinned_and_still_follows_them_all():
-    points = load_points(SAMPLES / "faults" / "one300.csv")
+    points = [replace(one, engine="llama.cpp") for one in load_points(SAMPLES / "faults" / "one300.csv")]
     found = predict_rows(points, fit_points(points).calibration)
     assert {prediction.basis for prediction in found} == {"measured"}
     for p, prediction in zip(points, found, strict=True):

@@ -27,7 +27,7 @@ def test_opens_a_version_1_calibration():
 def test_a_version_2_calibration_opens_and_can_be_fitted_again_from_its_observations(tmp_path):
     sample = SAMPLES / "calibration-v2.json"
     refitted = api.fit(sample, out=tmp_path / "again.json")
-    assert (refitted["points"], len(refitted["curves"])) == (7, 1)
+    assert (refitted["points"], len(refitted["deployments"])) == (7, 2)
     for calibration in (sample, tmp_path / "again.json"):
         answer = ask(calibration, **LLAMA, concurrency=16)
         assert answer["basis"] == "measured"
