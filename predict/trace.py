@@ -1,0 +1,210 @@
+"""What a trace asks of a fleet: its lengths, its rate, its peak, and its hit rate in a cache of any size."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import compress
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sweepfit.common.errors import InputError
+from sweepfit.configs.conversations import MAX_TURNS, Conversations
+from sweepfit.predict.load import Spread
+
+if TYPE_CHECKING:  # reading a trace takes pydantic, which the predictor does without
+    from sweepfit.configs.recorded import RecordedRequest
+    from sweepfit.configs.traces import Trace, Turn
+
+Floats = NDArray[np.float64]
+
+SHORTEST_PEAK_S = 60  # a shorter burst waits in the queue
+OUTPUT_WEIGHT = 4  # the prompt tokens that an output token costs, about as APIs price them
+NEARLY_ALL = 0.9
+LONGEST_PAUSE_S = 300  # after which a user has left, rather than is thinking
+WARM_BY = 1 / 3  # of a trace, by when its cache should be full
+
+
+class Peak(NamedTuple):
+    """The busiest stretch."""
+
+    to_mean: float  # its work a second over the whole trace's
+    start_s: float
+    duration_s: float
+    req_s: float
+    input_tokens: float
+    output_tokens: float
+
+
+class TraceProfile:
+    """Of the requests that fit in `max_context`. `notes` has the trace's own, and what was judged here."""
+
+    def __init__(self, trace: "Trace", max_context: int | None = None) -> None:
+        requests, turns, self.outgrew_context = _within(trace, max_context or math.inf)
+        if not requests:
+            raise InputError(f"no conversation of the trace starts within a context of {max_context:,}.", "trace")
+        at_s, prompts, outputs = (np.fromiter((line[n] for line in requests), float, len(requests)) for n in range(3))
+        self.requests = len(requests)
+        self.input_tokens, self.output_tokens = float(prompts.mean()), float(outputs.mean())
+        self.spread = Spread(float(prompts.std() / self.input_tokens), float(outputs.std() / self.output_tokens))
+        self.longest_tokens = int((prompts + outputs).max())  # a prompt and its answer
+        # With no common clock there is no rate, and no peak.
+        self.duration_s = 0.0 if trace.separate else trace[-1].at_s
+        self.req_s = max(len(requests) - 1, 1) / self.duration_s if self.duration_s else 0.0
+        self.peak = _peak(at_s, prompts, outputs, self.duration_s)
+        firsts = [line for line, turn in zip(requests, turns, strict=True) if turn.turn == 1] if turns else requests
+        self.shared_tokens = _shared_tokens(firsts, trace.block_tokens)
+        self.notes = list(trace.notes)
+        if self.outgrew_context:
+            ended = f"{self.outgrew_context:,} of its conversations are ended there, and " if turns else ""
+            self.notes.append(
+                f"The trace outgrows the context of {max_context:,} tokens: {ended}"
+                f"{len(trace) - len(requests):,} of its {len(trace):,} requests are left out."
+            )
+        self.conversations = self._conversations(turns, trace.timed, max_context) if trace.separate else None
+
+        distances, lengths, users = _reuses(requests, prompts + outputs, trace.block_tokens)
+        self._seen_tokens = np.cumsum(prompts + outputs - np.bincount(users, lengths, len(requests)))
+        # A run at distance d hits clip(size - d, 0, length) tokens: the sum is linear between the runs' ends.
+        ends = np.concatenate([[0], distances, distances + lengths])
+        order = np.argsort(ends, kind="stable")
+        slopes = np.cumsum(np.repeat([0, 1, -1], [1, len(lengths), len(lengths)])[order])
+        self._sizes = ends[order]
+        self._hits = np.append(0, np.cumsum(slopes[:-1] * np.diff(self._sizes))) / prompts.sum()
+
+    def hit(self, cache_tokens: float) -> float:
+        """The share of prompt tokens that an LRU prefix cache of this size serves, starting empty. It may be inf."""
+        return float(np.interp(cache_tokens, self._sizes, self._hits))
+
+    def cold_cache_note(self, cache_tokens: float) -> str | None:
+        """If the trace is too short for a cache of this size to warm up."""
+        full_at = np.searchsorted(self._seen_tokens, cache_tokens) / self.requests
+        if full_at <= WARM_BY or not self._hits[-1]:
+            return None
+        when = "never fills" if full_at >= 1 else f"is full only {full_at:.0%} of the way through"
+        return (
+            f"The trace is too short to warm a cache of {cache_tokens:,.0f} tokens, which {when}. "
+            f"A longer one would probably hit more than {self.hit(cache_tokens):.0%}."
+        )
+
+    def _conversations(self, turns: "Sequence[Turn]", timed: bool, max_context: int | None) -> Conversations:
+        pauses_s = np.array([turn.pause_s for turn in turns if turn.turn > 1])
+        count = len(turns) - len(pauses_s)
+        system = min(self.shared_tokens, int(self.input_tokens) - 1)
+        think_s = float(np.minimum(pauses_s, LONGEST_PAUSE_S).mean()) if len(pauses_s) else 0.0
+        shape = Conversations(min(round(len(turns) / count), MAX_TURNS), system, 0, self.output_tokens, think_s)
+        # prompt = system + earlier x (turn + output) + turn, where the mean request has 2 (turns - 1) / 3 earlier ones.
+        earlier = 2 * (shape.turns - 1) / 3
+        own = self.input_tokens - system
+        turn_tokens = max((own - earlier * self.output_tokens) / (earlier + 1), 1)
+        # The context cuts off the longest prompts, so larger turns may match the mean better.
+        tried = (shape._replace(turn_tokens=min(turn_tokens * (1 + n / 20), own)) for n in range(21))
+        best = min(
+            (one.within(max_context) for one in tried), key=lambda one: abs(one.prompt_tokens - self.input_tokens)
+        )
+        self.notes.append(
+            f"Its {count:,} conversations have no common clock. They are taken as {best.turns} turns on average, of "
+            f"{best.turn_tokens:,.0f} new tokens and {best.output_tokens:,.0f} out, after {system:,} shared ones."
+        )
+        if abs(best.prompt_tokens / self.input_tokens - 1) > 0.05:
+            self.notes.append(
+                f"Their mean prompt is {best.prompt_tokens:,.0f} tokens, for the trace's {self.input_tokens:,.0f}."
+            )
+        if idle := int((pauses_s > LONGEST_PAUSE_S).sum()):
+            self.notes.append(
+                f"{idle:,} of its {len(pauses_s):,} pauses are over {LONGEST_PAUSE_S} s and count as that, as the user "
+                f"had left. The mean is then {think_s:.3g} s, not {pauses_s.mean():,.0f}."
+            )
+        if not timed:
+            self.notes.append("Users are taken never to pause. Give --think-s if they do.")
+        return best
+
+
+def _within(trace: "Trace", max_context: float) -> "tuple[list[RecordedRequest], list[Turn], int]":
+    """What is left once each conversation has ended at its first request that is too long, and how many so ended."""
+    fits = [line.input_tokens + (line.output_tokens or 0) <= max_context for line in trace]
+    ended: set[int] = set()
+    for index, turn in enumerate(trace.turns):
+        if not fits[index] or turn.conversation in ended:
+            fits[index] = False
+            ended.add(turn.conversation)
+    requests = list(compress(trace, fits))
+    return requests, list(compress(trace.turns, fits)), len(ended) or len(trace) - len(requests)
+
+
+def _peak(at_s: Floats, prompts: Floats, outputs: Floats, span_s: float) -> Peak | None:
+    """The stretch that is busiest after chance is taken off, or None if chance explains them all.
+
+    The work of Poisson arrivals in a window has the variance sum(work^2), and the largest of k windows lies about
+    sqrt(2 ln k) deviations high. One more is the margin. So the fewer the requests, the longer the window that wins.
+    """
+    work = prompts + OUTPUT_WEIGHT * outputs
+    sums, squares = (np.append(0, np.cumsum(values)) for values in (work, work**2))
+    best, peak, window_s = 1.0, None, float(SHORTEST_PEAK_S)
+    while window_s <= span_s / 2:
+        starts_s = np.minimum(at_s[:: len(at_s) // 100_000 + 1], span_s - window_s)
+        first, last = np.searchsorted(at_s, starts_s), np.searchsorted(at_s, starts_s + window_s)
+        chance = (math.sqrt(2 * math.log(span_s / window_s)) + 1) * np.sqrt(squares[last] - squares[first])
+        usual = sums[-1] * window_s / span_s
+        surely = (sums[last] - sums[first] - chance) / usual
+        if surely[top := surely.argmax()] > best:
+            best, inside = surely[top], slice(first[top], last[top])
+            figures = work[inside].sum() / usual, starts_s[top], window_s, len(work[inside]) / window_s
+            peak = Peak(*map(float, (*figures, prompts[inside].mean(), outputs[inside].mean())))
+        window_s *= 2
+    return peak
+
+
+def _common_blocks(one: tuple[int, ...], other: tuple[int, ...]) -> int:
+    shorter = min(len(one), len(other))
+    if one[:shorter] == other[:shorter]:
+        return shorter
+    return bisect_left(range(shorter), True, key=lambda last: one[: last + 1] != other[: last + 1])
+
+
+def _shared_tokens(requests: "Sequence[RecordedRequest]", block_tokens: int) -> int:
+    """In sorted order, the middle prompt has any prefix that most have."""
+    sample = sorted(requests[:: len(requests) // 2000 + 1], key=lambda line: line.blocks)
+    middle = sample.pop(len(sample) // 2)
+    shared = sorted(
+        min(_common_blocks(line.blocks, middle.blocks) * block_tokens, line.input_tokens) for line in sample
+    )
+    return shared[int((1 - NEARLY_ALL) * len(shared))] if shared else 0
+
+
+def _reuses(
+    requests: "Sequence[RecordedRequest]", sizes: Floats, block_tokens: int
+) -> tuple[Floats, Floats, NDArray[np.int64]]:
+    """Each run of tokens that a request reuses: its stack distance (Mattson et al., 1970), its length, and the request.
+
+    An LRU cache holds a token if fewer distinct tokens than its size were used since. A request's tokens, its answer
+    included, lie together in the stack, the first on top, as vLLM frees them from the last. Later requests take over
+    its start and leave it the rest. So a run's distance is what the requests after its holder still hold.
+    """
+    added = np.append(0, np.cumsum(sizes)).tolist() if block_tokens else []
+    taken = [0] * len(added)  # a Fenwick tree of the tokens taken over from each request, summed from the end
+    holders: dict[int, int] = {}  # a prefix's hash -> the request whose part begins with that prefix's last block
+    runs: list[tuple[float, int, int]] = []
+    for number, (_, prompt, _, blocks, _) in enumerate(requests if block_tokens else ()):
+        depth, found = 0, []
+        while depth < len(blocks) and (holder := holders.pop(hash(blocks[: depth + 1]), None)) is not None:
+            held = requests[holder]
+            end = _common_blocks(blocks, held.blocks)
+            if end < len(held.blocks):
+                holders[hash(held.blocks[: end + 1])] = holder
+            distance, node = added[number] - added[holder + 1], holder + 2
+            while node <= number:
+                distance, node = distance - taken[node], node + (node & -node)
+            length = max(min(end * block_tokens, prompt, held.input_tokens) - depth * block_tokens, 0)
+            runs.append((distance, length, number))
+            found.append((holder + 1, length))
+            depth = end
+        for node, length in found:
+            while node:
+                taken[node] += length
+                node &= node - 1
+        if blocks:
+            holders[hash(blocks[:1])] = number
+    distances, lengths, users = np.array(runs, float).reshape(-1, 3).T
+    return distances, lengths, users.astype(np.int64)
