@@ -16,9 +16,10 @@ from sweepfit.configs.labels import Labels
 from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.deployment import deployment_of
 from sweepfit.predict.load import SPREADS, Load, Spread
+from sweepfit.predict.model.batch import ENDLESS
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.scheduler import Request, run
-from sweepfit.predict.model.serving import ENDLESS, capacity_per_ms, serve
+from sweepfit.predict.model.serving import capacity_per_ms, serve
 from sweepfit.predict.model.simulation import latencies_ms, scheduler_of, simulate, timer
 from sweepfit.predict.model.step import as_run
 from tests.support.real_scheduler import COEF, TARGETS, figures, predicted, predicted_for, real, simulated
@@ -123,7 +124,7 @@ def grid(_shared):
     found = {kind: [] for kind in (*KINDS, "all")}
     for kind, case in map(random_case, GRID_SEEDS):
         truth = np.mean([simulated_means(case, seed) for seed in range(int(min(12, 1 + 900 // case.requests)))], axis=0)
-        tok_s, ttft, tpot, _ = serve(case, COEF)
+        tok_s, ttft, tpot, *_ = serve(case, COEF)
         for key in (kind, "all"):
             found[key].append(abs([tok_s, tpot, ttft] / truth - 1))
     cells = {kind: np.percentile(rows, (50, 90), axis=0).T for kind, rows in found.items()}

@@ -11,13 +11,16 @@ from sweepfit.predict.calibration.coefficients import Coefficients
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.calibration.gaps import gap_notes
 from sweepfit.predict.calibration.intervals import interval_factors
+from sweepfit.predict.conversing import conversation_notes, hit_estimate
 from sweepfit.predict.deployment import SETTINGS, Deployment
 from sweepfit.predict.load import Load
 from sweepfit.predict.memory.caveats import release_note, vllm_caveats
+from sweepfit.predict.model.batch import ENDLESS, Batch, Outcome, decode_steps, kv_room, room
 from sweepfit.predict.model.case import case_of
+from sweepfit.predict.model.conversations import CLIFF_MISS, cache_hit, limits, with_misses
 from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.roofline import POWER_FACTOR_80, ceiling_tok_s, min_tpot_ms, power_share
-from sweepfit.predict.model.serving import ENDLESS, Batch, Outcome, capacity_per_ms, decode_steps, kv_room, room, serve
+from sweepfit.predict.model.serving import capacity_per_ms, serve
 from sweepfit.predict.model.simulation import tail_ratios
 from sweepfit.predict.model.step import Case, as_run, step
 from sweepfit.predict.prediction import BASES, Estimate, Prediction
@@ -29,8 +32,8 @@ _QUEUEING = 5  # TTFT's interval reaches this many times further up than TPOT's 
 # What a percentile's interval adds to its mean's, in logs, as the distribution's shape is not fitted.
 _TTFT_TAIL_WIDTHS = {"p50": 0.25, "p95": 0.35, "p99": 0.35}
 _TAIL_WIDTHS = {"p50": 0.03, "p95": 0.1, "p99": 0.15}
-# Loads are the same within this, in logs: users or rate, input, output, and the uncached share.
-_SAME_LOAD = np.array([0.005, 0.05, 0.05, 0.05])
+# Loads are the same within this, in logs: users or rate, input, output, the uncached share, and the pause.
+_SAME_LOAD = np.array([0.005, 0.05, 0.05, 0.05, 0.05])
 
 
 class Means(NamedTuple):
@@ -43,6 +46,7 @@ class Means(NamedTuple):
     e2e_ms: float
     running: float
     stable: bool
+    cache_hit: float
 
 
 def means(deployment: Deployment, load: Load, calibration: Calibration) -> Means:
@@ -51,13 +55,14 @@ def means(deployment: Deployment, load: Load, calibration: Calibration) -> Means
 
 
 def capacity(deployment: Deployment, load: Load, calibration: Calibration) -> float:
-    """The most requests a second of these lengths that all replicas together can serve."""
-    case, coef = calibration.case(deployment, replace(load, mode="steady", num_requests=None))
-    return 1000 * deployment.dp * capacity_per_ms(case, coef)
+    """The highest rate of this open load that all replicas together can serve: for conversations, in conversations."""
+    case, coef = calibration.case(deployment, replace(load, rate=1, num_requests=None))
+    requests_each = 1000 * case.requests_per_ms * case.replicas if load.conversations else 1
+    return 1000 * deployment.dp * capacity_per_ms(case, coef) / requests_each
 
 
 def _means(case: Case, coef: Coefficients, outcome: Outcome) -> Means:
-    tok_s, ttft, tpot, at = outcome
+    tok_s, ttft, tpot, at, *_ = outcome
     stable = (
         not case.requests_per_ms
         or case.client_cap < case.requests
@@ -65,8 +70,9 @@ def _means(case: Case, coef: Coefficients, outcome: Outcome) -> Means:
     )
     if not stable and case.requests >= ENDLESS:
         ttft = math.inf
+    hit = cache_hit(case, outcome)
     e2e = ttft + (case.output_tokens - 1) * tpot
-    return Means(tok_s, tok_s / case.output_tokens, ttft, tpot, e2e, at.running * case.replicas, stable)
+    return Means(tok_s, tok_s / case.output_tokens, ttft, tpot, e2e, at.running * case.replicas, stable, hit)
 
 
 def answers(
@@ -94,19 +100,28 @@ def answers(
         basis = "transferred" if calibration.described else "specifications"
         if measured:
             basis = _basis(load, places[load.mode, load.spread, load.burstiness])
+        figures, notes, cliff_users = _figures(case, mean, ends, ratios), [], None
+        capacity_req_s = 1000 * deployment.dp * capacity_per_ms(case, coef) if load.rate else None
+        if load.conversations:
+            figures["cache_hit"] = hit_estimate(deployment, load, calibration, mean.cache_hit)
+            cliff_users = limits(case, coef).cliff_users * deployment.dp
+            notes = conversation_notes(deployment, load, case)
+            inside = mean.req_s / case.replicas * min(mean.e2e_ms, 1e12) / 1000
+            case = with_misses(case, outcome.miss_share)._replace(users=inside)
         share = power_share(case, outcome.batch.running, mean.output_tok_s)
         power_w = deployment.gpus * deployment.gpu.tdp_w * share or math.nan
         streaming_share = mean.output_tok_s / case.replicas * coef.api_token_us / 1e6
         may_queue = math.isfinite(mean.ttft_ms) and ends[2][1] > _QUEUEING * ends[1][1]
         prediction = Prediction(
-            _figures(case, mean, ends, ratios),
+            figures,
             basis,
             BASES[basis],
             power_w=_estimate(power_w, 1 / POWER_FACTOR_80, min(POWER_FACTOR_80, 1 / share)),
             stable=mean.stable,
-            limit=_limit(case, coef, outcome.batch),
-            assumed=_assumed(deployment, load, calibration, streaming_share, may_queue),
-            capacity_req_s=1000 * deployment.dp * capacity_per_ms(case, coef) if load.rate else None,
+            limit="KV capacity" if outcome.miss_share > CLIFF_MISS else _limit(case, coef, outcome.batch),
+            assumed=_assumed(deployment, load, calibration, streaming_share, may_queue, notes),
+            capacity_req_s=capacity_req_s,
+            cliff_users=cliff_users,
         )
         predictions.append(prediction)
     return predictions
@@ -187,10 +202,15 @@ def _limit(case: Case, coef: Coefficients, at: Batch) -> str:
 
 
 def _assumed(
-    deployment: Deployment, load: Load, calibration: Calibration, streaming_share: float, may_queue: bool
+    deployment: Deployment,
+    load: Load,
+    calibration: Calibration,
+    streaming_share: float,
+    may_queue: bool,
+    of_load: list[str],
 ) -> str | None:
     model = deployment.model
-    notes, measured = [model.note], calibration.find(deployment)
+    notes, measured = [model.note, *of_load], calibration.find(deployment)
     if measured and measured.broke_at and (load.concurrency or 0) >= measured.broke_at:
         notes.append(
             f"Your point at {measured.broke_at} users was left out of the fit. If its fault is the server's, "
@@ -212,6 +232,6 @@ def _assumed(
         notes.append("num_requests is not given, so each user is taken to send ten.")
     if speculation := deployment.speculation:
         notes.append(f"Speculation is taken as {speculation}. Acceptance depends on the prompts: measure it on yours.")
-    if 0 < model.max_context < load.input_tokens + load.output_tokens:
+    if not load.conversations and 0 < model.max_context < load.input_tokens + load.output_tokens:
         notes.append(f"The request is longer than the model's stated context of {model.max_context:,} tokens.")
     return " ".join(filter(None, notes)) or None

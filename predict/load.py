@@ -3,11 +3,12 @@
 import json
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import choice, number
+from sweepfit.configs.conversations import SETTINGS, Conversations, conversations_of
 from sweepfit.configs.labels import Labels
 
 # The model's domain. A results file may hold more, such as a length of 0.
@@ -16,7 +17,8 @@ MAX_TOKENS = 10_000_000
 MIN_RATE, MAX_RATE = 1e-6, 1e6  # requests a second
 MAX_REQUESTS = 10**10
 
-WORKLOAD = ("input_tokens", "output_tokens", "cache_hit")  # the columns that tell a deployment's sweeps apart
+WORKLOAD = ("input_tokens", "output_tokens", "cache_hit", *SETTINGS)  # what tells a deployment's sweeps apart
+ROUTINGS = ("affinity", "random")
 REQUESTS_FOR_EACH_USER = 10
 
 
@@ -68,15 +70,31 @@ class Load:
     input_spread: float = 0.0
     spread_is_guess: bool = False  # nothing states the spreads: they were read off a measurement's fractional means
     burstiness: float = 1.0  # the shape of the gamma distribution of gaps: 1 is Poisson's, and infinity is even
+    shared_tokens: float = math.inf  # at most so many of the cached tokens are a common prefix
+    # With these, the hit rate is a result, `concurrency` counts thinking users too, and `rate` counts conversations.
+    conversations: Conversations | None = None
+    kv_offload_gib: float = 0
+    scattered_over: int = 1  # the replicas that a conversation's turns go to
 
     def __post_init__(self) -> None:
         if self.rate:
             object.__setattr__(self, "mode", "open")
 
     @property
-    def place(self) -> tuple[float, float, float, float]:
+    def place(self) -> tuple[float, ...]:
         """Loads are near each other where the logs of these are."""
-        return self.concurrency or self.rate or 0, self.input_tokens, self.output_tokens, 1.1 - self.cache_hit
+        pause = 2 + self.conversations.think_s if self.conversations else 1
+        return self.concurrency or self.rate or 0, self.input_tokens, self.output_tokens, 1.1 - self.cache_hit, pause
+
+    def as_labels(self) -> Labels:
+        """`load_of` gives it back, but for its spreads."""
+        labels = Labels(load_mode=self.mode, concurrency=self.concurrency, request_rate=self.rate)
+        labels |= Labels(input_tokens=self.input_tokens, output_tokens=self.output_tokens, cache_hit=self.cache_hit)
+        if not (talk := self.conversations):
+            return labels | Labels(num_requests=self.requests)
+        scattered = Labels(routing="random", dp=self.scattered_over) if self.scattered_over > 1 else Labels()
+        limits = Labels(max_model_len=talk.max_context or None, kv_offload_gib=self.kv_offload_gib or None)
+        return labels | Labels(**{name: getattr(talk, name) for name in SETTINGS}) | limits | scattered
 
     @property
     def requests(self) -> int | None:
@@ -88,6 +106,8 @@ class Load:
 
 def load_of(labels: Labels) -> Load:
     """With no `load_mode`, a concurrency is steady. Raises InputError for a load outside the model's domain."""
+    if conversations := conversations_of(vars(labels)):
+        return _conversation_load(labels, conversations.within(labels.max_model_len))
     input_tokens = _length("input", labels.input_tokens, labels.extra.get("nominal_input"))
     output_tokens = _length("output", labels.output_tokens, labels.extra.get("nominal_output"))
     mode, users, rate, requests = _traffic(labels)
@@ -112,6 +132,25 @@ def load_of(labels: Labels) -> Load:
         input_spread=spread.input,
         spread_is_guess=not stated and spread.output > 0,
         burstiness=_burstiness(labels) if rate else 1.0,
+        # In production, what is cached is mostly each user's own history.
+        shared_tokens=0 if labels.from_production else math.inf,
+    )
+
+
+def _conversation_load(labels: Labels, conversations: Conversations) -> Load:
+    """They never end, and start in equilibrium. A measured hit rate is theirs to explain, and so is left out."""
+    lengths = {"input_tokens": conversations.prompt_tokens, "output_tokens": conversations.output_tokens}
+    load = load_of(replace(labels, **dict.fromkeys((*SETTINGS, "workload")), **lengths))  # type: ignore[arg-type]
+    spread = _stated_spread(labels, load.input_tokens, load.output_tokens) or SPREADS["fixed"]
+    scattered = choice("routing", labels.routing or "affinity", ROUTINGS) == "random"
+    replicas = labels.dp or max(1, (labels.gpu_count or 1) // ((labels.tp or MAX_USERS) * (labels.pp or 1)))
+    return Load(
+        *(load.input_tokens, load.output_tokens, None if load.rate else load.concurrency, load.rate),
+        spread=spread.output,
+        input_spread=spread.input,
+        conversations=conversations,
+        kv_offload_gib=labels.kv_offload_gib or 0,
+        scattered_over=replicas if scattered else 1,
     )
 
 
@@ -159,6 +198,8 @@ def _burstiness(labels: Labels) -> float:
 
 
 def _stated_spread(labels: Labels, input_tokens: float, output_tokens: float) -> Spread | None:
+    if (output := getattr(labels, "output_spread", None)) is not None:
+        return Spread(min(getattr(labels, "input_spread", None) or 0, 1), min(output, 1))
     if lengths := labels.extra.get("lengths"):
         return SPREADS[choice("lengths", lengths, SPREADS)]
     if spread := SPREADS.get(str(_setting(labels, "lengths"))):

@@ -1,5 +1,6 @@
 """What the predictor says of one deployment under one load."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Prediction:
     limit: str | None = None  # what makes requests queue, or else takes the most of their time
     assumed: str | None = None
     capacity_req_s: float | None = None  # for an open load
+    cliff_users: float | None = None  # for conversations; infinite where throughput peaks long before it
 
     @property
     def from_curve(self) -> bool:
@@ -50,8 +52,10 @@ class Prediction:
             return {**self.figure_columns(), **basis}
         power_w, low_w, high_w = self.power_w or (None, None, None)
         state = {"pred_power_w": power_w, "stable": self.stable, "limit": self.limit}
-        capacity = {} if self.capacity_req_s is None else {"capacity_req_s": self.capacity_req_s}
+        capacity: dict[str, object] = {} if self.capacity_req_s is None else {"capacity_req_s": self.capacity_req_s}
         power_ends = {"pred_power_w_lo": low_w, "pred_power_w_hi": high_w}
+        if self.cliff_users:
+            capacity |= {"pred_cliff_users": self.cliff_users if math.isfinite(self.cliff_users) else None}
         return {**self.figure_columns(), **state, **basis, "assumed": self.assumed, **capacity, **power_ends}
 
 

@@ -23,7 +23,7 @@ from sweepfit.results.table import (
 )
 
 # The labels that bear on an answer. A bad value in any other column spoils nothing.
-_ASKED = {field.name for field in fields(Labels)} - {"max_model_len", "random_weights", "usd_per_gpu_hour", "repeat"}
+_ASKED = {field.name for field in fields(Labels)} - {"random_weights", "usd_per_gpu_hour", "repeat"}
 # These are read as the column that they stand in for, also where the table has that one too.
 _STAND_INS = dict.fromkeys(NOMINAL_LENGTHS, "input_tokens") | {"rate": "request_rate"}
 

@@ -23,6 +23,7 @@ class Scheduling(Generic[Number]):
     queueing: Number = prior(0, 1.8, 4, 0.5, "form", 1)  # multiple of the M/D/1 wait for prefill
     eagerness: Number = prior(0, 0.5, 1, 0.7, "form", 0.7)  # exponent: 1 admits by the prompt alone
     preempted_share: Number = prior(0, 0.98, 1, 0.7, "form", 0.6)  # of a late wait, what TPOT shows
+    idle_pool: Number = prior(0.4, 1, 1.6, 0.25, "form")  # the cache that idle histories find, over the computed one
     head_start: Number = prior(0, 0.35, 1.5, 0.7, "form", 0.8)  # batches admitted before a backlog starts
     longest: Number = prior(0, 1.85, 10, 0.5, "form", 3)  # the longest answer's excess, in spreads
     thinning: Number = prior(0, 0.17, 0.5, 0.7, "form", 0.2)  # share of decode saved as a wave drains

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from sweepfit.predict.calibration.coefficients import NAMES, Coefficients, values_at
+from sweepfit.predict.model.batch import ENDLESS
 from sweepfit.predict.model.number import Array
-from sweepfit.predict.model.serving import ENDLESS, serve
+from sweepfit.predict.model.serving import serve
 from sweepfit.predict.model.step import Case, as_run
 
 FITTED_METRICS = ("output_tok_s", "tpot_mean_ms", "ttft_mean_ms")
@@ -25,13 +26,14 @@ def log_metrics(cases: Array, offsets: Array) -> Array:
     """From offsets [case, variant, coefficient] to the logs of METRICS [case, variant, metric]."""
     logs = np.empty((*offsets.shape[:2], len(METRICS)))
     columns: Case[Array] = Case(*cases.T)
-    kinds = 2 * (columns.requests_per_ms > 0) + (columns.requests >= ENDLESS)  # `serve` takes one at a time
+    # `serve` takes one kind at a time.
+    kinds = 4 * (columns.stale_size > 0) + 2 * (columns.requests_per_ms > 0) + (columns.requests >= ENDLESS)
     for kind in set(kinds.tolist()):
         rows = np.flatnonzero(kinds == kind)
         for part in np.array_split(rows, 1 + len(rows) * offsets.shape[1] // _AT_ONCE):
             case: Case[Array] = Case(*np.ascontiguousarray(cases[part].T)[:, None])
             coef: Coefficients[Array] = Coefficients(*np.ascontiguousarray(values_at(offsets[part]).T))
-            tok_s, ttft, tpot, _ = serve(as_run(case, coef), coef)
+            tok_s, ttft, tpot, *_ = serve(as_run(case, coef), coef)
             logs[part] = np.log([tok_s, tpot, ttft, ttft + (case.output_tokens - 1) * tpot]).T
     return logs
 

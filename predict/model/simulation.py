@@ -10,10 +10,11 @@ from sweepfit.predict.calibration.coefficients import Coefficients
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import SPREADS, WIDEST_UNIFORM, Load
+from sweepfit.predict.model.batch import ENDLESS, Outcome, chunk_tokens, kv_sequences, outside_ms, room
 from sweepfit.predict.model.block_pool import BlockPool, Piece
 from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.scheduler import Request, Scheduler, Work, run
-from sweepfit.predict.model.serving import ENDLESS, chunk_tokens, full_batch, kv_sequences, outside_ms, room, serve
+from sweepfit.predict.model.serving import full_batch, serve
 from sweepfit.predict.model.step import Case, step
 
 PERCENTILES = (50, 95, 99)
@@ -26,6 +27,8 @@ _STRETCHES = 30
 _PLANS_FOR_EACH = 4  # request. Only a cache that preempts again and again takes more.
 _MAX_RUNNING, _MAX_RUNNING_IF_FULL = 700, 160
 _MAX_QUEUE = 3  # times the running batch: a longer one changes the mean wait, but hardly the shape
+_MAX_THINKING = 200  # users: more of them, with longer pauses, arrive no differently
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread most evenly over 0 to 1
 
 
 def tail_ratios(
@@ -44,7 +47,48 @@ def tails_of(
 ) -> dict[str, float]:
     beyond = effort * (_BEYOND_IF_OPEN if case.requests_per_ms else _BEYOND)
     count = min(max(round(beyond / (1 - max(percentiles) / 100)), _MIN_REQUESTS), _MAX_REQUESTS)
-    running, slots = serve(case, coef).batch.running, room(case, coef)
+    outcome = serve(case, coef)
+    if case.stale_size:
+        samples = latencies_ms(_conversing(case, coef, outcome, 2 * count))
+    else:
+        samples = _samples(case, coef, outcome.batch.running, count)
+    return {
+        f"{name}_p{percentile}": float(value / times.mean())
+        for name, times in samples.items()
+        for percentile, value in zip(percentiles, np.percentile(times, percentiles), strict=True)
+    }
+
+
+def _conversing(case: Case, coef: Coefficients, outcome: Outcome, count: int) -> list[Request]:
+    """Turns that lose their history as often as the closed form says. A real cache would need a far longer run."""
+    rng, per_ms = np.random.default_rng(0), outcome.output_tok_s / (1000 * case.output_tokens * case.replicas)
+    inside = per_ms * (outcome.ttft_ms + (case.output_tokens - 1) * outcome.tpot_ms)
+    thinking = _MAX_THINKING if case.requests_per_ms else min(per_ms * case.think_ms, _MAX_THINKING)
+    users = max(round(min(inside, room(case, coef) * (1 + _MAX_QUEUE)) + thinking), 1)
+    total, shared = 3 * users + count, round(_shared(case))
+    prompts, answers, _ = _draws(case._replace(spread=max(case.spread, SPREADS["jitter"].output)), rng, total)
+    # Histories follow Beta(1, b), whose spread^2 is b / (b + 2): a triangle, or even if the context cuts it off.
+    histories = rng.beta(1, 2 / (1 / min(max(case.history_spread, 0.1), 0.99) ** 2 - 1), total)
+    histories = (histories / histories.mean() * case.history_tokens).round()
+    # Misses are spread evenly over the sizes, so that few of them still make a fair sample.
+    luck = np.empty(total)
+    luck[histories.argsort()] = (np.arange(total) * _GOLDEN + 0.5) % 1
+    found, copied = luck >= outcome.miss_share, luck >= 1 - outcome.reload_share
+    lengths = np.maximum([prompts * case.prefill_tokens, answers * case.output_tokens], 1).round().astype(int).tolist()
+    pauses_ms, prefix = rng.exponential(thinking / per_ms, total).tolist(), (Piece("common", shared),)
+    sent = [
+        Request(shared + own + new, answer, pause_ms=pause_ms, prefix=prefix, computed=shared + own * hit)
+        for own, hit, new, answer, pause_ms in zip(histories.tolist(), found.tolist(), *lengths, pauses_ms, strict=True)
+    ]
+    outside = outside_ms(case, coef, outcome.batch.running)
+    list(run(scheduler_of(case, coef), [iter(sent)] * users, timer(case, coef), outside))
+    for request, share in zip(sent, (copied * histories / (case.history_tokens or 1)).tolist(), strict=True):
+        request.sent_ms -= share * case.reload_ms
+    return sent[2 * users : -users]
+
+
+def _samples(case: Case, coef: Coefficients, running: float, count: int) -> dict[str, Array]:
+    slots = room(case, coef)
     weight = max(running / (_MAX_RUNNING_IF_FULL if running > 0.9 * slots else _MAX_RUNNING), 1)
     shorter = case._replace(users=min(case.users, slots * (1 + _MAX_QUEUE)))
     if case.requests < ENDLESS:  # a run's shape depends on its rounds, so it is kept whole for longer
@@ -54,11 +98,7 @@ def tails_of(
     samples = latencies_ms(simulate(shorter, coef, count, weight=weight, max_plans=_PLANS_FOR_EACH * max(count, 1500)))
     if not case.spread:  # `simulate` may vary the answers, to keep the users out of step
         samples["e2e"] = samples["ttft"] + (case.output_tokens - 1) * samples["tpot"]
-    return {
-        f"{name}_p{percentile}": float(value / times.mean())
-        for name, times in samples.items()
-        for percentile, value in zip(percentiles, np.percentile(times, percentiles), strict=True)
-    }
+    return samples
 
 
 def latencies_ms(ended: Sequence[Request]) -> dict[str, Array]:
@@ -97,7 +137,7 @@ def simulate(
 
 def scheduler_of(case: Case, coef: Coefficients) -> Scheduler:
     state = _state_tokens(case)
-    pool_tokens = kv_sequences(case, coef) * (state + case.prefill_tokens + _answered(case)) + _cached(case)
+    pool_tokens = kv_sequences(case, coef) * (state + case.context_tokens - _shared(case)) + _shared(case)
     budget = max(round(chunk_tokens(case, coef) * case.stages), 1)
     return Scheduler(BlockPool(pool_tokens, state), case.max_sequences, budget, case.accepted_tokens)
 
@@ -158,12 +198,13 @@ def _typical_stretch(case: Case, coef: Coefficients, draws: Array) -> Array:
 
 
 def _requests(case: Case, draws: Array) -> Iterator[Request]:
-    cached, gaps = round(_cached(case)), draws[2]
-    prompts, answers = np.maximum(draws[:2] * [[case.prefill_tokens], [case.output_tokens]], 1).round().astype(int)
+    shared, gaps, own = round(_shared(case)), draws[2], case.prefill_tokens + case.history_tokens
+    prompts, answers = np.maximum(draws[:2] * [[own], [case.output_tokens]], 1).round().astype(int)
     sent_ms = (gaps.cumsum() - gaps[0]) / (case.requests_per_ms or math.inf)
-    prefix = (Piece("common", cached),) if cached else ()
+    prefix = (Piece("common", shared),) if shared else ()
     for prompt, answer, at_ms in zip(prompts.tolist(), answers.tolist(), sent_ms.tolist(), strict=True):
-        yield Request(cached + prompt, answer, at_ms, prefix=prefix, computed=cached)
+        cached = shared + int(prompt * case.history_tokens / own)
+        yield Request(shared + prompt, answer, at_ms, prefix=prefix, computed=cached)
 
 
 def _part_way(case: Case, rng: np.random.Generator, count: int) -> list[Request]:
@@ -183,6 +224,10 @@ def _cached(case: Case) -> float:
     return case.input_tokens - case.prefill_tokens
 
 
+def _shared(case: Case) -> float:
+    return _cached(case) - case.history_tokens
+
+
 def _answered(case: Case) -> float:
     """By a running request, on average."""
     return case.context_tokens - case.input_tokens
@@ -190,4 +235,4 @@ def _answered(case: Case) -> float:
 
 def _state_tokens(case: Case) -> float:
     """A request's cache is taken as a + b x tokens, through its sizes at the prompt and mid-answer. This is a / b."""
-    return max(_answered(case) / max(case.kv_growth - 1, 1e-6) - case.prefill_tokens, 0)
+    return max(_answered(case) / max(case.kv_growth - 1, 1e-6) - case.prefill_tokens - case.history_tokens, 0)

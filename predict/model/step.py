@@ -82,6 +82,17 @@ class Case(NamedTuple, Generic[Number]):
     requests_per_ms: Number
     requests: Number
     together: Number  # 1 if the users start at the same moment
+    history_tokens: Number  # of a prompt's cached tokens, those that are its own and no common prefix
+    # Conversations, whose other fields are as if no history were ever evicted. A size is in running requests.
+    think_ms: Number
+    history_spread: Number
+    size_spread: Number
+    history_attention_ms: Number  # to compute a history again
+    reload_ms: Number  # to bring it back from host memory
+    history_size: Number  # what a turn leaves in the cache that a later one will look for
+    stale_size: Number  # and what it leaves that none will. 0 for a load of single requests.
+    offload_sequences: Number  # the size of the cache in host memory
+    scattered_over: Number  # the replicas that a conversation's turns go to
 
 
 class Step(NamedTuple, Generic[Number]):

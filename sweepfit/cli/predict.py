@@ -1,9 +1,11 @@
+import math
 import re
 from collections.abc import Sequence
 
 from sweepfit.cli.output import Format, cell, print_data, print_line, print_table, say
 from sweepfit.commands.predict import Answer, PredictOptions, predict
 from sweepfit.common.errors import InputError
+from sweepfit.configs.conversations import conversations_of
 from sweepfit.configs.labels import Labels
 from sweepfit.predict.prediction import Estimate, Prediction, Unanswered
 from sweepfit.results.sweeps import describe_load
@@ -40,9 +42,14 @@ def print_answers(answers: Sequence[Answer]) -> None:
     if len(set(subjects)) == 1:
         print_line(f"{subjects[0]}\n")
         header, table = header[1:], [row[1:] for row in table]
-    print_table(header, table)
     predictions = [answer.prediction for answer in answers if isinstance(answer.prediction, Prediction)]
-    notes = [f"Basis ({one.basis}): {one.basis_note}." for one in predictions]
+    if any(one.cliff_users for one in predictions):
+        header.insert(-2, "cached (80%)")
+        for row, (_, _, one) in zip(table, answers, strict=True):
+            row.insert(-2, _hit(one) if isinstance(one, Prediction) else None)
+    print_table(header, table)
+    notes = [_cliff(one) for one in predictions if one.cliff_users and len(set(subjects)) == 1]
+    notes += [f"Basis ({one.basis}): {one.basis_note}." for one in predictions]
     notes += [sentence for one in predictions if one.assumed for sentence in re.split(r"(?<=\.) ", one.assumed)]
     print_line("\n".join(["", *dict.fromkeys(notes)]))
 
@@ -62,12 +69,16 @@ def _print_one(labels: Labels, prediction: Prediction) -> None:
     for name in filter(figures.get, _FIGURES):
         percentiles = [_ranged(figures[name.replace("mean", tail)]) if "mean" in name else "" for tail in tails]
         table.append([_FIGURES[name], _ranged(figures[name]), *percentiles])
+    if prediction.cliff_users:
+        table.append(["prompt tokens cached", _hit(prediction), *("" for _ in tails)])
     print_table(["", "mean (80% interval)", *map(str.upper, tails)], table)
     print_line()
     if prediction.stable is False:
         print_line(
             f"Unstable: the server can take {cell(prediction.capacity_req_s)} requests a second, so its queue grows."
         )
+    if prediction.cliff_users:
+        print_line(_cliff(prediction))
     if prediction.limit:
         print_line(f"Limit: {prediction.limit}.")
     print_line(f"Basis: {prediction.basis_note}.")
@@ -80,12 +91,26 @@ def _subject(labels: Labels) -> str:
     parts += [f"{name.upper()} {n}" for name in ("tp", "pp", "ep", "dp") if (n := getattr(labels, name) or 1) > 1]
     if labels.weight_dtype:
         parts.append(labels.weight_dtype)
+    if talk := conversations_of(vars(labels)):
+        lengths = f"{cell(talk.turn_tokens)} in and {cell(talk.output_tokens)} out, {cell(talk.system_tokens)} shared"
+        return f"{', '.join(parts)}; {talk.turns} turns of {lengths}, {talk.think_s:g} s apart"
     for side, word in (("input", "in"), ("output", "out")):
         if length := getattr(labels, f"{side}_tokens") or labels.extra.get(f"nominal_{side}"):
             parts.append(f"{cell(length)} {word}")
     if labels.cache_hit:
         parts.append(f"{labels.cache_hit:.0%} cached")
     return ", ".join(parts)
+
+
+def _hit(prediction: Prediction) -> str:
+    hit = prediction.figures.get("cache_hit")
+    return f"{hit.value:.0%} ({hit.low:.0%} to {hit.high:.0%})" if hit else "-"
+
+
+def _cliff(prediction: Prediction) -> str:
+    if prediction.cliff_users == math.inf:
+        return "There is no cliff: the cache keeps the histories of more users than the server can keep up with."
+    return f"The cliff starts at about {prediction.cliff_users:,.0f} users, where a tenth of the history is evicted."
 
 
 def _ranged(estimate: Estimate | None) -> str:

@@ -8,12 +8,13 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from sweepfit.commands.shared import AtLeastOne, CalibrationFile, Gpu, Lengths, Model, WeightDtype
+from sweepfit.commands.shared import AtLeastOne, CacheOptions, CalibrationFile, Gpu, Lengths, Model, WeightDtype
 from sweepfit.commands.speculation import SpeculationOptions, warn_of_no_effect
 from sweepfit.common.errors import InputError
-from sweepfit.common.options import Option
+from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import AS_GIVEN, LISTED, Number, Share, Whole
 from sweepfit.configs.accelerators import Accelerator
+from sweepfit.configs.conversations import SETTINGS, conversations_of
 from sweepfit.configs.labels import Labels
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.predict.calibration.file import CURVE_LABELS, Calibration, load_calibration
@@ -29,8 +30,9 @@ MAX_LOADS = 1000
 _LABELS = (
     *("model", "gpu", "weight_dtype", "kv_dtype", "tp", "pp", "ep", "dp", "spec_decode", "max_num_seqs"),
     *("max_num_batched_tokens", "engine", "engine_version", "load_mode", "num_requests"),
-    *("input_tokens", "output_tokens", "cache_hit"),
+    *("input_tokens", "output_tokens", "cache_hit", "workload", *SETTINGS, "kv_offload_gib", "routing"),
 )
+_SINGLE = ("input_tokens", "cache_hit", "load_mode", "num_requests")  # these describe single requests
 _DRAFT = ("draft_model", "draft_tokens", "acceptance")
 
 Users = Annotated[Whole, Field(ge=1, le=MAX_USERS)]
@@ -39,13 +41,13 @@ Tokens = Annotated[Number, Field(ge=1, le=MAX_TOKENS)]
 Ranks = Annotated[Whole, Field(ge=1, le=MAX_GPUS)]
 
 
-class PredictOptions(SpeculationOptions):
+class _Question(Options):
     """What is None may come from the calibration, or from a row of `points`."""
 
     model: Model = None
     gpu: Gpu = None
-    concurrency: Annotated[tuple[Users, ...], LISTED, Option("Users in a closed loop.")] = ()
-    rate: Annotated[tuple[Rate, ...], LISTED, Option("Requests a second, arriving at random.")] = ()
+    concurrency: Annotated[tuple[Users, ...], LISTED, Option("Users in a closed loop, thinking ones included.")] = ()
+    rate: Annotated[tuple[Rate, ...], LISTED, Option("Requests, or conversations, a second.")] = ()
     input_tokens: Annotated[Tokens | None, Option("Mean prompt length. [1000]")] = None
     output_tokens: Annotated[Tokens | None, Option("Mean output length. [1000]")] = None
     lengths: Lengths = None
@@ -66,6 +68,10 @@ class PredictOptions(SpeculationOptions):
     # In Python, also a DataFrame.
     points: Annotated[Path | None, AS_GIVEN, Option("Answer each row of a table, or of a results folder.")] = None
     tails: Annotated[bool | None, Option("Percentiles. [not for --points]", "--tails/--no-tails")] = None
+
+
+class PredictOptions(SpeculationOptions, CacheOptions, _Question):
+    """The bases' flags are listed from last to first."""
 
     def stated(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if name in self.model_fields_set}
@@ -106,8 +112,17 @@ def predict(options: PredictOptions) -> list[Answer]:
 def _for_loads(options: PredictOptions, calibration: Calibration) -> list[Answer]:
     axis, loads = ("concurrency", options.concurrency) if options.concurrency else ("request_rate", options.rate)
     stated: dict[str, Any] = options.stated(_LABELS) | {axis: loads[0]}
+    if talk := options.conversations:
+        warn_of_no_effect(options, _SINGLE, "on conversations, whose lengths and hit rate follow from their turns")
+        stated = {name: value for name, value in stated.items() if name not in _SINGLE}
+        stated |= {name: getattr(talk, name) for name in (*SETTINGS, "output_tokens")}
     known = implied(Labels(**stated), calibration).known()
+    if stated.keys() & _SINGLE:
+        known = {name: value for name, value in known.items() if name not in SETTINGS}
     common: dict[str, Any] = {name: known[name] for name in CURVE_LABELS if name in known} | stated
+    if talk := conversations_of(common):
+        common = {name: value for name, value in common.items() if name not in _SINGLE}
+        common["input_tokens"] = round(talk.prompt_tokens, 1)
     if not find_curve(Labels(**common), calibration):
         common |= {name: value for name, value in DEFAULTS.items() if name not in common}
     rows = [Labels(**dict(common, **{axis: load}), extra=options.stated(["lengths"])) for load in loads]
@@ -163,7 +178,13 @@ def _name_what_is_ignored(options: PredictOptions, answers: list[Answer]) -> Non
         overridden.append("draft_model")
     if all(row.cache_hit_measured is not None for row in rows) and "cache_hit" not in overridden:
         overridden.append("cache_hit")
-    warn_of_no_effect(options, overridden, "where every row of points has its own")
+    if not any(conversations_of(vars(row)) for row in rows):
+        warn_of_no_effect(options, ["kv_offload_gib", "routing"], "without conversations. Give workload or turns")
+    elif all((row.dp or 1) == 1 and not row.gpu_count for row in rows):
+        warn_of_no_effect(options, ["routing"], "on one replica. Give dp")
+    warn_of_no_effect(
+        options, overridden if options.points is not None else [], "where every row of points has its own"
+    )
     if options.rate and options.load_mode in ("steady", "closed"):
         warn_of_no_effect(options, ["load_mode"], "with a rate, which is an open load")
     if all(row.concurrency and row.load_mode in (None, "steady") for row in rows):

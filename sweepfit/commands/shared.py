@@ -10,12 +10,15 @@ from sweepfit.common.errors import InputError
 from sweepfit.common.options import Argument, Option, Options
 from sweepfit.common.validation import ANY_CASE, AS_GIVEN, Number, Whole
 from sweepfit.common.values import Description, parse_number
+from sweepfit.configs import workload
 from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.models.spec import ModelSpec
+from sweepfit.configs.workload import ConversationOptions
 from sweepfit.results.point import Point
 
 AtLeastOne = Annotated[Whole, Field(ge=1, le=10**12)]
 AboveZero = Annotated[Number, Field(gt=0, le=1e15)]
+Routing = Annotated[Literal["affinity", "random"], ANY_CASE]
 NameOrPath = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 
 Model = Annotated[
@@ -66,8 +69,16 @@ class ResultFiles(DeploymentLabels):
         return load_points(**labels, visit=visit)
 
 
+class CacheOptions(ConversationOptions):
+    """Conversations, and where their histories are kept."""
+
+    kv_offload_gib: Annotated[
+        Number | None, Field(ge=0, le=1e6), Option("A replica's second cache, in host memory.")
+    ] = None
+    routing: Annotated[Routing | None, Option("Of turns to replicas: affinity or random. [affinity]")] = None
+
+
 Lengths = Annotated[
-    Literal["fixed", "jitter", "uniform", "lognormal"] | None,
-    ANY_CASE,
+    workload.Lengths | None,
     Option("How lengths vary, as in `bench`: fixed, jitter, uniform or lognormal. [as measured, or fixed]"),
 ]

@@ -17,9 +17,10 @@ from sweepfit.configs.labels import Labels
 from sweepfit.predict.calibration.coefficients import PRIORS, Coefficients
 from sweepfit.predict.deployment import deployment_of
 from sweepfit.predict.load import SPREADS, Load
+from sweepfit.predict.model.batch import outside_ms
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.scheduler import Work, run
-from sweepfit.predict.model.serving import capacity_per_ms, outside_ms, serve
+from sweepfit.predict.model.serving import capacity_per_ms, serve
 from sweepfit.predict.model.simulation import requests_of, scheduler_of, tails_of, timer
 from sweepfit.predict.model.step import as_run
 
@@ -97,7 +98,7 @@ def predicted(name):
 
 def predicted_for(case, coef):
     """As `predict` answers: the closed form's means, and the shape of a short simulation."""
-    (tok_s, ttft, tpot, _), ratios = serve(case, coef), tails_of(case, coef)
+    (tok_s, ttft, tpot, *_), ratios = serve(case, coef), tails_of(case, coef)
     return dict(zip(TARGETS, (tok_s, tpot, ttft, tpot * ratios["tpot_p99"], ttft * ratios["ttft_p99"]), strict=True))
 
 

@@ -15,9 +15,9 @@ from sweepfit.predict.load import SPREADS, Load, Spread
 from sweepfit.predict.memory.defaults import scheduler_limits
 from sweepfit.predict.memory.vllm import weight_bytes
 from sweepfit.predict.model.arrays import log_metrics, stack
+from sweepfit.predict.model.batch import kv_room, prompt_room
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.roofline import ceiling_tok_s
-from sweepfit.predict.model.serving import kv_room, prompt_room
 from tests.support.predicting import SHIPPED, answer, deployment, mean
 
 MODELS = ["Llama-3.1-8B", "Qwen3-30B-A3B", "gpt-oss-120b", "gemma-3-27b-it", "DeepSeek-R1", "Qwen3.5-27B", "1B"]

@@ -1,0 +1,167 @@
+"""Conversations in the closed form: how much of their history is still cached when they return, and what that costs.
+
+Misses lengthen requests, longer requests crowd the cache, and a crowded cache misses. The steady state is found by
+going round that loop. It is done for several totals of the users' histories at once, as that total wanders slowly.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sweepfit.predict.calibration.coefficients import Coefficients
+from sweepfit.predict.model.batch import (
+    TINY,
+    Batch,
+    Outcome,
+    batch,
+    cache_pressure,
+    decode_steps,
+    kv_sequences,
+    outside_ms,
+    room,
+)
+from sweepfit.predict.model.number import Array, Number
+from sweepfit.predict.model.step import Case, step
+
+HORIZON_S = 600  # an open load that cannot be kept up with is taken after so long
+CLIFF_MISS = 0.1  # the share of the histories that is lost at the cliff's edge
+_ROUNDS = 8
+_SCORES = np.linspace(-2.7, 2.7, 13)  # the totals, in standard deviations
+_CHANCES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
+_GRID = np.linspace(0, 1, 40)
+_FLAT = 0.1  # throughput has peaked where it grows as no more than users^this
+
+
+class Limits(NamedTuple):
+    """Of one replica."""
+
+    peak_users: float  # more of them get no more throughput
+    requests_per_ms: float  # the most
+    cliff_users: float  # infinite if throughput peaks long before the histories are lost
+
+
+def converse(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]:
+    if not np.all(case.requests_per_ms > 0):
+        return _closed(case, coef)
+    # By Little's law, an open load is a closed one with rate x cycle users: the fewest who send that much.
+    users = _most_users(case, coef) ** _on_new_axis(_GRID, case, coef)
+    spare = _per_ms(case, _closed(case._replace(users=users), coef)) / case.requests_per_ms - 1
+    crossing = np.maximum((spare > 0).argmax(axis=0), 1)
+    pair, grid = np.array([crossing - 1, crossing]), np.broadcast_to(users, spare.shape)
+    (low, high), (below, above) = np.take_along_axis(grid, pair, 0), np.take_along_axis(spare, pair, 0)
+    found = np.maximum(low + (high - low) * below / np.minimum(below - above, -TINY), 1)
+    kept_up = (spare > 0).any(axis=0)
+    piled_up = np.maximum(users[-1], case.requests_per_ms * (case.think_ms + 500 * HORIZON_S))
+    outcome = _closed(case._replace(users=np.where(kept_up, found, piled_up)), coef)
+    offered = 1000 * case.requests_per_ms * case.output_tokens * case.replicas
+    return outcome._replace(output_tok_s=np.where(kept_up, offered, outcome.output_tok_s)[()])
+
+
+def limits(case: Case[Any], coef: Coefficients[Any]) -> Limits:
+    """Of one case. On a coarse grid of users, and then on a fine one around the peak and around the cliff."""
+
+    def marks(users: Array) -> tuple[int, int, Array, Array]:
+        outcome = _closed(case._replace(users=users), coef)
+        per_ms, lost = _per_ms(case, outcome), np.maximum.accumulate(outcome.miss_share)
+        return int((per_ms / users**_FLAT).argmax()), int(np.searchsorted(lost, CLIFF_MISS)), per_ms, lost
+
+    users = _most_users(case, coef) ** _GRID
+    peak, cliff, per_ms, _ = marks(users)
+    finer = [np.interp(np.linspace(at - 1, at + 1, 21), range(len(users)), users) for at in (peak, cliff)]
+    users = np.unique(np.concatenate(finer))
+    peak, _, _, lost = marks(users)
+    cliff_users = np.interp(CLIFF_MISS, lost, users, right=np.inf)
+    return Limits(float(users[peak]), float(per_ms.max()), float(cliff_users))
+
+
+def with_misses(case: Case[Number], miss_share: Any) -> Case[Number]:
+    return case._replace(
+        prefill_tokens=case.prefill_tokens + miss_share * case.history_tokens,
+        prefill_attention_ms=case.prefill_attention_ms + miss_share * case.history_attention_ms,
+        history_tokens=(1 - miss_share) * case.history_tokens,
+    )
+
+
+def cache_hit(case: Case[Number], outcome: Outcome[Number]) -> Number:
+    """The share of prompt tokens that are not computed."""
+    hit: Number = 1 - with_misses(case, outcome.miss_share).prefill_tokens / case.input_tokens
+    return hit
+
+
+def _on_new_axis(values: Array, case: Case[Any], coef: Coefficients[Any]) -> Array:
+    return values.reshape(-1, *[1] * np.broadcast(case.users, coef.kv_pool).ndim)
+
+
+def _per_ms(case: Case[Any], outcome: Outcome[Any]) -> Any:
+    return outcome.output_tok_s / (1000 * case.output_tokens * case.replicas)
+
+
+def _most_users(case: Case[Any], coef: Coefficients[Any]) -> Any:
+    """Well past those who fill the batch, and the caches, if nothing is ever missed."""
+    full = batch(case, coef, room(case, coef), 0.0, 0.0)
+    return 4 * (full.running * (1 + case.think_ms / full.life_ms) + 1)
+
+
+def _evicted(case: Case[Any], free: Any, others_per_ms: Any, away_ms: Any, wait_ms: Any) -> Any:
+    """The chance that a history is gone from an LRU cache, by Che's approximation: all go at the same age T.
+
+    A history is idle for its wait and an exponential pause, so it is gone with chance exp(-t), t = (T - wait) / pause.
+    What the others left in the last T fills the free room. Of each turn's, the stale part stays for all of T, and the
+    history until its user returns: free = flow x (both x wait + history x pause x (1 - exp(-t)) + stale x pause x t).
+    """
+    left = np.maximum(free - others_per_ms * (case.history_size + case.stale_size) * wait_ms, 0)
+    live, stale = others_per_ms * case.history_size * away_ms, others_per_ms * case.stale_size * away_ms + TINY
+    age = np.maximum(left / (live + stale), (left - live) / stale)
+    for _ in range(2):  # Newton's method, from below
+        gone = np.exp(-age)
+        age = age + (left - live * (1 - gone) - stale * age) / (live * gone + stale)
+    return np.exp(-age)
+
+
+def _closed(case: Case[Any], coef: Coefficients[Any]) -> Outcome[Any]:
+    """Where the case has a rate, `users` is their mean number, and a request finds that many others."""
+    scores, chances = _on_new_axis(_SCORES, case, coef), _on_new_axis(_CHANCES, case, coef)
+    is_open, pool = case.requests_per_ms > 0, kv_sequences(case, coef)
+    others = case.users - 1 + is_open * np.minimum(case.users - 1, 1)
+    # The total of n histories has a variance of n x spread^2, and n more where n itself is Poisson's.
+    held = np.minimum(np.maximum(pool, case.offload_sequences), case.users * case.scattered_over)
+    scale = np.maximum(1 + scores * ((case.size_spread**2 + is_open) / held) ** 0.5, 0.1)
+    case = case._replace(input_spread=case.size_spread, kv_sequences=pool / scale, kv_pool_is_guess=0)
+    # A history is evicted from its end. Its mean token has E[L^2] / 2E[L] before it, which must stay too.
+    own = case.history_size * (1 + case.history_spread**2) / 2
+    fixed_ms = 0.9 * decode_steps(case) * step(case, coef, 1.0, 0.0).total
+    running = inside = np.ones(scale.shape)
+    miss = reload = wait_ms = 0 * running
+    for _ in range(_ROUNDS):
+        now = with_misses(case, miss)
+        slots = room(now, coef)
+        at, api_ms = batch(now, coef, running, 0.0, cache_pressure(now, coef, inside)), outside_ms(case, coef, running)
+        # Pollaczek and Khinchine's wait behind other prompts, of which the few that missed are far the longest.
+        busy = (running - 1) * at.prompt_ms / at.life_ms
+        variance = (case.history_tokens / now.prefill_tokens) ** 2 * miss * (1 + case.history_spread**2 - miss)
+        wait_ms = (wait_ms + coef.queueing * at.prompt_ms * (1 + variance) / 2 * busy / (1 - busy)) / 2
+        # Copies from the host share one link.
+        reload_ms = np.maximum(reload * case.reload_ms, running * reload * case.reload_ms - at.life_ms)
+        # Take life = fixed + slope x running. With running = 1 + others x life / (life + the rest), it is a quadratic.
+        slope = (at.life_ms + reload_ms - fixed_ms) / running
+        rest_ms, alone_ms = case.think_ms + api_ms + wait_ms, fixed_ms + slope
+        half = (alone_ms + slope * others - rest_ms) / 2
+        running = np.clip((half + (half**2 + alone_ms * rest_ms) ** 0.5 - fixed_ms) / slope, 1, slots)
+        life_ms = fixed_ms + slope * running
+        cycle_ms = np.maximum(life_ms + rest_ms, (others + 1) * life_ms / slots)
+        queued_ms, flow = cycle_ms - life_ms - rest_ms, others / cycle_ms
+        inside = 1 + flow * (life_ms + queued_ms)
+
+        # The host's cache holds what the GPU's does too, so only its excess helps.
+        away_ms = case.think_ms + api_ms + (case.scattered_over - 1) * cycle_ms
+        sizes = np.array(np.broadcast_arrays(pool, np.maximum(pool, case.offload_sequences), scale)[:2]) / scale
+        free = sizes * coef.idle_pool - flow * life_ms - own
+        off_gpu, miss = _evicted(case, free, flow, away_ms, wait_ms + queued_ms) * np.minimum(others, 1)
+        reload = off_gpu - miss
+
+    def mean(values: Any) -> Any:
+        return (chances * values).sum(axis=0)
+
+    tok_s = 1000 * case.output_tokens * case.replicas * case.users / mean(cycle_ms)
+    ttft_ms = mean(api_ms + wait_ms + queued_ms + reload_ms + at.first_ms)
+    return Outcome(tok_s, ttft_ms, mean(at.tpot_ms), Batch(*map(mean, at)), mean(miss), mean(reload))
