@@ -1,0 +1,48 @@
+"""What an answer about conversations adds: the hit rate's interval, and what was assumed."""
+
+import numpy as np
+
+from sweepfit.common.values import GIB
+from sweepfit.predict.calibration.coefficients import Coefficients, values_at
+from sweepfit.predict.calibration.file import Calibration
+from sweepfit.predict.calibration.intervals import belief_about
+from sweepfit.predict.deployment import Deployment
+from sweepfit.predict.load import Load
+from sweepfit.predict.memory.pool import kv_cache
+from sweepfit.predict.model.case import case_of, conversations_on
+from sweepfit.predict.model.conversations import cache_hit
+from sweepfit.predict.model.number import Array
+from sweepfit.predict.model.serving import serve
+from sweepfit.predict.model.step import Case, as_run
+from sweepfit.predict.prediction import Estimate
+
+_HIT_NOISE = 0.015  # the closed form is this near to the scheduler's hit rate four times in five
+
+
+def hit_estimate(deployment: Deployment, load: Load, calibration: Calibration, hit: float) -> Estimate:
+    coef: Coefficients[Array] = Coefficients(*values_at(belief_about(deployment, calibration).draws).T)
+    case: Case[Array] = as_run(case_of(deployment, load), coef)  # type: ignore[arg-type]
+    low, high = np.percentile(cache_hit(case, serve(case, coef)), (10, 90)).tolist()
+    return Estimate(hit, max(min(low, hit - _HIT_NOISE), 0), min(max(high, hit + _HIT_NOISE), 1))
+
+
+def conversation_notes(deployment: Deployment, load: Load, case: Case) -> list[str]:
+    assert load.conversations
+    notes, ran, model = [], conversations_on(deployment, load.conversations), deployment.model
+    if ran.ended_share:
+        stated = ran.max_context in (model.max_context, load.conversations.max_context)
+        notes.append(
+            f"{ran.ended_share:.0%} of conversations would outgrow the {ran.max_context:,} tokens of "
+            f"{'the context' if stated else 'the KV cache'}, and are taken to end after turn {ran.max_turns}: the mean "
+            f"prompt is {ran.prompt_tokens:,.0f} tokens, not {ran._replace(max_context=0).prompt_tokens:,.0f}."
+        )
+    if load.kv_offload_gib and case.offload_sequences <= case.kv_sequences:
+        notes.append(
+            f"The offload adds nothing: it keeps a copy of the GPUs' cache too, so it must be over "
+            f"{kv_cache(deployment).pool_bytes * deployment.tp * deployment.pp / GIB:,.0f} GiB."
+        )
+    elif load.kv_offload_gib:
+        notes.append("No measurement checks the offload, which is taken to run at 70% of PCIe's speed.")
+    if model.state_layers or model.window_layers:
+        notes.append("Windows and states are taken as cached as in vLLM 0.35. Older releases may find far less.")
+    return notes
