@@ -82,13 +82,7 @@ def _measured(observations: Sequence[Observation], weights: Array) -> list[Measu
             labels.extra = {"date": point.date} if deployment.engine.dated_release else {}
             found[group] = Measured(labels, hardware_name(deployment), group, [], stand_in=stand_in)
         measured = MeasuredPoint(
-            load_mode=load.mode,
-            concurrency=load.concurrency,
-            request_rate=load.rate,
-            input_tokens=load.input_tokens,
-            output_tokens=load.output_tokens,
-            cache_hit=load.cache_hit,
-            num_requests=load.requests,
+            **load.as_labels().known(),
             weights=weight,
             spread=load.spread,
             input_spread=load.input_spread,

@@ -93,7 +93,9 @@ def drawn_logs(deployment: Deployment, loads: Sequence[Load], calibration: Calib
     centre, _, draws = belief_about(deployment, calibration)
     offsets = np.vstack([centre, draws])
     logs = log_metrics(stack([case_of(deployment, load) for load in loads]), _for_each(offsets, len(loads)))
-    if endless := {row: load.rate for row, load in enumerate(loads) if load.rate and not load.requests}:
+    if endless := {
+        row: load.rate for row, load in enumerate(loads) if load.rate and not (load.requests or load.conversations)
+    }:
         runs = [replace(loads[row], num_requests=1 + round(rate * HORIZON_S)) for row, rate in endless.items()]
         bounded = log_metrics(stack([case_of(deployment, run) for run in runs]), _for_each(draws, len(runs)))
         waits = [METRICS.index("ttft_mean_ms"), METRICS.index("e2e_mean_ms")]
