@@ -8,6 +8,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sweepfit.common.errors import InputError
 from sweepfit.predict.calibration.coefficients import NAMES, PRIORS
@@ -101,10 +102,16 @@ def drawn_logs(deployment: Deployment, loads: Sequence[Load], calibration: Calib
         waits = [METRICS.index("ttft_mean_ms"), METRICS.index("e2e_mean_ms")]
         for row, run in zip(endless, bounded, strict=True):
             logs[row][1:, waits] = np.minimum(logs[row][1:, waits], run[:, waits])
-    noise = (_standard_normals()[:, len(NAMES) :] * NOISE)[:, _AS_METRICS]
+    noise = drawn_noise(deployment, loads, calibration)
+    return logs[:, 0], np.sort((logs[:, 1:] + noise).swapaxes(1, 2))
+
+
+def drawn_noise(deployment: Deployment, loads: Sequence[Load], calibration: Calibration) -> Array:
+    """What the model itself misses, in logs [load, draw, metric], with one load for all where they do not differ."""
+    noise = (_standard_normals()[:, len(NAMES) :] * NOISE)[None, :, _AS_METRICS]
     if measured := calibration.find(deployment):
         noise = noise * (1 + _distances(loads, [point.load for point in measured.points]))[:, None, None]
-    return logs[:, 0], np.sort((logs[:, 1:] + noise).swapaxes(1, 2))
+    return noise
 
 
 def _distances(loads: Sequence[Load], measured: Sequence[Load]) -> Array:
@@ -118,14 +125,19 @@ def _distances(loads: Sequence[Load], measured: Sequence[Load]) -> Array:
     return distances
 
 
-def interval_factors(deployment: Deployment, loads: Sequence[Load], calibration: Calibration) -> Array:
-    """The ends of the 80% intervals of a settled deployment's METRICS, over their values [load, metric, end]."""
-    logs, drawn = drawn_logs(deployment, loads, calibration)
+def interval_ranks(deployment: Deployment, calibration: Calibration) -> NDArray[np.int_]:
+    """Of the draws in rising order, those that end an 80% interval [metric, end]."""
     measured, widths = calibration.find(deployment), calibration.widths
     if measured and measured.widths:
         widths = replace(widths, measured=measured.widths)
     scores = widths.scores(measured=bool(measured))[_AS_METRICS]
-    ranks = np.interp(scores, RANK_SCORES, np.arange(DRAWS)).round().astype(int)
+    return np.interp(scores, RANK_SCORES, np.arange(DRAWS)).round().astype(int)
+
+
+def interval_factors(deployment: Deployment, loads: Sequence[Load], calibration: Calibration) -> Array:
+    """The ends of the 80% intervals of a settled deployment's METRICS, over their values [load, metric, end]."""
+    logs, drawn = drawn_logs(deployment, loads, calibration)
+    ranks = interval_ranks(deployment, calibration)
     low, high = (np.take_along_axis(drawn, ranks[None], axis=2) - logs[..., None]).T
     floor = NOISE[_AS_METRICS, None] / 2  # at a kink, nearly all the draws may fall on one side
     return np.exp([np.minimum(low, -floor), np.maximum(high, floor)]).T
