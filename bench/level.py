@@ -46,7 +46,8 @@ class LevelRun:
     ) -> None:
         self.job, self.keep, self.progress, self.deadline = job, keep, progress, deadline
         self.now_s = job.server.clock.now_s
-        self.window = Window(job.plan.workload, job.level, job.stall_s)
+        self.window = Window(job.plan.workload, job.level, job.stall_s, job.plan.converses)
+        self.outgrown = 0
         self.readings: list[Reading] = []
         self.client_loads: list[list[ClientLoad]] = [[] for _ in range(job.processes)]
 
@@ -71,6 +72,7 @@ class LevelRun:
             cpu_shares.append(np.ptp(np.interp((start_s, end_s), times_s, cpu_s)) / (end_s - start_s))
             lags_s.append(np.ptp(np.interp((start_s, end_s), times_s, lag_squares_s2)) / (end_s - start_s))
         client = Point(client_cpu_share=float(max(cpu_shares)), client_lag_ms=1e3 * float(max(lags_s)))
+        client.outgrew_context = self.outgrown if self.job.plan.converses or self.job.plan.trace else None
         return (
             Point(warmup_s=start_s, duration_s=end_s - start_s) | client | summarize_readings(readings, start_s, end_s)
         )
@@ -96,6 +98,7 @@ class LevelRun:
             self.keep(status.ended)
             for loads, part in zip(self.client_loads, parts, strict=True):
                 loads.append(ClientLoad(now_s, part.cpu_s, part.lag_squares_s2))
+            self.outgrown += status.outgrown * (window.start_s <= now_s < window.end_s)
             was_warm = window.start_s < math.inf
             window.update(now_s, status)
             if self.now_s() > self.deadline - DEADLINE_MARGIN_S and window.can_close_early(now_s):
@@ -142,5 +145,7 @@ def _combined(parts: Sequence[Status]) -> Status:
         last_token_s=max(part.last_token_s for part in parts),
         streaming=sum(part.streaming for part in parts),
         unread_prompts=sum(part.unread_prompts for part in parts),
+        conversations=sum(part.conversations for part in parts),
+        outgrown=sum(part.outgrown for part in parts),
         done=all(part.done for part in parts),
     )

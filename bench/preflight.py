@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 from sweepfit.bench.client.http import Call
 from sweepfit.bench.client.server import Server, key_error
+from sweepfit.bench.conversation import Conversation, Turn
 from sweepfit.bench.prompts import JITTER, Plan, RequestMaker
+from sweepfit.bench.scripts import within
 from sweepfit.common.errors import InputError, SweepfitError
 from sweepfit.configs.prompts import read_prompts
 from sweepfit.configs.recorded import RecordedRequest
-from sweepfit.configs.traces import read_trace, trace_rate
+from sweepfit.configs.traces import Trace, trace_rate
 from sweepfit.configs.workload import DEFAULT_TOKENS, Level, Workload
 from sweepfit.results.request import FAILURES, Outcome, Request
 
@@ -21,6 +23,7 @@ OUTPUT_TOKENS = 16
 PATIENCE_STALLS = 3  # a cold server is slow to answer its first request
 TEXT_MARGIN_TOKENS = 4  # a text's length in tokens is never quite certain
 MAX_TEMPLATE_TOKENS = 1000
+_LENGTHEN = "Ask for fewer tokens, or start the server with a larger --max-model-len."
 _STANDARD_FIELDS: dict[str, Any] = {"stream": True, "temperature": 0, "stream_options": {"include_usage": True}}
 _VLLM_FIELDS = {"ignore_eos": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
@@ -33,23 +36,36 @@ class Preflight(NamedTuple):
 
 
 def read_recorded(workload: Workload) -> list[RecordedRequest]:
-    if workload.trace:
-        recorded = read_trace(workload.trace)
-        if workload.rate and not trace_rate(recorded):
-            raise InputError(f"all of {workload.trace} comes at one moment, so it has no rate to change.", "rate")
-        return recorded
+    if trace := workload.read_trace():
+        _check_pace(workload, trace)
+        return trace
     recorded = read_prompts(workload.prompts) if workload.prompts else []
     if workload.endpoint != "chat" and any(isinstance(line.prompt, list) for line in recorded):
         raise InputError(f"{workload.prompts} holds chat messages. Add --endpoint chat.", "endpoint")
     return recorded
 
 
+def _check_pace(workload: Workload, trace: Trace) -> None:
+    path, loaded = workload.trace, workload.concurrency or workload.rate
+    if not trace.timed and not (loaded and workload.think_s is not None):
+        raise InputError(f"{path} has no times. Give --think-s, and --concurrency or --rate.", "think_s")
+    if trace.separate and workload.think_s is not None and not loaded:
+        raise InputError(f"think_s needs --concurrency or --rate: without them {path} keeps its own times.", "think_s")
+    if not trace.separate and (workload.concurrency or workload.think_s is not None):
+        name = "concurrency" if workload.concurrency else "think_s"
+        raise InputError(f"{path} is an open loop with its own times. Leave out {name}; --rate changes its pace.", name)
+    if not trace.separate and workload.rate and not trace_rate(trace):
+        raise InputError(f"all of {path} comes at one moment, so it has no rate to change.", "rate")
+
+
 def choose_lengths(workload: Workload, recorded: list[RecordedRequest], limit: int | None) -> tuple[int, int]:
-    """The mean prompt and output, in tokens."""
+    """The mean prompt and output, in tokens. Of a trace, `recorded` is what fits."""
     input_tokens, output_tokens = workload.input_tokens, workload.output_tokens
+    if conversations := workload.conversations:
+        return round(conversations.turn_tokens), round(conversations.output_tokens)
     if workload.trace:
-        longest = max(line.input_tokens + (line.output_tokens or 0) for line in recorded)
-        _check_room(f"the longest request of {workload.trace} has {longest:,} tokens", longest, limit)
+        if not recorded:
+            raise InputError(f"nothing in {workload.trace} fits the model's limit of {limit:,} tokens. {_LENGTHEN}")
         prompts, outputs = [line.input_tokens for line in recorded], [line.output_tokens or 0 for line in recorded]
         return round(fmean(prompts)), round(fmean(outputs))
     room = limit or 10 * DEFAULT_TOKENS + (input_tokens or 0) + (output_tokens or 0)
@@ -60,32 +76,33 @@ def choose_lengths(workload: Workload, recorded: list[RecordedRequest], limit: i
     input_tokens = input_tokens or max(1, min(DEFAULT_TOKENS, room - int((output_tokens or 0) * (1 + JITTER))))
     left = room - input_tokens
     output_tokens = output_tokens or (DEFAULT_TOKENS if left >= DEFAULT_TOKENS else max(1, int(left / (1 + JITTER))))
-    _check_room(f"{input_tokens:,} tokens in and {output_tokens:,} out", input_tokens + output_tokens, limit)
+    if limit and input_tokens + output_tokens > limit:
+        what = f"{input_tokens:,} tokens in and {output_tokens:,} out"
+        raise InputError(f"{what}: that is over the model's limit of {limit:,}. {_LENGTHEN}")
     return input_tokens, output_tokens
 
 
-def _check_room(what: str, tokens: int, limit: int | None) -> None:
-    if limit and tokens > limit:
-        raise InputError(
-            f"{what}: that is over the model's limit of {limit:,}. Ask for fewer tokens, "
-            "or start the server with a larger --max-model-len."
-        )
-
-
 async def preflight(server: Server, workload: Workload, recorded: list[RecordedRequest]) -> Preflight:
-    lengths = choose_lengths(workload, recorded, server.max_model_len)
+    conversations = workload.conversations
     url = f"{server.url}/v1/{'chat/completions' if workload.endpoint == 'chat' else 'completions'}"
     standard = _STANDARD_FIELDS | {"model": server.model}
     # A server that refuses token ids, or vLLM's own fields, is asked again without them.
     forms = [(False, standard | _VLLM_FIELDS), (False, standard)]
     if workload.endpoint == "completions" and not workload.prompts:
-        forms.insert(0, (True, standard | _VLLM_FIELDS))
+        forms.insert(0, (True, standard | _VLLM_FIELDS | ({"return_token_ids": True} if conversations else {})))
     refusals = []
     for token_ids, fields in forms:
         limit = server.max_model_len and server.max_model_len - (0 if token_ids else TEXT_MARGIN_TOKENS)
+        sent = within(recorded, limit) if isinstance(recorded, Trace) else recorded
+        lengths = choose_lengths(workload, sent, server.max_model_len)
         plan = Plan(url, fields, workload, *lengths, token_ids, limit, recorded=recorded)
-        request = await _send(server, plan, _trial(plan))
+        if workload.trace:
+            plan = replace(plan, trace_rate=trace_rate(recorded) * len(sent) / len(recorded))
+        plan = replace(plan, conversations=conversations and conversations.within(limit))
+        request = await _send(server, plan, call := _trial(plan))
         if request.outcome is Outcome.OK:
+            if conversations and token_ids and call.stream.said_in != "token_ids":
+                continue  # its answers come only as text, so the history must be text
             return _learn(plan, request)
         refusals.append(request)
         if request.http_status not in (400, 422) and not (token_ids and request.outcome is Outcome.ERROR_EVENT):
@@ -100,7 +117,11 @@ def _trial(plan: Plan) -> Call:
         return RequestMaker(replace(plan, recorded=[line], output_tokens=output_tokens), Level(), randbits(64)).make(0)
     # Until the template's length is known, leave it room.
     room = plan.limit_tokens and not plan.token_ids and (plan.limit_tokens - output_tokens) // 2
-    return RequestMaker(plan, Level(), randbits(64)).generated(min(plan.input_tokens, room or 1 << 30), output_tokens)
+    maker, input_tokens = RequestMaker(plan, Level(), randbits(64)), min(plan.input_tokens, room or 1 << 30)
+    first_turn = plan.conversations and Conversation(maker, 0).ask(
+        Turn(len(maker.prefix) + input_tokens, output_tokens)
+    )
+    return first_turn or maker.generated(input_tokens, output_tokens)
 
 
 async def _send(server: Server, plan: Plan, call: Call) -> Request:
@@ -133,7 +154,7 @@ def _explain(server: Server, request: Request) -> SweepfitError:
         return InputError(f"{server.url} refused the test request ({detail}). Check the lengths and --endpoint.")
     advice = {
         Outcome.SHORT: "It must honour ignore_eos for a set length; or give your own --prompts, and no --output-tokens",
-        Outcome.CLIPPED: "Ask for fewer tokens, or start the server with a larger --max-model-len",
+        Outcome.CLIPPED: _LENGTHEN.rstrip("."),
         Outcome.UNPROVEN: "It must honour stream_options.include_usage",
         Outcome.STALLED: "See the server's log, or raise --stall if it is only slow",
     }.get(outcome, "See the server's log")

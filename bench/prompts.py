@@ -1,6 +1,6 @@
 """The requests of a level: their lengths, their prompts and when they are due."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from sweepfit.bench.client.http import Call
 from sweepfit.bench.client.stream import Stream
+from sweepfit.configs.conversations import Conversations
 from sweepfit.configs.recorded import RecordedRequest
-from sweepfit.configs.traces import TRACE_BLOCK_TOKENS, trace_rate
+from sweepfit.configs.traces import Trace
 from sweepfit.configs.workload import Level, Workload
 
 # Ordinary tokens in any vocabulary: past the special ones, and short of the smallest in use.
@@ -39,12 +40,31 @@ class Plan:
     url: str
     fields: dict[str, Any]  # in every body
     workload: Workload
-    input_tokens: int
+    input_tokens: int  # in a conversation, those that a turn adds
     output_tokens: int
     token_ids: bool  # or else text
     limit_tokens: int | None = None
     template_tokens: int = 0  # what the server adds to a text
     recorded: list[RecordedRequest] = field(default_factory=list)  # the user's prompts or trace
+    trace_rate: float = 0.0  # of its requests that fit the context, a second
+    conversations: Conversations | None = None
+
+    @property
+    def trace(self) -> Trace | None:
+        return self.recorded if isinstance(self.recorded, Trace) else None
+
+    @property
+    def converses(self) -> bool:
+        """Whether the load is an endless run of conversations, and not single requests or a trace played once."""
+        drawn = self.trace and self.trace.separate and (self.workload.concurrency or self.workload.rate)
+        return bool(self.conversations or drawn)
+
+    def fits(self, tokens: int) -> bool:
+        return not self.limit_tokens or tokens <= self.limit_tokens
+
+
+def words(ids: NDArray[np.int64]) -> str:
+    return " ".join(WORDS[ids % len(WORDS)].tolist())
 
 
 class RequestMaker:
@@ -54,15 +74,15 @@ class RequestMaker:
         self.plan, self.nonce = plan, nonce
         self.lengths_rng = np.random.default_rng([plan.workload.seed, level.repeat, process])
         self.tokens_rng = np.random.default_rng([nonce, 0, process])
-        self.prefix = np.random.default_rng([nonce, 1]).integers(
-            *TOKEN_IDS, round(plan.workload.cache_hit * plan.input_tokens)
-        )
+        shared = plan.conversations.system_tokens if plan.conversations else plan.workload.cache_hit * plan.input_tokens
+        self.prefix = np.random.default_rng([nonce, 1]).integers(*TOKEN_IDS, round(shared))
+        self.encoded_prefix, self.miscount_tokens = b"", 0  # conversations share these
 
     def make(self, number: int) -> Call:
         """The level's request of this number: a recorded one, if there are any."""
         if self.plan.recorded:
             return self._recorded(number)
-        return self.generated(*self._lengths())
+        return self.generated(*self.lengths())
 
     def make_part_way(self, number: int, share_left: float) -> Call:
         """A request caught in mid-answer: what it has already said is part of its prompt."""
@@ -70,7 +90,7 @@ class RequestMaker:
             call = self._recorded(number, share_left)
         else:
             # A long request is likelier to be caught running than a short one.
-            draws = [self._lengths() for _ in range(1 if self.plan.workload.lengths in ("fixed", "jitter") else 16)]
+            draws = [self.lengths() for _ in range(1 if self.plan.workload.lengths in ("fixed", "jitter") else 16)]
             input_tokens, output_tokens = max(draws, key=lambda draw: draw[1] / self.lengths_rng.exponential())
             left = max(1, round(output_tokens * share_left))
             call = self.generated(input_tokens + output_tokens - left, left)
@@ -82,10 +102,19 @@ class RequestMaker:
         length = max(1, input_tokens - plan.template_tokens)
         prefix = (self.prefix if prefix is None else prefix)[:length]
         ids = np.concatenate([prefix, self.tokens_rng.integers(*TOKEN_IDS, length - len(prefix))])
-        prompt = ids if plan.token_ids else " ".join(WORDS[ids % len(WORDS)].tolist())
+        prompt = ids if plan.token_ids else words(ids)
         return Call(self._body(plan.fields, prompt, output_tokens), input_tokens, Stream(output_tokens))
 
-    def _lengths(self) -> tuple[int, int]:
+    def block_ids(self, keys: Sequence[Hashable]) -> NDArray[np.int64]:
+        """Equal keys give equal tokens. They are hashed, as a generator for each block would be slow."""
+        assert self.plan.trace
+        seeds = np.array([hash((self.nonce, key)) for key in keys], np.int64).view(np.uint64)
+        mixed: NDArray[np.uint64] = (seeds[:, None] + np.arange(self.plan.trace.block_tokens, dtype=np.uint64)).ravel()
+        for _ in range(2):
+            mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(int(GOLDEN_RATIO * 2**64) | 1)
+        return TOKEN_IDS[0] + (mixed >> np.uint64(33)).astype(np.int64) % (TOKEN_IDS[1] - TOKEN_IDS[0])
+
+    def lengths(self) -> tuple[int, int]:
         plan, rng = self.plan, self.lengths_rng
         input_tokens, output_tokens = float(plan.input_tokens), float(plan.output_tokens)
         limit = plan.limit_tokens or np.inf
@@ -107,10 +136,6 @@ class RequestMaker:
         lap, index = divmod(number, len(plan.recorded))
         line = plan.recorded[index]
         output_tokens = max(1, round((line.output_tokens or plan.output_tokens) * share_left))
-        if line.prompt is None:
-            blocks = [np.random.default_rng([self.nonce, 2, block]) for block in line.blocks]
-            prefix = [rng.integers(*TOKEN_IDS, TRACE_BLOCK_TOKENS) for rng in blocks]
-            return self.generated(line.input_tokens, output_tokens, np.concatenate(prefix) if prefix else None)
         fields = dict(plan.fields)
         if "ignore_eos" in fields:  # vLLM: the salt keeps a prompt that comes round again out of its prefix cache
             fields["cache_salt"] = f"{self.nonce:x}-{lap}"
@@ -137,10 +162,6 @@ def shares_left(users: int, offset: float) -> list[float]:
 def arrivals_s(plan: Plan, level: Level) -> Iterator[float]:
     """When each request of an open loop is due."""
     rate = level.request_rate
-    if plan.workload.trace:
-        stretch = trace_rate(plan.recorded) / rate if rate else 1
-        yield from (line.at_s * stretch for line in plan.recorded)
-        return
     assert rate
     if plan.workload.arrivals == "constant":
         yield from (number / rate for number in count())

@@ -1,7 +1,9 @@
-"""Finding the highest load that meets a latency target."""
+"""Finding the highest load that meets a latency target, and the loads that show a cache's cliff."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 
+from sweepfit.configs.conversations import Conversations
 from sweepfit.configs.workload import Level
 from sweepfit.results.point import Point
 
@@ -9,6 +11,16 @@ MEETING_SHARE = 0.95
 GROWING_QUEUE_DRIFT = 0.25
 RESOLUTION = 0.1
 MAX_STEPS = 8
+LADDER = (1, *(step << power for power in range(12) for step in (2, 3)))  # of users, each about 1.4 times the last
+CLIFF_LEVELS = 6
+CLIFF_SHARE = 0.7  # of the users whose histories would fill the cache: those of finished conversations take room too
+
+
+def nearest_the_cliff(users: Iterable[int], conversations: Conversations, kv_cache_tokens: float) -> list[int]:
+    """The nearest first. Six rungs reach from about 0.3 to 1.7 times the users who would fill the cache."""
+    each_tokens = conversations.prompt_tokens + conversations.output_tokens - conversations.system_tokens
+    cliff = max(CLIFF_SHARE * (kv_cache_tokens - conversations.system_tokens) / each_tokens, 1)
+    return sorted(users, key=lambda count: abs(math.log(count / cliff)))
 
 
 def meets_target(point: Point) -> bool:

@@ -20,22 +20,28 @@ from sweepfit.bench.engine.telemetry import GpuSampler, gpu_labels
 from sweepfit.bench.level import LevelRun, OutOfTime
 from sweepfit.bench.preflight import preflight, read_recorded
 from sweepfit.bench.progress import Progress
+from sweepfit.bench.prompts import RequestMaker
+from sweepfit.bench.scripts import Cached, Scripts, User, within
 from sweepfit.bench.window import SETTLE_S
 from sweepfit.common.errors import InputError
 from sweepfit.common.files import write_error
+from sweepfit.configs.conversations import SETTINGS
 from sweepfit.configs.labels import Labels
-from sweepfit.configs.traces import trace_rate
-from sweepfit.configs.workload import Level, Workload
+from sweepfit.configs.workload import MAX_USERS, Level, Workload
 from sweepfit.results import store
 from sweepfit.results.audit import audit
+from sweepfit.results.headings import IRREGULAR
 from sweepfit.results.metrics.figures import summarize
 from sweepfit.results.point import Point
 from sweepfit.results.request import Request
 
 BUSY_CPU_SHARE = 0.8
 SPARE_FILES = 64
+MIN_TOKEN_S = 1e-4
 # These describe a run, and change nothing that it measures.
 _NOT_IDENTITY = ("command", "note", "usd_per_gpu_hour")
+# Stored only where they are given, so that other loads read as they always have.
+_LATER = ("workload", *SETTINGS, "trace_time_unit", "trace_block_tokens")
 _PAUSED = "the server paused, as it does while it compiles kernels"
 
 
@@ -53,6 +59,9 @@ class Sweep:
         settings = workload.model_dump(
             exclude={"concurrency", "rate", "repeats", "prompts", "trace"}, exclude_defaults=True
         )
+        if conversations := workload.conversations:  # spelt out, so that a preset and its settings are one sweep
+            settings.pop("workload", None)
+            settings |= {name: float(value) for name, value in conversations._asdict().items()}
         deployment = {name: value for name, value in self.labels.known().items() if name not in _NOT_IDENTITY}
         identity = json.dumps([deployment, settings, bool(workload.rate), self.recorded], sort_keys=True, default=str)
         self.sweep_id = hashlib.sha256(identity.encode()).hexdigest()[:12]
@@ -69,8 +78,15 @@ class Sweep:
         self.trial = server.clock.run(preflight(server, self.workload, self.recorded))
         self.prompt_token_s = self.trial.ttft_s / self.trial.prompt_tokens
         self.deployment = Point() | (gpu_labels() if server.is_local else Labels()) | server.labels | self.labels
-        if not self.recorded:
-            plan = self.trial.plan
+        self.token_s, plan = max(self.trial.tpot_s, MIN_TOKEN_S), self.trial.plan
+        if plan.trace:
+            self.say(" ".join([f"Replaying a {plan.trace.format} trace.", *plan.trace.notes]))
+        elif talk := plan.conversations:
+            self.say(
+                f"Measuring {server.model!r} with conversations of {talk.turns:,} turns: {talk.system_tokens:,} shared "
+                f"tokens, then {plan.input_tokens:,} in and {plan.output_tokens:,} out after {talk.think_s:g} s."
+            )
+        elif not self.recorded:
             self.say(f"Measuring {server.model!r} at {plan.input_tokens:,} tokens in and {plan.output_tokens:,} out.")
 
     def measure(self, level: Level, folder: Path, deadline: float = math.inf) -> Point:
@@ -128,8 +144,9 @@ class Sweep:
             others = [old for old in store.read_points(folder) if old.point_id != point.point_id]
             store.write_points(folder, audit([*others, point]))
         # The test request ran cold, so a level may show prompts to be quicker.
-        if point.ttft_p50_ms and point.input_tokens and not (self.recorded or self.workload.cache_hit):
+        if point.ttft_p50_ms and point.input_tokens and not (self.recorded or self.workload.cache_hit or point.turns):
             self.prompt_token_s = min(self.prompt_token_s, point.ttft_p50_ms / 1e3 / point.input_tokens)
+        self.token_s = (point.tpot_mean_ms or 0) / 1e3 or self.token_s
         return store.read_points(folder)[-1]
 
     def _run(self, level: Level, point: Point, folder: Path, path: Path, deadline: float) -> Point:
@@ -158,40 +175,59 @@ class Sweep:
         # The first user finishes soon after the window opens, so that even one slow user yields a TTFT.
         first_end_s = (SETTLE_S if workload.warmup_s is None else workload.warmup_s) + 0.5
         offset = min(0.5 if admitted > 1 else 1, admitted * first_end_s / (self.trial.tpot_s * plan.output_tokens or 1))
-        longest_prompt = max([line.input_tokens for line in self.recorded] or [plan.input_tokens])
+        longest = plan.conversations.longest_tokens if plan.conversations else plan.input_tokens
+        longest_prompt = max([line.input_tokens for line in self.recorded if plan.fits(line.input_tokens)] or [longest])
+        part_way = workload.start == "equilibrium"
+        under_way, cached = self._equilibrium(level) if part_way and plan.converses else ([], [])
         return Job(
             self.server,
             plan,
             level,
             nonce=randbits(64),
             stall_s=max(workload.stall_s, 2 * self.prompt_token_s * longest_prompt),
-            admitted=admitted if workload.start == "equilibrium" else 0,
+            admitted=admitted if part_way and not plan.converses else 0,
             offset=offset,
             processes=min(self.processes, users or self.processes),
+            users=under_way,
+            cached=cached,
         )
+
+    def _equilibrium(self, level: Level) -> tuple[list[User], list[Cached]]:
+        known = not self.deployment.kv_offload_gib and self.deployment.kv_cache_tokens
+        scripts = Scripts(RequestMaker(self.trial.plan, level, nonce=0, process=MAX_USERS), level)
+        return scripts.equilibrium(self.token_s, known or math.inf)
 
     def _describe(self, level: Level) -> Point:
         plan, workload = self.trial.plan, self.workload
-        lengths = [line.output_tokens or workload.output_tokens or 0 for line in self.recorded] or [plan.output_tokens]
+        sent = within(plan.trace, plan.limit_tokens) if plan.trace else self.recorded
+        lengths = [line.output_tokens or workload.output_tokens or 0 for line in sent] or [plan.output_tokens]
         generated = "random_ids" if plan.token_ids else "random_text"
-        return self.deployment | Point(
+        point = self.deployment | Point(
             load_mode="steady" if level.concurrency else "open",
             endpoint=workload.endpoint,
             prompt_source="trace" if workload.trace else "file" if workload.prompts else generated,
             input_tokens=plan.input_tokens or None,
             output_tokens=fmean(lengths) if all(lengths) else None,
-            cache_hit=None if self.recorded else workload.cache_hit,
+            cache_hit=None if self.recorded or plan.conversations else workload.cache_hit,
             concurrency=level.concurrency,
-            request_rate=level.request_rate or (trace_rate(self.recorded) if workload.trace else None) or None,
+            request_rate=level.request_rate or (None if level.concurrency else plan.trace_rate) or None,
             repeat=level.repeat,
             point_id=self.point_id(level),
             sweep_id=self.sweep_id,
             source="sweepfit",
             date=datetime.now(UTC).isoformat(timespec="seconds"),
             client_version=__version__,
-            workload=workload.model_dump_json(),
+            workload=workload.model_dump_json(exclude={name for name in _LATER if getattr(workload, name) is None}),
             seed=workload.seed,
         )
+        if conversations := workload.conversations:
+            point |= Point(**{name: getattr(conversations, name) for name in SETTINGS})
+            point.input_tokens = conversations.within(self.server.max_model_len).prompt_tokens
+        elif plan.converses:
+            point.extra[IRREGULAR] = "its users replayed a trace's conversations, with their pauses"
+        if plan.converses and self.server.prefix_caching is not None:
+            point.extra["prefix_caching"] = str(self.server.prefix_caching).lower()
+        return point
 
 
 def _has_error(point: Point, code: str) -> bool:

@@ -18,18 +18,22 @@ CHECK_EVERY_S = 1.0
 HOPELESS_FAILURE_SHARE = 0.1
 DEAD_AFTER_FAILURES = 20
 DEAD_AFTER_S = 2.0
+# For each conversation. A queue and the evictions feed each other, and take a round of turns or two to settle.
+WARM_UP_TURNS, WINDOW_TURNS = 2, 3
 
 
 class Window:
-    def __init__(self, workload: Workload, level: Level, stall_s: float) -> None:
-        self.workload, self.level, self.stall_s = workload, level, stall_s
+    def __init__(self, workload: Workload, level: Level, stall_s: float, converses: bool = False) -> None:
+        self.workload, self.level, self.stall_s, self.converses = workload, level, stall_s, converses
+        self.plays_once = bool(workload.trace) and not converses
+        self._filled_s, self._ended_when_filled = 0.0, 0
         self.start_s = self.end_s = math.inf
         self.server_died = False
         self._times_s, self._tokens, self._ttfts_s = array("d"), array("d"), array("d")
         self._peak, self._peak_s = 0, 0.0
         self._ended = self._failed = self._failed_since_token = 0
         self._heard_s = self._checked_s = 0.0
-        if workload.trace or workload.start == "together":
+        if self.plays_once or workload.start == "together":
             self._open(0.0, settle_s=0.0)
 
     def update(self, now_s: float, status: Status) -> None:
@@ -46,7 +50,8 @@ class Window:
                 self._open(now_s, SETTLE_S)
         elif self._follows_stop_rule and now_s >= max(self.start_s + MIN_WINDOW_S, self._checked_s + CHECK_EVERY_S):
             self._checked_s = now_s
-            if self._is_precise(now_s) or self._failed > HOPELESS_FAILURE_SHARE * self._ended:
+            enough = len(self._ttfts_s) >= WINDOW_TURNS * status.conversations
+            if (enough and self._is_precise(now_s)) or self._failed > HOPELESS_FAILURE_SHARE * self._ended:
                 self.close(now_s)
 
     def close(self, now_s: float) -> None:
@@ -63,15 +68,22 @@ class Window:
 
     @property
     def _follows_stop_rule(self) -> bool:
-        return self.workload.duration_s is None and not self.workload.trace
+        return self.workload.duration_s is None and not self.plays_once
 
     def _open(self, ready_s: float, settle_s: float) -> None:
         workload = self.workload
         self.start_s = ready_s + settle_s if workload.warmup_s is None else max(ready_s, workload.warmup_s)
-        self.end_s = self.start_s + (workload.duration_s or (math.inf if workload.trace else workload.max_duration_s))
+        self.end_s = self.start_s + (workload.duration_s or (math.inf if self.plays_once else workload.max_duration_s))
 
     def _is_warm(self, now_s: float, status: Status) -> bool:
         """The first prompts are read, or the server has stopped taking more at once."""
+        if self.converses:
+            if status.unread_prompts:
+                self._filled_s, self._ended_when_filled = now_s, self._ended
+                return False
+            settled = self._ended - self._ended_when_filled >= WARM_UP_TURNS * max(status.conversations, 1)
+            waited = now_s - self._filled_s > self.workload.max_duration_s / 2
+            return settled or waited or self.workload.warmup_s is not None
         if status.streaming > self._peak:
             self._peak, self._peak_s = status.streaming, now_s
         stopped_growing = status.tokens > 0 and now_s > self._peak_s + max(SETTLE_S, self._peak_s / 2)
@@ -92,7 +104,8 @@ class Window:
         silent_s = now_s - self._heard_s
         if self._failed_since_token >= DEAD_AFTER_FAILURES and not status.streaming and silent_s > DEAD_AFTER_S:
             return True
-        return self._failed_since_token > 0 and silent_s > self.stall_s
+        # While users think, silence shows nothing.
+        return self._failed_since_token > 0 and silent_s > self.stall_s and (bool(failed) or not status.conversations)
 
     def _is_precise(self, now_s: float) -> bool:
         edges_s = np.linspace(self.start_s, now_s, intervals.BATCHES + 1)

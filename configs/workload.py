@@ -7,11 +7,14 @@ from pydantic import Field, field_validator, model_validator
 
 from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import ANY_CASE, LISTED, Number, Share, Whole
-from sweepfit.configs.conversations import MAX_TOKENS, MAX_TURNS, Conversations, conversations_of
+from sweepfit.configs.conversations import MAX_TOKENS, MAX_TURNS, SETTINGS, Conversations, conversations_of
+from sweepfit.configs.traces import TraceOptions
 
 DEFAULT_LEVELS = (1, 4, 8, 16, 32, 64, 128, 256, 512)
 DEFAULT_TOKENS = 1000
 MAX_USERS = 65_536
+# Users who think take turns slowly, so their window may run for so many seconds, or so many pauses if that is more.
+TALK_WINDOW_S, TALK_WINDOW_PAUSES = 120, 6
 
 Users = Annotated[Whole, Field(ge=1, le=MAX_USERS)]
 Rate = Annotated[Number, Field(gt=0, le=100_000)]
@@ -64,11 +67,11 @@ class ConversationOptions(Options):
         return conversations_of(vars(self))
 
 
-class Workload(Options):
+class Workload(ConversationOptions, TraceOptions):
     """The `bench` flags, and a workload of a campaign file."""
 
     concurrency: Annotated[UserLevels, Option("Users at each level. [1,4,8,16,32,64,128,256,512]")] = ()
-    rate: Annotated[RateLevels, Option("An open loop instead: requests a second at each level.")] = ()
+    rate: Annotated[RateLevels, Option("An open loop instead: requests, or conversations, a second.")] = ()
     arrivals: Annotated[Arrivals, Option("poisson, constant or bursty.")] = "poisson"
     repeats: Annotated[Whole, Field(ge=1, le=100), Option("Times to measure each level.")] = 1
 
@@ -78,7 +81,6 @@ class Workload(Options):
     lengths: Annotated[Lengths, Option("jitter, fixed, uniform or lognormal.")] = "jitter"
     cache_hit: Annotated[Share, Option("Share of each prompt that is a common prefix.")] = 0.0
     prompts: Annotated[Path | None, Option("Your own prompts, as JSON lines.")] = None
-    trace: Annotated[Path | None, Option("Replay an Azure or Mooncake trace.")] = None
     seed: Annotated[Whole, Field(ge=0, lt=2**63), Option("For lengths and arrivals.")] = 0
 
     start: Annotated[Start, Option("equilibrium or together.")] = "equilibrium"
@@ -100,13 +102,25 @@ class Workload(Options):
 
     @model_validator(mode="after")
     def _one_kind_of_load(self) -> Self:
-        if self.concurrency and (self.rate or self.trace):
-            raise ValueError("concurrency is a closed loop, while rate and trace are open ones: give one kind")
+        if self.concurrency and self.rate:
+            raise ValueError("concurrency is a closed loop, while rate is an open one: give one kind")
+        given = [name for name in ("workload", *SETTINGS) if getattr(self, name) is not None]
+        if self.trace and (unused := [name for name in given if name != "think_s"]):
+            raise ValueError(f"a trace has its own conversations: leave out {unused[0]}")
+        if given and (unused := [name for name in ("input_tokens", "cache_hit", "prompts") if getattr(self, name)]):
+            raise ValueError(f"with {given[0]}, a prompt is its history and turn_tokens: leave out {unused[0]}")
         if self.trace and self.prompts:
             raise ValueError("give prompts or a trace, not both")
         if self.cache_hit and (self.trace or self.prompts):
             raise ValueError("cache_hit needs generated prompts: a trace or a prompt file has its own hit rate")
+        if (given or (self.trace and self.concurrency)) and "max_duration_s" not in self.model_fields_set:
+            think_s = self.conversations.think_s if self.conversations else self.think_s or 0
+            vars(self)["max_duration_s"] = float(min(max(TALK_WINDOW_S, TALK_WINDOW_PAUSES * think_s), 86_400))
         return self
+
+    @property
+    def conversations(self) -> Conversations | None:
+        return None if self.trace else super().conversations
 
     @property
     def has_target(self) -> bool:
@@ -116,7 +130,7 @@ class Workload(Options):
         """Each load once, in the order given, and then again for each repeat."""
         if self.rate:
             loads = [Level(request_rate=rate) for rate in self.rate]
-        elif self.trace:
+        elif self.trace and not self.concurrency:
             loads = [Level()]
         else:
             loads = [Level(users) for users in self.concurrency or DEFAULT_LEVELS]

@@ -5,7 +5,7 @@ from collections import Counter
 
 from sweepfit.results.headings import IRREGULAR
 from sweepfit.results.point import Point
-from sweepfit.results.sweeps import SAME_LENGTH, figure, group, load_of, setup_of
+from sweepfit.results.sweeps import SAME_LENGTH, figure, group, is_conversation, load_of, setup_of
 
 # A sweep that we named is named again on each load, as it may have gained points.
 FOUND = "found-"
@@ -20,7 +20,8 @@ def name_sweeps(points: list[Point]) -> list[Point]:
         return None if point.model or sizes[point.origin] == 1 else point.origin
 
     for alike in group(unnamed, lambda point: (setup_of(point), file_apart(point), IRREGULAR in point.extra)):
-        for same_input in _by_length(alike, "input_tokens"):
+        # A conversation's settings fix its prompts, whose measured mean is noisy.
+        for same_input in [alike] if is_conversation(alike[0]) else _by_length(alike, "input_tokens"):
             for same_lengths in _rejoined(_by_length(same_input, "output_tokens")):
                 for sweep in _by_own_columns(same_lengths):
                     first = min(sweep, key=lambda point: (load_of(point), point.point_id))

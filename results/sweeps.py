@@ -8,23 +8,27 @@ from operator import attrgetter
 from statistics import median
 from typing import Literal, TypeVar
 
+from sweepfit.configs.conversations import PRESETS, SETTINGS
 from sweepfit.configs.labels import Labels
-from sweepfit.results.point import Point
+from sweepfit.results.headings import IRREGULAR
+from sweepfit.results.point import FlagCode, Point
 
 Item = TypeVar("Item")
-LoadUnit = Literal["users", "req/s"]
+LoadUnit = Literal["users", "req/s", "conversations/s"]
 
 DEPLOYMENT = (
     *("model", "gpu", "gpu_count", "tp", "pp", "ep", "dp", "weight_dtype", "kv_dtype", "spec_decode"),
     *("engine", "engine_version", "engine_flags", "max_num_seqs", "max_num_batched_tokens"),
 )
 WORKLOAD = ("load_mode", "endpoint", "prompt_source", "cache_hit")
+_LATER = (*SETTINGS, "kv_offload_gib", "routing")  # part of a set-up only where they are known
 _setup_columns = attrgetter(*DEPLOYMENT, *WORKLOAD, "source", "workload")
 # Measured mean lengths vary from level to level.
 SAME_LENGTH = 1.15
 # Throughput is flat where it grows more slowly than the load to this power: 15% for twice the users.
 FLAT = 0.2
 KNEE_SHARE_OF_PEAK = 0.9
+_FALLS: tuple[FlagCode, ...] = ("collapse", "cache_cliff", "overloaded")
 
 
 @dataclass(frozen=True)
@@ -56,13 +60,20 @@ def is_open(point: Labels) -> bool:
     return point.load_mode == "open" or bool(point.request_rate and not point.concurrency)
 
 
+def is_conversation(point: Labels) -> bool:
+    return any(getattr(point, name) is not None for name in SETTINGS) or point.workload in PRESETS
+
+
 def load_of(point: Labels) -> float:
-    """Requests a second in an open loop, and users in a closed one. 0 where it is not known."""
+    """Requests or conversations a second in an open loop, and users in a closed one. 0 where it is not known."""
     return (point.request_rate if is_open(point) else point.concurrency) or 0
 
 
 def load_unit(point: Labels) -> LoadUnit:
-    return "req/s" if is_open(point) else "users"
+    if not is_open(point):
+        return "users"
+    drawn_from_trace = point.prompt_source == "trace" and IRREGULAR in point.extra
+    return "conversations/s" if is_conversation(point) or drawn_from_trace else "req/s"
 
 
 def describe_load(point: Labels) -> str:
@@ -107,13 +118,14 @@ def growth(load_ratio: float, throughput_ratio: float) -> float:
 
 def setup_of(point: Labels) -> tuple[object, ...]:
     """What the points of a sweep share, but for their lengths. Sweeps' ids are made of it."""
-    return *[value or None for value in _setup_columns(point)], is_open(point)
+    later = [(name, value) for name in _LATER if (value := getattr(point, name))]
+    return *[value or None for value in _setup_columns(point)], is_open(point), *later
 
 
 def summary(sweep: Sequence[Point]) -> Summary:
     valid = [point for point in sweep if point.valid]
     # A level is not trusted if any repeat of it failed, or if it does less work than a lower one.
-    untrusted = {load_of(point) for point in sweep if not point.valid or point.flagged("collapse", "overloaded")}
+    untrusted = {load_of(point) for point in sweep if not point.valid or point.flagged(*_FALLS)}
     return Summary(
         sweep_id=sweep[0].sweep_id,
         title=title(sweep),
@@ -143,6 +155,8 @@ def title(sweep: Sequence[Point]) -> str:
     parts = [first.model or first.origin, first.gpu]
     parts += [f"{name.upper()} {figure(first, name)}" for name in ("tp", "pp", "dp") if figure(first, name) > 1]
     parts += [first.weight_dtype, first.engine, first.engine_flags]
+    words = {"turns": "turns", "think_s": "s pauses", "system_tokens": "shared", "turn_tokens": "new"}
+    parts += [f"{figure(first, column):,.6g} {word}" for column, word in words.items() if figure(first, column)]
     for column, word in (("input_tokens", "in"), ("output_tokens", "out")):
         if lengths := [length for point in sweep if (length := figure(point, column))]:
             parts.append(f"{median(lengths):,.0f} {word}")

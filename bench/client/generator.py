@@ -4,13 +4,16 @@ import asyncio
 import gc
 import math
 import resource
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
 
 from sweepfit.bench.client.http import Call
 from sweepfit.bench.client.server import Server
+from sweepfit.bench.conversation import Conversation, Replay, Script
 from sweepfit.bench.prompts import Plan, RequestMaker, arrivals_s, shares_left
+from sweepfit.bench.scripts import Cached, Scripts, User, replayed
 from sweepfit.configs.workload import Level
 from sweepfit.results.request import FAILURES, Outcome, Request
 
@@ -22,6 +25,7 @@ OVERTAKEN_AFTER_S = 1.0
 BODY_END_GRACE_S = 0.5
 # New connections are opened in small groups, so that reading goes on between them.
 USERS_STARTED_AT_ONCE = 32
+HISTORIES_SENT_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Job:
     admitted: int  # users whom the server can run at once: these start part-way
     offset: float  # see shares_left
     processes: int
+    users: list[User]  # of conversations that are under way as the level starts
+    cached: list[Cached]
 
 
 @dataclass
@@ -56,6 +62,8 @@ class Status:
     last_token_s: float = 0.0
     streaming: int = 0
     unread_prompts: int = 0  # of the users who start part-way
+    conversations: int = 0  # under way
+    outgrown: int = 0  # conversations that the context ended, since the last tick
     cpu_s: float = 0.0
     lag_squares_s2: float = 0.0  # over a time, the mean length of the hold-up that a moment falls in
     done: bool = False
@@ -80,6 +88,9 @@ class Generator:
         self.active: dict[Call, asyncio.Task[None]] = {}
         self.unanswered: set[Call] = set()
         self.unread = len(range(process, job.admitted, job.processes))
+        self.scripts = Scripts(self.maker, job.level) if job.plan.converses else None
+        self.replayed = replayed(job.plan, job.level) if job.plan.trace and not self.scripts else None
+        self.conversations = 0
         self.shortened: set[Call] = set()
         self.status = Status()
         self.ended_tokens = 0
@@ -89,7 +100,8 @@ class Generator:
         raise_file_limit()
         gc.freeze()  # a full collection of the imported modules would hold up the streams
         self.epoch_s, self.transport = epoch_s, self.job.server.transport()
-        self.load = asyncio.create_task(self._closed_loop() if self.job.level.concurrency else self._open_loop())
+        requests = self._closed_loop if self.job.level.concurrency else self._open_loop
+        self.load = asyncio.create_task(self._talk() if self.scripts or self.replayed else requests())
         self.probe = asyncio.create_task(self._probe_lag())
 
     async def stop(self) -> None:
@@ -117,7 +129,7 @@ class Generator:
         self.status = Status(last_token_s=status.last_token_s, lag_squares_s2=status.lag_squares_s2)
         status.last_token_s = max(status.last_token_s, last_token_s - self.epoch_s)
         status.tokens, status.unread_prompts, status.cpu_s = tokens, self.unread, self.job.server.clock.cpu_s()
-        status.streaming = len(self.active) - len(self.unanswered)
+        status.streaming, status.conversations = len(self.active) - len(self.unanswered), self.conversations
         status.done = not self.active and (self.load.done() or not self._is_sending())
         return status
 
@@ -157,7 +169,7 @@ class Generator:
                 ttft_s = times_s[0] - (call.scheduled_s or call.sent_s)
                 self.status.first_tokens.append((times_s[0] - self.epoch_s, ttft_s))
 
-    async def _run(self, call: Call) -> Outcome:
+    async def _run(self, call: Call) -> Request:
         call.sent_s = self.now_s()
         task = self.active[call] = asyncio.create_task(self.transport.send(self.job.plan.url, call))
         self.unanswered.add(call)
@@ -174,7 +186,7 @@ class Generator:
         self.status.ended.append(request)
         self.status.last_token_s = max(self.status.last_token_s, request.last_token_s or 0.0)
         self.ended_tokens += request.output_tokens
-        return request.outcome
+        return request
 
     async def _closed_loop(self) -> None:
         job = self.job
@@ -197,7 +209,7 @@ class Generator:
             else:
                 call = self.maker.make_part_way(next(self.numbers), share_left)
                 self.shortened.add(call)
-            outcome = await self._run(call)
+            outcome = (await self._run(call)).outcome
             share_left, joins_at_start = None, outcome is Outcome.UNFINISHED
             if outcome in FAILURES:
                 await asyncio.sleep(RETRY_AFTER_FAILURE_S)
@@ -208,12 +220,78 @@ class Generator:
             for due_s in islice(arrivals_s(job.plan, job.level), self.process, None, job.processes):
                 call = self.maker.make(next(self.numbers))
                 call.scheduled_s = self.epoch_s + due_s
-                await asyncio.sleep(0)
-                while (wait_s := call.scheduled_s - self.now_s()) > 0:  # uvloop's timers can fire early
-                    await asyncio.sleep(wait_s)
-                if not self._is_sending():
+                if not await self._wait_until(call.scheduled_s):
                     break
                 requests.create_task(self._run(call))
+
+    async def _wait_until(self, due_s: float) -> bool:
+        """Returns whether requests are still being sent."""
+        await asyncio.sleep(0)
+        while (wait_s := due_s - self.now_s()) > 0:  # uvloop's timers can fire early
+            await asyncio.sleep(wait_s)
+        return self._is_sending()
+
+    async def _talk(self) -> None:
+        job, scripts, own = self.job, self.scripts, slice(self.process, None, self.job.processes)
+        async with asyncio.TaskGroup() as tasks:
+            if scripts:
+                talks = {user: scripts.begin(next(self.numbers)) for user in range(len(job.users))[own]}
+                await self._fill_cache(scripts, talks)
+                for user in range(job.level.concurrency or len(job.users))[own]:
+                    resumed = (talks.pop(user), *job.users[user]) if job.users else None
+                    tasks.create_task(self._talker(scripts, resumed))
+                if job.level.concurrency:
+                    return
+            began_s = self.now_s() if job.cached else self.epoch_s
+            arrivals = self.replayed or ((due_s, []) for due_s in arrivals_s(job.plan, job.level))
+            for due_s, script in islice(arrivals, self.process, None, job.processes):
+                number = next(self.numbers)
+                talk = scripts.begin(number) if scripts else Replay(self.maker, number)
+                tasks.create_task(self._converse(talk, scripts.draw() if scripts else script, due_s=began_s + due_s))
+                if not await self._wait_until(began_s + due_s):
+                    break
+
+    async def _fill_cache(self, scripts: Scripts, talks: dict[int, Conversation | Replay]) -> None:
+        async def send(histories: Iterator[Cached]) -> None:
+            for _, turn, user in histories:
+                talk = scripts.begin(next(self.numbers)) if user is None else talks[user]
+                if self._is_sending() and (call := talk.ask(turn)):
+                    call.part_way, call.conversation = True, talk.number
+                    talk.hear(call, await self._run(call))
+                self.unread -= 1
+
+        owners = ((n if one.user is None else one.user, one) for n, one in enumerate(self.job.cached))
+        ours = [one for owner, one in owners if owner % self.job.processes == self.process]
+        self.unread, histories = len(ours), iter(ours)
+        await asyncio.gather(*(send(histories) for _ in range(HISTORIES_SENT_AT_ONCE)))
+
+    async def _talker(self, scripts: Scripts, resumed: tuple[Conversation | Replay, Script, int, bool] | None) -> None:
+        if resumed:
+            await self._converse(*resumed)
+        while self.job.level.concurrency and await self._wait_until(0):
+            await self._converse(scripts.begin(next(self.numbers)), scripts.draw())
+
+    async def _converse(
+        self, talk: Conversation | Replay, script: Script, first: int = 1, part_way: bool = False, due_s: float = 0.0
+    ) -> None:
+        """`first` is the number of the script's first turn. With `due_s`, that turn is an arrival."""
+        trace, last_due_s = self.job.plan.trace, due_s
+        self.conversations += 1
+        for number, turn in enumerate(script, first):
+            next_s = due_s or max(self.now_s() + turn.pause_s, last_due_s + turn.gap_s)
+            if not (call := talk.ask(turn)):
+                self.status.outgrown += 1
+                break
+            if not trace or trace.turns:
+                call.conversation, call.turn = talk.number, number
+            call.part_way, call.scheduled_s = part_way, due_s
+            if not await self._wait_until(next_s):
+                break
+            talk.hear(call, request := await self._run(call))
+            last_due_s, due_s, part_way = next_s, 0.0, False
+            if request.outcome in FAILURES:
+                await asyncio.sleep(RETRY_AFTER_FAILURE_S)
+        self.conversations -= 1
 
     async def _probe_lag(self) -> None:
         while True:

@@ -94,6 +94,8 @@ class Call:
     http_status: int | None = None
     reused_connection: bool = False
     reconnected: bool = False
+    conversation: int | None = None
+    turn: int | None = None
 
     def record(self, epoch_s: float) -> Request:
         """With times counted from `epoch_s`."""
@@ -122,6 +124,8 @@ class Call:
             cached_tokens=_count(stream.usage.get("prompt_tokens_details"), "cached_tokens"),
             part_way=self.part_way,
             reconnected=self.reconnected,
+            conversation=self.conversation,
+            turn=self.turn,
             chunk_times_s=times_s,
             chunk_tokens=(totals[1:] - totals[:-1]).astype(np.int32),
         )

@@ -40,6 +40,7 @@ class Server:
     labels: Labels  # the columns of a point that the server itself tells
     clock: Clock = Clock()  # noqa: RUF009 (it has no state)
     transport: Callable[[], Transport] = Transport
+    prefix_caching: bool | None = None
 
     @property
     def is_local(self) -> bool:
@@ -90,7 +91,11 @@ async def _connect(url: str, model: str | None) -> Server:
         engine_version=found_version[1] if found_version else None,
         max_model_len=limit,
     )
-    return Server(url, entry["id"], limit, labels | parse_cache_config(metrics))
+    caching = re.search(r'enable_prefix_caching="(True|False)"', metrics)
+    if offload := re.search(r'kv_offloading_size="(\d{1,9}(\.\d+)?)"', metrics):
+        labels.kv_offload_gib = float(offload[1]) or None
+    labels |= parse_cache_config(metrics)
+    return Server(url, entry["id"], limit, labels, prefix_caching=caching[1] == "True" if caching else None)
 
 
 async def _list_models(session: aiohttp.ClientSession, url: str, needed: bool) -> list[dict[str, Any]]:

@@ -7,16 +7,18 @@ from typing import Any
 
 import orjson
 
-from sweepfit.bench.client.event_shape import shape_of
+from sweepfit.bench.client.event_shape import ECHO, MAX_BYTES, shape_of
 from sweepfit.results.request import Outcome
 
 MAX_EVENT_BYTES = 1 << 20
 MAX_BYTES_PER_TOKEN = 16 << 10
 MAX_TOKENS = 1 << 30
 MAX_ERROR_CHARACTERS = 300
-_TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
+_SAID_IN = ("token_ids", "text", "content", "reasoning", "reasoning_content")
+_TEXT_FIELDS = (*_SAID_IN[2:], "tool_calls")
+ECHO_BYTES_PER_TOKEN = 8
 MAX_SHAPES = 8  # a server whose events all differ is simply parsed
-_ONE_EVENT = re.compile(rb"data: [^\r\n]{1,%d}+\n\n" % (MAX_EVENT_BYTES // 2))
+_ONE_EVENT = re.compile(rb"data: [^\r\n]{1,%d}+\n\n" % MAX_BYTES)
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -31,8 +33,10 @@ def error_message(body: Any) -> str:
 class Stream:
     """Takes the body's bytes, split anywhere. `exact` says that the model was told not to stop early."""
 
-    def __init__(self, asked_tokens: int, exact: bool = True) -> None:
-        self.asked_tokens, self.exact = asked_tokens, exact
+    def __init__(self, asked_tokens: int, exact: bool = True, keeps_answer: bool = False, prompt_tokens: int = 0):
+        self.asked_tokens, self.exact, self.keeps_answer = asked_tokens, exact, keeps_answer
+        self.answer: list[bytes] = []  # of each chunk, as the inside of a JSON string or list
+        self.said_in: str | None = None  # the field that held the last of it
         self.times_s = array("d")  # of each chunk that carried tokens
         self.totals = array("i")  # the server's running count at each, as long as it keeps one
         self.tokens = 0  # the server's latest count
@@ -43,6 +47,7 @@ class Stream:
         self.done_s: float | None = None
         self.failure: tuple[Outcome, str] | None = None
         self._room_bytes = 2 * MAX_EVENT_BYTES + MAX_BYTES_PER_TOKEN * asked_tokens
+        self._room_bytes += ECHO_BYTES_PER_TOKEN * prompt_tokens
         self._shape: re.Pattern[bytes] | None = None
         self._shapes_left = MAX_SHAPES
         self._line = self._data = self._event_name = b""
@@ -52,10 +57,12 @@ class Stream:
         self._room_bytes -= len(data)
         if self._room_bytes < 0:
             self.fail(Outcome.MALFORMED, "the body is far larger than the tokens asked for explain")
-        elif self._shape and (match := self._shape.fullmatch(data)) and (tokens := int(match[1])) > self.tokens:
+        elif self._shape and (match := self._shape.fullmatch(data)) and (tokens := int(match["tokens"])) > self.tokens:
             self.tokens = tokens  # one more event like the last: nearly every call
             self.times_s.append(now_s)
             self.totals.append(tokens)
+            if self.keeps_answer:
+                self.answer.append(match["said"])
         elif self._between_events and _ONE_EVENT.fullmatch(data):
             self._read_whole_event(data[6:-2], now_s)
         elif data:
@@ -99,16 +106,21 @@ class Stream:
         return (Outcome.CLIPPED, seen) if reason == "length" and tokens < self.asked_tokens else (Outcome.OK, None)
 
     def _read_whole_event(self, data: bytes, now_s: float) -> None:
-        self._first_line, self._shape, chunks = False, None, len(self.totals)
+        self._first_line, self._shape, chunks, said = False, None, len(self.totals), len(self.answer)
         self._read_event(data, now_s)
-        if len(self.totals) > chunks and self._shapes_left and not self.finish_reason:
-            self._shape, self._shapes_left = shape_of(data), self._shapes_left - 1
+        typical = len(self.totals) > chunks and (len(self.answer) > said or not self.keeps_answer)
+        if typical and self._shapes_left and not self.finish_reason:
+            self._shape, self._shapes_left = shape_of(data, self.said_in), self._shapes_left - 1
 
     def _read_lines(self, data: bytes, now_s: float) -> None:
         if self._after_cr and data[0] == 10:  # a CRLF split between two reads
             data = data[1:]
         self._after_cr = data.endswith(b"\r")
-        *lines, self._line = (self._line + data).replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
+        data = self._line + data
+        if (start := data.find(ECHO)) >= 0:  # dropped as it comes, unparsed
+            end = data.find(b"]", start)
+            data = data[: start + len(ECHO)] + (data[end:] if end > 0 else b"")
+        *lines, self._line = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
         for line in lines:
             if self._first_line:
                 line, self._first_line = line.removeprefix(_BOM), False
@@ -163,6 +175,8 @@ class Stream:
             choice = choices[0]
             if reason := choice.get("finish_reason"):
                 self.finish_reason = str(reason)
+            if self.keeps_answer:
+                self._keep(choice | (choice.get("delta") or {}))
             if tokens > self.tokens and self.counts_as_it_goes:
                 self.times_s.append(now_s)
                 self.totals.append(tokens)
@@ -170,6 +184,13 @@ class Stream:
                 self._read_uncounted(choice, now_s)
         if tokens > self.tokens:
             self.tokens = tokens
+
+    def _keep(self, fields: dict[str, Any]) -> None:
+        if name := next(filter(fields.get, _SAID_IN), None):
+            if not isinstance(fields[name], list if name == "token_ids" else str):
+                raise TypeError
+            self.said_in = name
+            self.answer.append(json.dumps(fields[name]).encode()[1:-1])
 
     def _read_uncounted(self, choice: dict[str, Any], now_s: float) -> None:
         delta = choice.get("delta") or {}

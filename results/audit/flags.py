@@ -132,7 +132,7 @@ FLAGS: dict[FlagCode, tuple[Severity, str, str]] = {
     ),
     "cache_cliff": (
         "warning",
-        "the measurement is sound: the conversations no longer fit in the KV cache, so each turn reads its history anew",
+        "the measurement is sound: the conversations no longer fit in the KV cache, so turns read their history anew",
         "keep to fewer users a replica, or add cache with --kv-cache-dtype fp8 or --kv-offloading-size",
     ),
     "recovery": (

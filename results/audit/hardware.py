@@ -1,5 +1,6 @@
 """The rules that need to know the model and the GPU."""
 
+import math
 import re
 from collections.abc import Iterator
 from copy import copy
@@ -11,9 +12,9 @@ from sweepfit.predict.deployment import deployment_of
 from sweepfit.predict.memory.vllm import weight_bytes
 from sweepfit.predict.model.roofline import max_output_tok_s
 from sweepfit.results.audit.flags import flag
-from sweepfit.results.audit.point_rules import drain_share, request_rate
+from sweepfit.results.audit.point_rules import drain_share, request_rate, think_s
 from sweepfit.results.point import Flag, Point
-from sweepfit.results.sweeps import e2e_ms, is_open
+from sweepfit.results.sweeps import e2e_ms, is_conversation, is_open
 
 # Data sheets round, and cards boost their clocks.
 MARGIN = 1.05
@@ -33,6 +34,8 @@ def beyond_hardware(point: Point) -> Iterator[Flag]:
     point.cache_hit = max(point.cache_hit or 0, point.cache_hit_measured or 0)
     if not (tokens := _tokens_per_s(point)):
         return
+    if is_conversation(point) and point.cache_hit_measured is None:  # at best, only the new tokens were read
+        point.cache_hit = max(0, 1 - (point.turn_tokens or 0) / (point.input_tokens or math.inf))
     point.input_tokens = point.input_tokens or KINDEST_INPUT_TOKENS
     point.output_tokens = point.output_tokens or KINDEST_OUTPUT_TOKENS
     limit = max_output_tok_s(point)
@@ -91,5 +94,5 @@ def _tokens_per_s(point: Point) -> float | None:
         # A median can be far below the mean, when a few requests wait for long.
         latency = MEAN_OVER_MEDIAN * (e2e_ms(medians) or 0)
     if not rate and latency and point.concurrency and not is_open(point):
-        rate = point.concurrency * (1 - drain_share(point)) * 1000 / latency
+        rate = point.concurrency * (1 - drain_share(point)) / (latency / 1000 + think_s(point))
     return rate * length if rate else None

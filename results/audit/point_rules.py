@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import mean, quantiles, stdev
 
+from sweepfit.common.errors import InputError
+from sweepfit.configs.conversations import Conversations, conversations_of
 from sweepfit.results.audit.flags import OUTCOME_ADVICE, flag, has_error
 from sweepfit.results.headings import IRREGULAR
 from sweepfit.results.point import SPEEDS, Flag, Point, Severity
 from sweepfit.results.request import FAILURES
-from sweepfit.results.sweeps import e2e_ms, is_open
+from sweepfit.results.sweeps import e2e_ms, is_conversation, is_open
 
 MAX_FAILED_SHARE = 0.01
 MAX_PAUSE_SHARE = 0.10
@@ -70,24 +72,50 @@ def missing_tokens(point: Point) -> Iterator[Flag]:
         yield flag("missing_tokens", f"a request brought {tokens / requests:,.0f} tokens on average, of {asked:,.0f}")
 
 
+def conversations(point: Point) -> Conversations | None:
+    try:
+        return (talk := conversations_of(vars(point))) and talk.within(point.max_model_len)
+    except InputError:  # a file's own column may be named `workload`
+        return None
+
+
+def think_s(point: Point) -> float:
+    return talk.think_s if (talk := conversations(point)) else point.think_s or 0
+
+
+def _thinking(point: Point) -> tuple[float, float]:
+    """The users who were thinking, on average, and by how many chance may move that.
+
+    By Little's law they are n Z / D, for n pauses of a mean Z in a window D. The count n has a variance of about n,
+    and n is at most users x D / Z, so the standard deviation is at most the root of users x Z / D.
+    """
+    rate, pause_s, users = request_rate(point), think_s(point), point.concurrency or 0
+    if not rate:
+        return 0, users * bool(pause_s)
+    window_s = point.duration_s or (point.num_requests or ASSUMED_REQUESTS_PER_USER * users) / rate
+    return rate * pause_s, 3 * math.sqrt(users * pause_s / window_s)
+
+
 def littles_law(point: Point) -> Iterator[Flag]:
-    """Requests a second times mean E2E is the mean number in flight, which a closed loop holds at its users."""
+    """Requests a second times mean E2E is the mean number in flight: a closed loop's users, less those who think."""
     users, in_flight = point.concurrency, point.mean_in_flight
     if not users or is_open(point):
         return
-    floor = users * (MIN_IN_FLIGHT_SHARE - drain_share(point))
-    if (sent := point.num_requests) and sent < MIN_IN_FLIGHT_SHARE * users:
+    thinking, doubt = _thinking(point)
+    floor = users * (MIN_IN_FLIGHT_SHARE - drain_share(point)) - thinking - doubt
+    expected = f"{users:,} less about {thinking:,.1f} who were thinking" if thinking else f"{users:,}"
+    if (sent := point.num_requests) and not doubt and sent < MIN_IN_FLIGHT_SHARE * users:
         yield flag("concurrency_not_reached", f"only {sent:,} requests were sent, for {users:,} users")
         return
     if in_flight is not None and in_flight < floor * (1 - failed_share(point)):  # a user rests after a failure
-        yield flag("concurrency_not_reached", f"{in_flight:,.1f} requests were in flight on average, of {users:,}")
+        yield flag("concurrency_not_reached", f"{in_flight:,.1f} requests were in flight on average, of {expected}")
         return
     rate, latency = request_rate(point), e2e_ms(point) or point.e2e_p50_ms
     if not rate or not latency or point.latency_basis in ("derived", "little"):
         return
     implied, slack = rate * latency / 1000, 1 + _sampling_slack(point)
-    evidence = f"{rate:.3g} req/s at {latency / 1000:.3g} s each is {implied:,.1f} requests in flight, not {users:,}"
-    if implied > users * (1 + LITTLE_TOLERANCE) * slack:
+    evidence = f"{rate:.3g} req/s at {latency / 1000:.3g} s each is {implied:,.1f} requests in flight, not {expected}"
+    if implied > users * (1 + LITTLE_TOLERANCE) * slack - thinking + doubt:
         yield flag("littles_law", evidence)
     # Failed requests hold their users too, and are in neither figure.
     elif implied * slack < floor * (1 - failed_share(point)) and (in_flight is None or not failed_share(point)):
@@ -128,7 +156,10 @@ def overloaded(point: Point) -> Iterator[Flag]:
     offered, served, seconds = point.request_rate, request_rate(point), point.duration_s
     if not (is_open(point) and offered and served) or point.prompt_source == "trace":
         return
-    noise = 2 / math.sqrt(point.num_requests or offered * (seconds or math.inf))
+    # Turns come in conversations, so their count is that much noisier.
+    turns = sum(talk.reach()) if (talk := conversations(point)) else 1
+    offered *= turns
+    noise = 2 * math.sqrt(turns / (point.num_requests or offered * (seconds or math.inf)))
     # A run's duration includes the wait for its last request.
     service_s = ((e2e_ms(point) or 0) - (point.ttft_mean_ms or 0)) / 1000
     tail = 0 if _windowed(point) else min(0.3, max(0, service_s) / (seconds or math.inf))
@@ -147,6 +178,7 @@ def few_samples(point: Point) -> Iterator[Flag]:
 
 def drift(point: Point) -> Iterator[Flag]:
     throughput = _drift_by_seconds(point) if point.throughput_drift is None else point.throughput_drift
+    throughput *= not is_conversation(point)  # conversations come, grow and go, which moves it for minutes at a time
     changes = (("throughput", throughput, MAX_THROUGHPUT_DRIFT), ("TTFT", point.ttft_drift or 0, MAX_TTFT_DRIFT))
     moved = [f"{name} moved {change:+.0%}" for name, change, limit in changes if abs(change) > limit]
     if moved:
@@ -168,9 +200,11 @@ def prompts(point: Point) -> Iterator[Flag]:
     asked, counted = point.input_tokens, point.input_tokens_measured
     lengths_vary = point.workload_setting("lengths") in ("uniform", "lognormal")
     noise = 2 / math.sqrt(point.ttft_samples or 1) if lengths_vary else 0
+    if talk := conversations(point):  # a window sees few conversations, each at its own length
+        noise = 2 * math.sqrt(talk.turns / (point.ttft_samples or 1))
     if asked and counted and abs(counted - asked) > max(2, (0.05 + noise) * asked):
         yield flag("prompt_length", f"the server counted {counted:,.0f} prompt tokens, and {asked:,.0f} were asked")
-    wanted, hits = point.cache_hit or 0, point.cache_hit_measured
+    wanted, hits = point.cache_hit or 0, None if is_conversation(point) else point.cache_hit_measured
     # The cache works in blocks, and a chat template's opening always hits.
     if hits is not None and abs(hits - wanted) > max(0.05, min(0.25, 32 / (asked or math.inf))):
         evidence = f"{hits:.0%} of prompt tokens came from the prefix cache, and {wanted:.0%} were meant to"
@@ -209,7 +243,7 @@ def outside_engine(point: Point) -> Iterator[Flag]:
     if (share := point.api_cpu_share or 0) > BUSY_CORE:
         yield flag("outside_engine", f"the server's API process used {share:.0%} of a core")
         return
-    in_flight = point.mean_in_flight or (point.load_mode == "steady" and point.concurrency)
+    in_flight = point.mean_in_flight or (point.load_mode == "steady" and not think_s(point) and point.concurrency)
     running, rate, tpot = point.engine_running, request_rate(point), point.tpot_mean_ms
     if not (in_flight and running and rate and tpot):
         return
@@ -235,7 +269,7 @@ def pauses(point: Point, prompt_ms: float) -> Iterator[Flag]:
             severity: Severity = "error" if share > MAX_PAUSE_SHARE else "warning"
             yield flag("client_lag" if ours else "server_pauses", evidence, severity)
     # Users who start together move in waves, which look like pauses when counted by the second.
-    elif point.load_mode == "steady" and len(seconds) >= 3 and prompt_ms < 250:
+    elif point.load_mode == "steady" and len(seconds) >= 3 and prompt_ms < 250 and not think_s(point):
         usual = quantiles(seconds, method="inclusive")[2]
         quiet = sum(tokens < usual / 5 for tokens in seconds)
         if usual >= 50 and quiet > MAX_PAUSE_SHARE * len(seconds):
@@ -248,6 +282,6 @@ def point_flags(point: Point, prompt_ms: float) -> list[Flag]:
     if why := point.extra.get(IRREGULAR):
         causes.append(flag("irregular_load", str(why)))
     # A freeze or an uneven load also upsets these, which would name the wrong cause, or the same one twice.
-    symptoms = () if why or has_error(causes) else (client, littles_law, outside_engine, drift)
+    symptoms = () if has_error(causes) else (client,) if why else (client, littles_law, outside_engine, drift)
     rules = (nothing_measured, failures, missing_tokens, *symptoms, overloaded, server_counters, prompts)
     return causes + [one for rule in (*rules, few_samples) for one in rule(point)]

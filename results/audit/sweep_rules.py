@@ -1,12 +1,26 @@
 """The rules that compare the levels of a sweep. Each yields the point that it blames, and the flag."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from statistics import median
 
 from sweepfit.results.audit.flags import flag, has_error
+from sweepfit.results.audit.point_rules import think_s
+from sweepfit.results.cliff import BROKEN_LOSS, caching_is_off, history_lost, past_cliff
+from sweepfit.results.headings import IRREGULAR
 from sweepfit.results.point import Flag, Point
-from sweepfit.results.sweeps import FLAT, describe_load, figure, growth, is_open, levels, load_of, throughput_column
+from sweepfit.results.sweeps import (
+    FLAT,
+    describe_load,
+    figure,
+    growth,
+    is_conversation,
+    is_open,
+    levels,
+    load_of,
+    throughput_column,
+)
 
 MAX_GAIN_OVER_USERS = 1.2
 MIN_SHARE_OF_FORCED_LENGTH = 0.97
@@ -14,14 +28,20 @@ COLLAPSE_SHARE_OF_PEAK = 0.85
 RECOVERY_GAIN = 1.25
 E2E_FALL = 0.85
 MAX_REPEAT_SPREAD = 1.10
+MIN_TURNS_AFTER_PAUSES = 100  # random pauses move the throughput of so many by 10%
 
 Finding = tuple[Point, Flag]
 _UNITS = {"output_tok_s": "tokens/s", "req_s": "req/s"}
 
 
 def _sound(sweep: Sequence[Point]) -> list[Point]:
-    """A point that is known to be wrong is no yardstick for its neighbours."""
-    return [point for point in sweep if not has_error(point.flags)]
+    """A point that is known to be wrong is no yardstick for its neighbours, nor is one of a few random pauses."""
+    return [point for point in sweep if not has_error(point.flags) and not _is_noisy(point)]
+
+
+def _is_noisy(point: Point) -> bool:
+    few = (point.num_requests or MIN_TURNS_AFTER_PAUSES) < MIN_TURNS_AFTER_PAUSES
+    return few and bool(think_s(point) or (point.prompt_source == "trace" and IRREGULAR in point.extra))
 
 
 def _best(level: Sequence[Point], column: str) -> Point:
@@ -86,15 +106,37 @@ def _jumps(sound: Sequence[Point], column: str) -> Iterator[Finding]:
 def collapse(sweep: Sequence[Point]) -> Iterator[Finding]:
     # A point that was too slow to be valid still shows what the server can do at least.
     inflated = {"superlinear", "beyond_hardware", "missing_tokens", "failures"}
-    column, peak = throughput_column(sweep), None
+    column, peak, fallen = throughput_column(sweep), None, past_cliff(sweep)
     for level in levels(sweep, column):
         for point in level:
             fell = peak and figure(point, column) < COLLAPSE_SHARE_OF_PEAK * figure(peak, column)
             if peak and fell and _bound(point, column, "hi") < figure(peak, column):
-                yield point, flag("collapse", f"throughput fell from {_at(peak, column)} to {_at(point, column)}")
+                evidence = f"throughput fell from {_at(peak, column)} to {_at(point, column)}"
+                hits = peak.cache_hit_measured or 0, point.cache_hit_measured or 0
+                if point in fallen and hits[1] < hits[0]:
+                    evidence += f", as the hit rate fell from {hits[0]:.0%} to {hits[1]:.0%}"
+                    yield (
+                        point,
+                        flag("cache_cliff", evidence),
+                    )
+                elif not _is_noisy(peak):
+                    yield point, flag("collapse", evidence)
         real = [point for point in level if not has_error(one for one in point.flags or () if one.code in inflated)]
         if real:
             peak = _best([*real, peak] if peak else real, column)
+
+
+def history_misses(sweep: Sequence[Point]) -> Iterator[Finding]:
+    """Conversations that missed the prefix cache for another reason than its being full."""
+    full = bool(past_cliff(sweep))
+    for point in sweep:
+        if is_conversation(point) and caching_is_off(point):
+            found = flag("cache_misses", "every turn read its whole history again")
+            yield point, replace(found, cause="prefix caching is off", advice="serve with --enable-prefix-caching")
+        elif not full and history_lost(point) > BROKEN_LOSS:
+            found = flag("cache_misses", f"only {point.cache_hit_measured:.0%} of prompt tokens were cached")
+            cause = "nothing shows a full cache: prefix caching is off, or a router sends turns to other replicas"
+            yield point, replace(found, cause=cause, advice="serve with --enable-prefix-caching, and route by session")
 
 
 def recovery(sweep: Sequence[Point]) -> Iterator[Finding]:
@@ -140,4 +182,4 @@ def repeats_disagree(sweep: Sequence[Point]) -> Iterator[Finding]:
 
 
 # In this order: the later rules leave out what the first two have shown to be wrong.
-SWEEP_RULES = (shrinking_outputs, superlinear, collapse, recovery, latency_falls, repeats_disagree)
+SWEEP_RULES = (shrinking_outputs, superlinear, collapse, history_misses, recovery, latency_falls, repeats_disagree)

@@ -252,7 +252,10 @@ def _pauses(rows: Requests, chunks: ChunkTotals, prompt_token_s: float) -> Point
     prompts = np.where(asked > 0, asked, np.nan_to_num(rows.column("input_tokens")))
     prompts = np.where(prompts > 0, prompts, prompts.max(initial=0))
     # The server did read this many in the window, so a prompt cannot take longer than its share of it.
-    busy_token_s = min(prompt_token_s, rows.duration_s / max(1, prompts[rows.inside(rows.first_s)].sum()))
+    # A later turn of a conversation may have been cached, and so counts only where the server says what was.
+    cached = rows.column("cached_tokens")
+    read_tokens = prompts - np.where(np.isnan(cached), prompts * (rows.column("turn") > 1), cached)
+    busy_token_s = min(prompt_token_s, rows.duration_s / max(1, read_tokens[rows.inside(rows.first_s)].sum()))
     pauses_s = []
     for silence in np.flatnonzero(np.diff(heard_s) > usual_s):
         until_s = heard_s[silence + 1]

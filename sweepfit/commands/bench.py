@@ -39,12 +39,18 @@ def bench(options: BenchOptions) -> list[Point]:
     from sweepfit.bench.client.server import connect
     from sweepfit.bench.progress import Progress
     from sweepfit.bench.resume import resume
+    from sweepfit.bench.search import CLIFF_LEVELS, LADDER, nearest_the_cliff
     from sweepfit.bench.sweep import Sweep
 
     workload = Workload(**options.model_dump(include=set(Workload.model_fields)))
-    if options.search and not (workload.has_target and (workload.rate or not workload.trace)):
-        raise InputError("--search needs --ttft-target-ms or --tpot-target-ms, and --rate with a trace.", "search")
+    if options.search and not (workload.has_target and (workload.rate or workload.concurrency or not workload.trace)):
+        raise InputError("--search needs --ttft-target-ms or --tpot-target-ms, and levels with a trace.", "search")
     server = connect(options.url, options.model)
+    conversations, kv_tokens = workload.conversations, server.labels.kv_cache_tokens
+    if conversations and kv_tokens and not (workload.concurrency or workload.rate):
+        near = nearest_the_cliff(LADDER, conversations.within(server.max_model_len), kv_tokens)[:CLIFF_LEVELS]
+        levels = {"concurrency": tuple(n for n in LADDER if n in near or (options.search and n > max(near)))}
+        options, workload = options.model_copy(update=levels), workload.model_copy(update=levels)
     labels = Point(
         model=server.labels.model,
         engine=server.labels.engine,
@@ -66,7 +72,7 @@ def _command(options: BenchOptions) -> str:
     words, given = ["sweepfit", "bench"], options.model_dump(mode="json", exclude_defaults=True)
     for name in ("url", "model", "gpu", "weight_dtype", "tp", "max_num_seqs", "search", *Workload.model_fields):
         if (value := given.get(name)) is not None:
-            words.append("--" + name.removesuffix("_s").replace("_", "-"))
+            words.append(getattr(options.marks()[name], "flag", None) or "--" + name.replace("_", "-"))
             if value is not True:
                 words.append(",".join(map(str, value)) if isinstance(value, list) else str(value))
     return shlex.join(words)

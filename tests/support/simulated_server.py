@@ -9,11 +9,13 @@ import selectors
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
+import orjson
+
 from sweepfit.bench.client.server import Server
 from sweepfit.bench.sweep import Sweep
 from sweepfit.configs.labels import Labels
 from sweepfit.configs.workload import Workload
-from sweepfit.predict.model.block_pool import BlockPool
+from sweepfit.predict.model.block_pool import BlockPool, Piece
 from sweepfit.predict.model.scheduler import Request, Scheduler
 
 
@@ -51,6 +53,9 @@ class Engine:
     max_num_seqs: int = 1024
     max_num_batched_tokens: int = 8192
     freeze: object = None  # from the time, the seconds for which this step hangs
+    max_model_len: int | None = None
+    prefix_caching: bool = True
+    system_tokens: int = 0  # the tokens after these tell a conversation from the others
 
     def __post_init__(self):
         self.scheduler = Scheduler(BlockPool(self.kv_cache_tokens), self.max_num_seqs, self.max_num_batched_tokens)
@@ -64,6 +69,10 @@ class Engine:
         loop = asyncio.get_running_loop()
         request.sent_s, request.http_status = loop.time(), 200
         self.scheduler.waiting.append(queued := Request(request.input_tokens, request.stream.asked_tokens))
+        if request.stream.keeps_answer and self.prefix_caching:
+            prompt, shared = orjson.loads(request.body)["prompt"], self.system_tokens
+            queued.prefix = (Piece(tuple(prompt[:8]), shared),) if shared else ()
+            queued.conversation = tuple(prompt[shared : shared + 8])
         self.clients[queued] = request.stream, (done := loop.create_future())
         if not self.stepping or self.stepping.done():
             self.stepping = asyncio.create_task(self._run(loop))
@@ -71,6 +80,10 @@ class Engine:
             await done
         finally:
             request.end_s = loop.time()
+            if request.stream.keeps_answer and request.stream.tokens:
+                request.stream.answer, request.stream.said_in = [b"7"] * request.stream.tokens, "token_ids"
+                details = {"cached_tokens": int(queued.cached_tokens)}
+                request.stream.usage = {"prompt_tokens": request.input_tokens, "prompt_tokens_details": details}
 
     async def page(self, _url, _timeout_s, body=None):
         if body:
@@ -120,9 +133,9 @@ class Engine:
 def serving(engine):
     """The engine as a Server."""
     with closing(SkippingLoop()) as loop:
-        labels = Labels(model="simulated", kv_cache_tokens=engine.kv_cache_tokens)
+        labels = Labels(model="simulated", kv_cache_tokens=engine.kv_cache_tokens, max_model_len=engine.max_model_len)
         try:
-            yield Server("http://simulated.invalid", "simulated", None, labels, clock=loop, transport=lambda: engine)
+            yield Server("http://simulated.invalid", "simulated", engine.max_model_len, labels, loop, lambda: engine)
         finally:
             loop.run(engine.stepping or asyncio.sleep(0))
 
@@ -131,6 +144,7 @@ def simulate(engine, folder, deadline=math.inf, **settings):
     """The points of a workload. Each has `spent_s` among its extras: the simulated time that it took."""
     folder.mkdir(parents=True, exist_ok=True)
     sweep, points = Sweep(Workload(**settings), Labels(model="simulated")), []
+    engine.system_tokens = talk.system_tokens if (talk := sweep.workload.conversations) else 0
     with serving(engine) as server:
         sweep.prepare(server)
         for level in sweep.workload.levels():
