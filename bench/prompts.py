@@ -109,7 +109,7 @@ class RequestMaker:
         """Equal keys give equal tokens. They are hashed, as a generator for each block would be slow."""
         assert self.plan.trace
         seeds = np.array([hash((self.nonce, key)) for key in keys], np.int64).view(np.uint64)
-        mixed: NDArray[np.uint64] = (seeds[:, None] + np.arange(self.plan.trace.block_tokens, dtype=np.uint64)).ravel()
+        mixed = np.add.outer(seeds, np.arange(self.plan.trace.block_tokens, dtype=np.uint64)).ravel()
         for _ in range(2):
             mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(int(GOLDEN_RATIO * 2**64) | 1)
         return TOKEN_IDS[0] + (mixed >> np.uint64(33)).astype(np.int64) % (TOKEN_IDS[1] - TOKEN_IDS[0])

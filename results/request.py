@@ -70,7 +70,7 @@ class Request:
     cached_tokens: int | None = None
     part_way: bool = False  # a user's first request in an equilibrium start
     reconnected: bool = False  # sent twice, as an idle connection had closed
-    conversation: int | None = None  # its number in the level
-    turn: int | None = None  # from 1. A request that only puts a history in the cache has none.
     chunk_times_s: NDArray[np.float64]
     chunk_tokens: NDArray[np.int32]
+    conversation: int | None = None  # its number in the level
+    turn: int | None = None  # from 1. A request that only puts a history in the cache has none.

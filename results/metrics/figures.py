@@ -93,7 +93,7 @@ def summarize(path: Path, point: Point, workload: Workload, prompt_token_s: floa
     if point.preemptions and rows.duration_s < SETTLED_AFTER_LIFETIMES * lifetime_s:
         _widen_for_a_full_cache(figures)
     figures.goodput_req_s = _goodput(rows, chunks, figures, workload)
-    return figures | _pauses(rows, chunks, prompt_token_s)
+    return figures | _pauses(rows, chunks, prompt_token_s, bool(point.turns or workload.trace))
 
 
 def _mean(values: Floats) -> float | None:
@@ -244,7 +244,7 @@ def _goodput(rows: Requests, chunks: ChunkTotals, figures: Point, workload: Work
     return float(figures.req_s * (~(too_late | too_slow))[judged].mean())
 
 
-def _pauses(rows: Requests, chunks: ChunkTotals, prompt_token_s: float) -> Point:
+def _pauses(rows: Requests, chunks: ChunkTotals, prompt_token_s: float, may_be_cached: bool) -> Point:
     idle_ttft_s = np.nan_to_num(np.fmin.reduce((rows.first_s - rows.due_s)[rows.good], initial=np.nan))
     heard_s = np.concatenate([[rows.start_s], rows.start_s + np.flatnonzero(chunks.heard) * HEARD_SLOT_S, [rows.end_s]])
     usual_s = max(SHORTEST_PAUSE_S, PAUSE_OVER_USUAL_GAP * (chunks.gap_percentile_s(50) or 0))
@@ -252,9 +252,7 @@ def _pauses(rows: Requests, chunks: ChunkTotals, prompt_token_s: float) -> Point
     prompts = np.where(asked > 0, asked, np.nan_to_num(rows.column("input_tokens")))
     prompts = np.where(prompts > 0, prompts, prompts.max(initial=0))
     # The server did read this many in the window, so a prompt cannot take longer than its share of it.
-    # A later turn of a conversation may have been cached, and so counts only where the server says what was.
-    cached = rows.column("cached_tokens")
-    read_tokens = prompts - np.where(np.isnan(cached), prompts * (rows.column("turn") > 1), cached)
+    read_tokens = np.nan_to_num(prompts - rows.column("cached_tokens")) if may_be_cached else prompts
     busy_token_s = min(prompt_token_s, rows.duration_s / max(1, read_tokens[rows.inside(rows.first_s)].sum()))
     pauses_s = []
     for silence in np.flatnonzero(np.diff(heard_s) > usual_s):

@@ -36,7 +36,9 @@ def test_the_schemas_are_those_of_version_1():
     folder = SAMPLES / "results-v1"
     released = list(POINTS)[: POINTS.names.index("format_version") + 1]  # later columns follow these
     assert released == list(pq.read_schema(folder / "points.parquet"))[: len(released)]
-    assert pq.read_schema(next(folder.glob("requests/*"))).equals(REQUESTS)
+    assert (
+        list(pq.read_schema(next(folder.glob("requests/*")))) == list(REQUESTS)[: REQUESTS.names.index("conversation")]
+    )
 
 
 def test_requests_of_version_1_are_matched_to_their_point():
