@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from scipy.special import stdtrit
 
+from sweepfit.configs.conversations import SETTINGS
 from sweepfit.results.point import Point
 from sweepfit.results.sweeps import (
     DEPLOYMENT,
@@ -145,7 +146,11 @@ def _same_workload(one: Point, other: Point) -> bool:
     lengths = [(figure(one, name), figure(other, name)) for name in ("input_tokens", "output_tokens")]
     same_load = is_open(one) == is_open(other) and len({one.load_mode, other.load_mode} - {None}) < 2
     same_lengths = all(max(pair) <= SAME_LENGTH * min(pair) for pair in lengths if all(pair))
-    return same_load and same_lengths and (one.cache_hit or 0) == (other.cache_hit or 0)
+    return (
+        same_load
+        and same_lengths
+        and all(figure(one, name) == figure(other, name) for name in ("cache_hit", *SETTINGS))
+    )
 
 
 def _invalid(pair: Pair) -> bool:

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from sweepfit.cli.output import SOME_POINTS_INVALID, Format, print_data, print_line, print_table
+from sweepfit.results.cliff import past_cliff
 from sweepfit.results.point import Point
-from sweepfit.results.sweeps import Summary, describe_load, load_in_words, load_of, summary, sweeps
+from sweepfit.results.sweeps import Summary, describe_load, is_conversation, load_in_words, load_of, summary, sweeps
 
 # A heading, and the column. One that no point of the sweep has is left out.
 _COLUMNS = {
@@ -14,6 +15,7 @@ _COLUMNS = {
     "tok/s/request": "request_tok_s",
     "req/s": "req_s",
     "goodput": "goodput_req_s",
+    "cached %": "cached",
     "TTFT ms": "ttft_mean_ms",
     "TTFT P50": "ttft_p50_ms",
     "TTFT P99": "ttft_p99_ms",
@@ -39,7 +41,8 @@ def print_points(points: Sequence[Point], format: Format) -> None:
         print_line(about.title)
         _print_levels(sweep, about)
         _print_flags(sweep)
-        print_line(_verdict(about))
+        for line in filter(None, [_outgrown(sweep), _cliff(sweep), _verdict(about)]):
+            print_line(line)
         print_line()
     print_line(f"{sum(bool(point.valid) for point in points):,} of {len(points):,} points are valid.")
 
@@ -49,7 +52,7 @@ def exit_status(points: Sequence[Point]) -> int:
 
 
 def _print_levels(sweep: Sequence[Point], about: Summary) -> None:
-    cells = [point.known() | {"margin": _margin_percent(point)} for point in sweep]
+    cells = [point.known() | {"margin": _margin_percent(point), "cached": _hit_percent(point)} for point in sweep]
     known = {column for row in cells for column, value in row.items() if value is not None}
     # A median stands in where there is no mean.
     shown = {
@@ -71,6 +74,28 @@ def _margin_percent(point: Point) -> int | None:
     """Half the 95% interval of the throughput."""
     mean, high = point.output_tok_s, point.output_tok_s_hi
     return max(1, round(100 * (high / mean - 1))) if mean and high else None
+
+
+def _hit_percent(point: Point) -> int | None:
+    """Where it is a result, and not a setting."""
+    hit = point.cache_hit_measured
+    return round(100 * hit) if hit is not None and (is_conversation(point) or point.prompt_source == "trace") else None
+
+
+def _outgrown(sweep: Sequence[Point]) -> str | None:
+    counts = [f"{point.outgrew_context:,} at {describe_load(point)}" for point in sweep if point.outgrew_context]
+    limit = f" of {sweep[0].max_model_len:,} tokens" if sweep[0].max_model_len else ""
+    return f"Conversations ended before they outgrew the context{limit}: {', '.join(counts)}." if counts else None
+
+
+def _cliff(sweep: Sequence[Point]) -> str | None:
+    """Of points in order of load."""
+    if not (fallen := past_cliff(sweep)):
+        return None
+    known = [point for point in sweep if point.cache_hit_measured is not None and load_of(point) < load_of(fallen[0])]
+    ends = [f"{describe_load(point)} ({_hit_percent(point)}% cached)" for point in [*known[-1:], fallen[0]]]
+    where = f"between {' and '.join(ends)}" if known else f"below {ends[0]}"
+    return f"The cache's cliff lies {where}: past it, over a tenth of the histories is evicted and read again."
 
 
 def _status(point: Point) -> str:
