@@ -1,14 +1,27 @@
 """Two runs side by side: which differences are real, and which are noise."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from statistics import NormalDist, mean, variance
 from typing import Literal, NamedTuple
 
 from scipy.special import stdtrit
 
+from sweepfit.common.errors import InputError
 from sweepfit.configs.conversations import SETTINGS
+from sweepfit.results.gate import (
+    FALSE_ALARM,
+    Z_95,
+    TargetCheck,
+    TargetVerdict,
+    assumed_interval,
+    interval,
+    samples,
+    too_few,
+)
 from sweepfit.results.point import Point
 from sweepfit.results.sweeps import (
     DEPLOYMENT,
@@ -23,18 +36,15 @@ from sweepfit.results.sweeps import (
     title,
 )
 
-# The chance that noise alone gives a whole comparison one false regression.
-FALSE_ALARM = 0.05
 # Throughput, then the latencies. Of each, the first column that both runs have is compared.
 METRICS = (
     ("output_tok_s", "req_s"),
     ("ttft_mean_ms", "ttft_p50_ms"),
     ("tpot_mean_ms", "tpot_p50_ms", "e2e_mean_ms", "e2e_p50_ms"),
 )
-# The 95% interval taken for a lone run that has none of its own.
-ASSUMED_INTERVAL, ASSUMED_TTFT_INTERVAL = 0.03, 0.15
+GOODPUT = "goodput_req_s"
 
-Verdict = Literal["same", "noise", "better", "worse", "invalid", "unmatched"]
+Verdict = Literal["same", "better", "worse", "unmatched", "missing"] | TargetVerdict
 Sweep = list[Point]
 Label = tuple[str, object]  # a column and its value
 NoiseBasis = Literal["repeats", "intervals", "assumed"]
@@ -73,20 +83,50 @@ class Scatter(NamedTuple):
         return Scatter(self.squares + other.squares, self.freedom + other.freedom)
 
 
-def compare_points(baseline: Sequence[Point], candidate: Sequence[Point], threshold: float) -> list[Comparison]:
-    """Of audited points."""
+def compare_points(
+    baseline: Sequence[Point],
+    candidate: Sequence[Point],
+    threshold: float,
+    required: Sequence[str] = (),
+    all_levels: bool = False,
+) -> list[Comparison]:
+    """Of audited points. The columns in `required` are compared as well, and are "absent" where a run lacks them."""
     pairs = list(_pairs(baseline, candidate))
-    tests = [(pair, metric) for pair in pairs for metric in _metrics(pair)]
+    tests = [(pair, metric) for pair in pairs for metric in _metrics(pair, required)]
     confidence = 1 - FALSE_ALARM / max(1, len(tests))
     pooled = defaultdict[tuple[str, str], Scatter](Scatter)
     for pair, metric in tests:
         pooled[pair.sweep, metric] = pooled[pair.sweep, metric].plus(_scatter(pair, metric))
     rows = []
     for pair in pairs:
-        if not (metrics := _metrics(pair)):
+        metrics = _metrics(pair, required)
+        if all_levels and not pair.candidate:
+            rows.append(_level(pair)._replace(verdict="missing"))
+        elif not metrics:
             rows.append(_level(pair)._replace(verdict="invalid" if _invalid(pair) else "unmatched"))
-        rows += [_difference(pair, metric, pooled[pair.sweep, metric], confidence, threshold) for metric in metrics]
+        for metric in metrics:
+            rows.append(
+                _difference(pair, metric, pooled[pair.sweep, metric], confidence, threshold, metric in required)
+            )
+        if pair.baseline and pair.candidate and not _invalid(pair):
+            rows += [_level(pair)._replace(metric=name, verdict="absent") for name in required if name not in metrics]
     return rows
+
+
+def target_rows(checks: Sequence[TargetCheck], candidate: Sequence[Point]) -> list[Comparison]:
+    """The target stands in the baseline's place."""
+    titles = {id(point): name for sweep in sweeps(candidate) for name in [title(sweep)] for point in sweep}
+    return [
+        _level(Pair(f"Targets: {titles[id(level[0])]}", [], level))._replace(
+            metric=metric,
+            baseline=target,
+            candidate=value,
+            change=value and value / target - 1,
+            noise=noise,
+            verdict=verdict,
+        )
+        for level, metric, target, verdict, value, noise in checks
+    ]
 
 
 def _level(pair: Pair) -> Comparison:
@@ -163,21 +203,43 @@ def _valid(points: list[Point]) -> list[Point]:
     return [point for point in points if point.valid]
 
 
-def _metrics(pair: Pair) -> list[str]:
+def _metrics(pair: Pair, required: Sequence[str]) -> list[str]:
     if not pair.baseline or not pair.candidate or _invalid(pair):
         return []
     points = _valid(pair.baseline + pair.candidate)
     shared = ([name for name in names if all(figure(point, name) for point in points)] for names in METRICS)
-    return [names[0] for names in shared if names]
+    if GOODPUT in required and len({*map(_targets, points)} - {None}) > 1:
+        raise InputError(
+            "the runs counted goodput under different targets. Measure both with the same ones.", "goodput"
+        )
+    asked = [name for name in required if all(_value(point, name) for point in points)]
+    return list(dict.fromkeys([*(names[0] for names in shared if names), *asked]))
+
+
+def _targets(point: Point) -> tuple[object, ...] | None:
+    """Those that `bench` counted its goodput under."""
+    with suppress(ValueError, KeyError, TypeError):
+        settings = json.loads(point.workload or "")
+        return None if point.goodput_req_s is None else (settings["ttft_target_ms"], settings["tpot_target_ms"])
+    return None
+
+
+def _value(point: Point, metric: str) -> float:
+    """A goodput of nothing has no logarithm, so it is taken as half a request's."""
+    if metric == GOODPUT and point.goodput_req_s == 0:
+        return (point.req_s or 1e-3) / 2 / (samples(point, metric) or 100)
+    return figure(point, metric)
 
 
 def _logs(pair: Pair, metric: str) -> list[list[float]]:
-    return [[math.log(figure(point, metric)) for point in _valid(side)] for side in (pair.baseline, pair.candidate)]
+    return [[math.log(_value(point, metric)) for point in _valid(side)] for side in (pair.baseline, pair.candidate)]
 
 
-def _difference(pair: Pair, metric: str, pooled: Scatter, confidence: float, threshold: float) -> Comparison:
+def _difference(
+    pair: Pair, metric: str, pooled: Scatter, confidence: float, threshold: float, required: bool
+) -> Comparison:
     before, after = map(mean, _logs(pair, metric))
-    noise, basis = _noise(pair, metric, pooled, confidence)
+    noise, basis = _noise(pair, metric, pooled, confidence, required)
     change = math.expm1(after - before)
     verdict: Verdict
     if abs(change) <= threshold:
@@ -186,33 +248,35 @@ def _difference(pair: Pair, metric: str, pooled: Scatter, confidence: float, thr
         verdict = "noise"
     else:
         verdict = "worse" if (change > 0) == metric.endswith("_ms") else "better"
-    row = _level(pair)._replace(metric=metric, baseline=math.exp(before), candidate=math.exp(after), change=change)
+    if required and verdict == "same" and too_few(_valid(pair.baseline + pair.candidate), metric):
+        verdict = "few_samples"
+    old, new = (
+        math.exp(log) * any(figure(point, metric) for point in _valid(side))
+        for log, side in ((before, pair.baseline), (after, pair.candidate))
+    )
+    row = _level(pair)._replace(metric=metric, baseline=old, candidate=new, change=change if new or not old else -1.0)
     return row._replace(noise=math.expm1(min(noise, 10)), noise_basis=basis, verdict=verdict)
 
 
-def _noise(pair: Pair, metric: str, pooled: Scatter, confidence: float) -> tuple[float, NoiseBasis]:
+def _noise(pair: Pair, metric: str, pooled: Scatter, confidence: float, required: bool) -> tuple[float, NoiseBasis]:
     """The largest log ratio that chance explains: by the scatter of repeats, or by each run's own interval."""
     sides = [_valid(pair.baseline), _valid(pair.candidate)]
-    z = NormalDist().inv_cdf(confidence) / NormalDist().inv_cdf(0.975)
-    widths = [[_interval(point, metric) for point in side] for side in sides]
-    assumed = ASSUMED_TTFT_INTERVAL if metric.startswith("ttft") else ASSUMED_INTERVAL
+    z = NormalDist().inv_cdf(confidence) / Z_95
+    # A median that only stands in for the mean is treated as one.
+    alike = sides[0] + sides[1] if required else []
+    widths = [[interval(point, metric, alike) for point in side] for side in sides]
     squares, freedom = _scatter(pair, metric)
 
     def by_intervals(missing: float) -> float:
         return z * math.hypot(*((missing if w is None else w) / len(side) for side in widths for w in side))
 
     if not freedom:
-        return by_intervals(assumed), "assumed" if any(None in side for side in widths) else "intervals"
+        return by_intervals(assumed_interval(metric)), "assumed" if None in widths[0] + widths[1] else "intervals"
     # Two or three repeats say little of their own scatter, so the sweep's other levels lend theirs.
     if lent := min(8, others := pooled.freedom - freedom):
         squares, freedom = squares + lent * (pooled.squares - squares) / others, freedom + lent
     by_repeats = stdtrit(freedom, confidence) * math.sqrt(squares / freedom * sum(1 / len(side) for side in sides))
     return (float(by_repeats), "repeats") if by_repeats >= by_intervals(0) else (by_intervals(0), "intervals")
-
-
-def _interval(point: Point, metric: str) -> float | None:
-    low, high = (getattr(point, f"{metric}_{end}", None) for end in ("lo", "hi"))
-    return None if low is None or high is None else (high - low) / 2 / figure(point, metric)
 
 
 def _scatter(pair: Pair, metric: str) -> Scatter:
