@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 MAX_SWEEPS = 2000
 SHIPPED = Path(__file__).parent / "data" / "campaigns"
 _LOAD_KEYS = ("concurrency", "rate")  # their lists are the levels of one sweep
+Check = Literal["driver", "gpus", "compiler", "engine", "access", "disk", "model"]
 
 
 class CampaignFile(BaseModel):
@@ -34,6 +35,7 @@ class CampaignFile(BaseModel):
     max_points: Annotated[Whole, Field(ge=1)] | None = None
     budget_minutes: float | None = Field(None, gt=0, le=1e6)  # no Number, in which 1m is a million
     budget_usd: Amount | None = None
+    skip_checks: tuple[Check, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Campaign:
     budget_minutes: float | None = None
     budget_usd: float | None = None
     on_other_gpus: tuple[ServerSpec, ...] = ()  # left out by --gpu, yet their points belong in the same folder
+    skip_checks: tuple[Check, ...] = ()  # their problems stop nothing
 
 
 def shipped_names() -> list[str]:
@@ -70,7 +73,8 @@ def load_campaign(name: str | Path, **overrides: Any) -> Campaign:
     file = document.validate(CampaignFile, document.data)
     given = {key: value for key, value in overrides.items() if value is not None}
     budgets = {key: given.pop(key, getattr(file, key)) for key in ("budget_minutes", "budget_usd")}
-    _check_flags(CampaignFile, budgets)
+    skips = (*file.skip_checks, *given.pop("skip_checks", ()))
+    _check_flags(CampaignFile, budgets | {"skip_checks": skips})
     for key, value in given.items():
         _check_flags(ServerSpec, {"model": "tiny", key: value})
 
@@ -90,7 +94,15 @@ def load_campaign(name: str | Path, **overrides: Any) -> Campaign:
     if len(deployments) * len(workloads) > MAX_SWEEPS:
         raise document.error([], f"deployments by workloads is over the limit of {MAX_SWEEPS:,}. Split the campaign")
     distinct = tuple({spec.identity: spec for spec in deployments if spec not in others}.values())
-    return Campaign(document.path.stem, distinct, tuple(workloads), file.max_points, **budgets, on_other_gpus=others)
+    return Campaign(
+        document.path.stem,
+        distinct,
+        tuple(workloads),
+        file.max_points,
+        **budgets,
+        on_other_gpus=others,
+        skip_checks=skips,
+    )
 
 
 def gpu_name(name: str) -> str:

@@ -70,6 +70,12 @@ def engine_of(labels: Labels) -> Engine:
     return Engine(engine.label, engine.version, " ".join(filter(None, flags)) or None, dated)
 
 
+def superseded_on(release: Release) -> str | None:
+    """The day of vLLM's next minor release."""
+    dates = _RELEASE_DATES.split()
+    return dates[release[1]] if release < (0, len(dates)) else None
+
+
 def _release_on(date: str) -> Release | None:
     """From `2026-04-12...`, or `20260412-...` as `vllm bench` writes it. A month alone is taken at its middle."""
     found = re.match(r"(\d{4})-?(\d\d)(?:-?(\d\d))?", date)

@@ -22,6 +22,18 @@ _SECRET_WORD = re.compile(
 # A flag for one of these would leave the plan and the labels saying something else.
 _FLAG_KEYS = {"--tensor-parallel-size": "tp", "-tp": "tp", "--kv-cache-dtype": "kv_dtype", "--port": "port"}
 _LAUNCH_KEYS = ("flags", "env", "vllm_version", "command", "stop_command", "port")
+# A campaign's flags may be vLLM's whatever the engine, so that one file serves both.
+SGLANG_FLAGS = {
+    "--max-model-len": "--context-length",
+    "--max-num-seqs": "--max-running-requests",
+    "--max-num-batched-tokens": "--chunked-prefill-size",
+}
+_SAME_FLAGS = {theirs: ours for ours, theirs in SGLANG_FLAGS.items()} | {
+    "--mem-fraction-static": "--gpu-memory-utilization",
+    "--pp-size": "-pp",
+    "--dp-size": "-dp",
+    "--dp": "-dp",
+}
 
 Text = Annotated[str, Field(max_length=10_000, pattern=r"^[^\x00]*$")]
 Name = Annotated[str, Field(max_length=500)]
@@ -41,6 +53,7 @@ class ServerSpec(BaseModel):
     random_weights: bool = False
     flags: Text = ""
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Text] = {}
+    engine: Annotated[Literal["vllm", "sglang"], ANY_CASE] = "vllm"
     vllm_version: Annotated[str, Field(pattern=r"^\d[\w.+]{0,40}$")] | None = None
     command: Text = ""
     stop_command: Text = ""
@@ -103,6 +116,8 @@ class ServerSpec(BaseModel):
             raise ValueError("a deployment needs a model or a url. Add one, or give --model or --url")
         if self.command and self.vllm_version:
             raise ValueError("a command brings its own vLLM. Remove vllm_version or command")
+        if self.engine != "vllm" and (self.vllm_version or self.on_cpu_engine):
+            raise ValueError("vllm_version and the CPU engine are vLLM's. Remove engine, or give a command")
         if self.on_cpu_engine and (self.model != "tiny" or self.vllm_version):
             raise ValueError("the CPU engine is one vLLM release with the model `tiny`. For another, give a command")
         return self
@@ -110,6 +125,10 @@ class ServerSpec(BaseModel):
     @property
     def on_cpu_engine(self) -> bool:
         return self.gpu == CPU and not (self.url or self.command)
+
+    @property
+    def engine_name(self) -> str:
+        return "sglang" if re.search(r"sglang(\.launch_server| serve)|lmsysorg/sglang", self.command) else self.engine
 
     @property
     def identity(self) -> str:
@@ -122,7 +141,8 @@ class ServerSpec(BaseModel):
     def flag(self, *names: str) -> str | None:
         """The last value that the flags give to any of these."""
         words = [part for word in shlex.split(self.flags) for part in word.split("=", 1)]
-        values = [value for name, value in itertools.pairwise(words) if name.replace("_", "-") in names]
+        pairs = ((name.replace("_", "-"), value) for name, value in itertools.pairwise(words))
+        values = [value for name, value in pairs if _SAME_FLAGS.get(name, name) in names]
         return values[-1] if values else None
 
     def number(self, *names: str) -> int | None:
@@ -132,7 +152,9 @@ class ServerSpec(BaseModel):
     @property
     def parallel_sizes(self) -> dict[str, int]:
         pp, dp = self.number("--pipeline-parallel-size", "-pp"), self.number("--data-parallel-size", "-dp")
-        return {"tp": self.tp or 1, "pp": pp or 1, "dp": dp or 1}
+        if "--enable-dp-attention" in self.flags:  # SGLang's, which divides the GPUs of one replica
+            dp = 1
+        return {"tp": self.number("--tp-size", "--tp") or self.tp or 1, "pp": pp or 1, "dp": dp or 1}
 
     @property
     def gpu_count(self) -> int:
@@ -141,6 +163,6 @@ class ServerSpec(BaseModel):
     def __str__(self) -> str:
         parts: list[object] = [self.model, self.gpu, self.url, self.tp and f"TP {self.tp}", self.flags]
         parts += [self.weight_dtype != "auto" and self.weight_dtype, self.kv_dtype != "auto" and f"{self.kv_dtype} KV"]
-        parts += [self.random_weights and "random weights"]
+        parts += [self.random_weights and "random weights", self.engine == "sglang" and "SGLang"]
         parts += [self.vllm_version and f"vLLM {self.vllm_version}", *map("=".join, self.env.items())]
         return ", ".join(part for part in parts if isinstance(part, str) and part)

@@ -41,7 +41,8 @@ class Machine:
         return deployment.gpu and gpu_name(deployment.gpu)
 
     def labels_of(self, deployment: ServerSpec) -> Labels:
-        return declared_labels(deployment) | Labels(gpu=self.gpu_of(deployment))
+        engine = None if deployment.engine_name == "vllm" else deployment.engine_name
+        return declared_labels(deployment) | Labels(gpu=self.gpu_of(deployment), engine=engine)
 
     def without(self, deployments: Sequence[ServerSpec]) -> "Machine":
         kept = tuple(deployment for deployment in self.campaign.deployments if deployment not in deployments)
@@ -91,9 +92,26 @@ def may_fit_anyway(deployment: ServerSpec) -> bool:
     return bool(deployment.url or SHRINKS_WEIGHTS.search(f"{deployment.flags} {deployment.command}"))
 
 
-def this_machine(campaign: Campaign) -> Machine:
+def on_tpu_slices(campaign: Campaign) -> Campaign:
+    """A TPU is rented as a slice of 1, 4 or 8 chips. With no tp given, the smallest that holds the weights."""
+    machine = Machine(campaign)
+
+    def sliced(deployment: ServerSpec) -> ServerSpec:
+        if deployment.tp or deployment.url or not str(machine.gpu_of(deployment)).startswith("TPU"):
+            return deployment
+        choices = (deployment.model_copy(update={"tp": tp}) for tp in (None, 4, 8))
+        return next((choice for choice in choices if not machine.weights_overflow(choice)), deployment)
+
+    return replace(
+        campaign,
+        deployments=tuple(map(sliced, campaign.deployments)),
+        on_other_gpus=tuple(map(sliced, campaign.on_other_gpus)),
+    )
+
+
+def this_machine(campaign: Campaign, gpu_names: list[str] | None = None) -> Machine:
     """Without the deployments for another GPU, whose points would carry the wrong name, or for more than it has."""
-    gpus = [gpu_name(name) for name in telemetry.gpu_names()]
+    gpus = [gpu_name(name) for name in gpu_names or telemetry.gpu_names()]
     on_gpus = list(filter(needs_gpu, campaign.deployments))
     kinds = dict.fromkeys(gpu_name(deployment.gpu) for deployment in on_gpus if deployment.gpu)
     named = ", ".join(kinds)

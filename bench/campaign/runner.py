@@ -6,12 +6,13 @@ import subprocess
 import time
 from collections.abc import Iterable
 
+from sweepfit.bench.campaign.doctor import examine, insist
 from sweepfit.bench.campaign.levels import SweepLevel, levels_of, missing_levels, sweep_ids
 from sweepfit.bench.campaign.machines import MIN_LEVELS, Machine, needs_gpu, time_slices
 from sweepfit.bench.campaign.priority import best_levels
 from sweepfit.bench.campaign.resume import check_same_gpu, check_same_server, record_crash
 from sweepfit.bench.campaign.run import CampaignRun
-from sweepfit.bench.campaign.serving import serving
+from sweepfit.bench.campaign.serving import check_model, serving
 from sweepfit.bench.client.server import Server, generates
 from sweepfit.bench.engine.process import EngineProcess
 from sweepfit.bench.level import OutOfTime
@@ -25,13 +26,15 @@ from sweepfit.results.point import Point
 log = logging.getLogger(__name__)
 
 
-def measure_here(run: CampaignRun, machine: Machine) -> None:
+def measure_here(run: CampaignRun, machine: Machine, checked: bool = False) -> None:
     campaign, deadline = machine.campaign, run.began + machine.budget_s()
     run.notes += machine.left_out
     if machine.gpus:
         check_same_gpu(run.folder, sweep_ids(campaign, filter(needs_gpu, campaign.deployments)), machine.gpus[0])
-    deployments = run.work_left(machine).campaign.deployments
-    runners = [DeploymentRunner(run, campaign, deployment, deadline) for deployment in deployments]
+    to_do = run.work_left(machine).campaign
+    if not checked:
+        run.notes += insist(examine(to_do))
+    runners = [DeploymentRunner(run, campaign, deployment, deadline) for deployment in to_do.deployments]
     for runner, until in time_slices(runners, time.monotonic, deadline):
         runner.measure(until)
     if left := sum(runner.left()[1] for runner in runners):
@@ -61,6 +64,8 @@ class DeploymentRunner:
         while self._has_work():
             try:
                 with serving(self.deployment, self.run.folder / "logs", self.deadline) as (server, engine):
+                    if "model" not in self.campaign.skip_checks:
+                        check_model(self.deployment, server)
                     check_same_server(self.run.folder, {sweep.sweep_id for sweep, _ in self.levels}, server.labels)
                     while self._measure_on(server, engine) and self._has_work():
                         pass  # a workload was refused, and others are picked in its place

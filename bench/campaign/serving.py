@@ -14,8 +14,9 @@ from secrets import token_hex
 
 from sweepfit.bench.campaign.levels import declared_labels
 from sweepfit.bench.client.server import Server, connect, generates
-from sweepfit.bench.engine import telemetry
+from sweepfit.bench.engine import sglang_log, telemetry
 from sweepfit.bench.engine.command import launch_for
+from sweepfit.bench.engine.identity import other_model, read_page
 from sweepfit.bench.engine.process import EngineProcess, running_engine
 from sweepfit.bench.engine.vllm_log import logged_settings, read_log
 from sweepfit.bench.level import OutOfTime
@@ -53,12 +54,35 @@ def serving(deployment: ServerSpec, logs: Path, deadline: float) -> Iterator[tup
             backstop.start()
         engine.wait_until(lambda: _is_ready(engine.url, served_name, deadline), deployment.start_s)
         server = connect(engine.url, served_name)
-        labels = Point(command=shlex.join(launch.argv)) | declared | logged_settings(read_log(path)) | server.labels
+        logged = (
+            _sglang_settings(server, path) if deployment.engine_name == "sglang" else logged_settings(read_log(path))
+        )
+        labels = Point(command=shlex.join(launch.argv)) | declared | logged | server.labels
         labels.model = deployment.model
         labels.spec_decode = declared.spec_decode or labels.spec_decode  # the log names only the method
         if deployment.gpu != CPU and (gpus := telemetry.gpu_names()):
-            labels.gpu = gpu_name(gpus[0])
+            labels.gpu, labels.gpu_driver = gpu_name(gpus[0]), telemetry.driver_version()
         yield replace(server, labels=labels), engine
+
+
+def check_model(deployment: ServerSpec, server: Server) -> None:
+    """At a url, a name with no slash is only an alias, and so is one that the points do not carry."""
+    asked = str(deployment.model)
+    if deployment.url and not ("/" in asked and server.labels.model == asked):
+        return
+    root = other_model(server, asked)
+    # SGLang's root is the name that it serves under.
+    if root and not (deployment.engine_name == "sglang" and root == deployment.flag("--served-model-name")):
+        raise SweepfitError(
+            f"the server runs {root}, not {asked}. Correct that, or add --skip-check model if they are the same."
+        )
+
+
+def _sglang_settings(server: Server, path: Path) -> Point:
+    """Its log has no version."""
+    info = read_page(server, "/server_info") or read_page(server, "/get_server_info")
+    version = re.search(r'"version"\s*:\s*"([\w.+-]{1,60})"', info)
+    return sglang_log.logged_settings(read_log(path)) | Point(engine="sglang", engine_version=version and version[1])
 
 
 def _is_ready(url: str, model: str | None, deadline: float) -> bool:

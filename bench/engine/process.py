@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sweepfit.bench.engine.vllm_log import failure_cause, read_log
@@ -34,7 +34,7 @@ class StartFailed(SweepfitError):
 class Launch:
     argv: list[str]
     port: int
-    env: dict[str, str]
+    env: dict[str, str] = field(repr=False)
     stop_argv: list[str]  # removes what outlives the process, such as a container
 
 
@@ -69,6 +69,14 @@ class EngineProcess:
 
     def why_dead(self) -> str:
         return f"{failure_cause(read_log(self.log), self.guard.poll())}. Its log: {self.log}"
+
+
+def hub_token() -> dict[str, str]:
+    """The variable that gives another machine or a container our access: HF_TOKEN, or that of `hf auth login`."""
+    from huggingface_hub import constants, get_token
+
+    token = os.environ.get("HF_TOKEN") or (not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN and get_token())
+    return {"HF_TOKEN": token} if token else {}
 
 
 def free_port(port: int = 0) -> int:

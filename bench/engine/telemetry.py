@@ -32,6 +32,11 @@ def gpu_names() -> list[str]:
     return [name for gpu in _visible() if (name := _read(pynvml.nvmlDeviceGetName, gpu))]
 
 
+def driver_version() -> str | None:
+    _read(pynvml.nvmlInit)
+    return _read(pynvml.nvmlSystemGetDriverVersion) or None
+
+
 def gpu_labels() -> Labels:
     """The kind of GPU that a server running on this machine uses, where there is no doubt."""
     names = {_read(pynvml.nvmlDeviceGetName, gpu) for gpu in _in_use()}
@@ -77,7 +82,7 @@ class GpuSampler:
     def _sample(self, gpus: list[Any]) -> None:
         while True:
             milliwatts = [_read(pynvml.nvmlDeviceGetPowerUsage, gpu) for gpu in gpus]
-            reasons = [_read(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, gpu) for gpu in gpus]
+            reasons = [_read(pynvml.nvmlDeviceGetCurrentClocksEventReasons, gpu) for gpu in gpus]
             power_w = None if None in milliwatts else sum(milliwatts) / 1000
             throttled = None if None in reasons else any(reason & THROTTLED for reason in reasons)
             self._samples.append(Sample(time.monotonic(), power_w, max(map(_used_gib, gpus)), throttled))

@@ -1,13 +1,24 @@
 """What vLLM's log says: the settings that it really took, and why it died."""
 
+import json
 import re
+from functools import partial
 from pathlib import Path
 
-from sweepfit.configs.labels import Labels
+from sweepfit.results.point import Point
 
 LIMIT_BYTES = 4_000_000
 
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+# Only these of its config are kept, so no key or path is.
+SETTINGS = (
+    "dtype",
+    "quantization",
+    "kv_cache_dtype",
+    "enable_prefix_caching",
+    "enable_chunked_prefill",
+    "enforce_eager",
+)
 
 # The first that matches wins.
 CAUSES = {
@@ -18,8 +29,13 @@ CAUSES = {
     r"RepositoryNotFoundError|not a valid model identifier|Invalid repository ID|Repo id must": (
         "the model was not found. Check its name, and set HF_TOKEN if it is private"
     ),
-    r"error: (?:unrecognized arguments|argument|ambiguous option).*": "vLLM refused a flag ({0}). Correct the flags",
-    r"Free memory on device .* less than": (
+    r"error: (?:unrecognized arguments|argument|ambiguous option).*": "it refused a flag ({0}). Correct the flags",
+    r"driver on your system is too old|driver version is insufficient|libcudart\.so\.\d+: cannot open": (
+        "the driver is too old for this build. CUDA 13 needs 580 or later: `sweepfit doctor` tells more"
+    ),
+    r"Failed to find C compiler|Python\.h: No such file": "Triton cannot compile. Install gcc and Python's headers",
+    r"Not enough memory\. Please try to increase": "it ran out of GPU memory. Raise tp or --mem-fraction-static",
+    r"Free memory on device .* less than|memory capacity is unbalanced": (
         "something else holds the GPU's memory. Stop it, or lower --gpu-memory-utilization"
     ),
     r"larger than the (?:available KV cache|maximum number of tokens that can be stored)": (
@@ -46,12 +62,14 @@ def read_log(path: Path) -> str:
         return ""
 
 
-def logged_settings(text: str) -> Labels:
-    def number(pattern: str) -> int | None:
-        match = re.search(pattern, text)
-        return int(match[1].replace(",", "")) if match else None
+def logged_number(pattern: str, text: str) -> int | None:
+    match = re.search(pattern, text)
+    return int(match[1].replace(",", "")) if match else None
 
-    found = Labels(
+
+def logged_settings(text: str) -> Point:
+    number = partial(logged_number, text=text)
+    found = Point(
         kv_cache_tokens=number(r"KV cache size: (\d[\d,]*) tokens"),
         max_model_len=number(r"\bmax_seq_len=(\d+)"),
         max_num_seqs=number(r"\bmax_num_seqs(?:': |=)(\d+)"),
@@ -63,6 +81,12 @@ def logged_settings(text: str) -> Labels:
     )
     if found.tp:
         found.gpu_count = found.tp * (found.pp or 1) * (found.dp or 1)
+    # A table of each kind of layer, or in older releases a sentence.
+    rows = re.findall(r"\] +(attention|linear|moe) +\| +\d+ \| (\w+)", text)
+    backends = {kind: ",".join(dict.fromkeys(name for its, name in rows if its == kind)) for kind, _ in rows}
+    named = r"(\w+) attention backend|AttentionBackendEnum\.(\w+) backend|(Flash ?\w+|Triton) backend"
+    said = re.search(f"Using (?:{named})", text)
+    found.attention_backend = backends.pop("attention", None) or (said[said.lastindex or 0] if said else None)
     if line := re.search(r"LLM engine \(v(\S+)\) with config: (.*)", text):
         config = dict(reversed(re.findall(r"(\w+)=(?:torch\.|LoadFormat\.)?'?([\w.]+)", line[2])))
         found.engine_version = line[1]
@@ -70,15 +94,22 @@ def logged_settings(text: str) -> Labels:
         if config.get("quantization", "None") == "None":
             found.weight_dtype = found.kv_dtype = DTYPES.get(config.get("dtype", ""))
         else:  # such a checkpoint may choose its own KV precision under `auto`
-            found.weight_dtype = _quantized(config["quantization"])
+            found.weight_dtype = quantized(config["quantization"])
         if config.get("kv_cache_dtype", "auto") != "auto":
-            found.kv_dtype = _quantized(config["kv_cache_dtype"])
+            found.kv_dtype = quantized(config["kv_cache_dtype"])
         if config.get("speculative_config", "None") != "None":
             found.spec_decode = config.get("method")
+        settings = {name: config[name] for name in SETTINGS if name in config}
+        graphs = r"'(cudagraph_mode|max_cudagraph_capture_size)': (?:<CUDAGraphMode\.)?(\w+)"
+        settings |= re.findall(graphs, line[2])
+        settings |= {f"{kind}_backend": names for kind, names in backends.items()}
+        if "FlashInfer kernels are disabled" in text:
+            settings["flashinfer"] = "disabled"
+        found.engine_settings = json.dumps(settings)
     return found
 
 
-def _quantized(method: str) -> str | None:
+def quantized(method: str) -> str | None:
     """None for a container such as compressed-tensors, whose name does not give the width."""
     widths = {"mxfp4": "mxfp4", "fp4": "nvfp4", "fp8": "fp8", "awq": "int4"} | DTYPES
     return next((dtype for word, dtype in widths.items() if word in method), None)

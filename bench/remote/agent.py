@@ -13,6 +13,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,6 +27,11 @@ HOME = JOB.parent.parent
 RESULTS, LOG, OUTCOME, WORKER = (JOB / name for name in ("results", "job.log", "outcome.json", "worker.json"))
 # A scheduler may take a while to begin a job that it has accepted.
 BEGIN_S = 600
+LOGIN_S = 15
+INSTALL_S = 1800
+# `ssh host command` reads none of the files in which providers say where the large disk is. Should one of them exit or
+# hang, what was set before it still counts.
+LOGIN = "[ -r /etc/rp_environment ] && . /etc/rp_environment; env -0 >&{0}; exec bash -ic 'env -0 >&{0}'"
 
 
 class Outcome(NamedTuple):
@@ -56,12 +62,48 @@ def as_json(outcome: Outcome) -> str:
     return json.dumps(outcome._asdict())
 
 
+def log_in() -> None:
+    """Takes the variables that a terminal here would have. A token that was sent stays."""
+    found: dict[str, str] = {}
+    with suppress(OSError), tempfile.TemporaryFile() as file:
+        quiet, argv = subprocess.DEVNULL, ["bash", "-lc", LOGIN.format(file.fileno())]
+        shell = subprocess.Popen(
+            argv, stdin=quiet, stdout=quiet, stderr=quiet, pass_fds=[file.fileno()], start_new_session=True
+        )
+        try:
+            shell.wait(LOGIN_S)
+        except subprocess.TimeoutExpired:
+            os.killpg(shell.pid, signal.SIGKILL)
+        file.seek(0)
+        entries = (entry.partition("=") for entry in os.fsdecode(file.read()).split("\0"))
+        found = {name: value for name, _, value in entries if name}
+    found["PATH"] = os.pathsep.join(filter(None, [found.get("PATH"), os.environ.get("PATH")]))
+    os.environ.update(found, **{name: value for name, value in os.environ.items() if name.endswith(("_TOKEN", "_KEY"))})
+    # RunPod moves these two to its volume, and vLLM's install belongs with them.
+    with suppress(KeyError, ValueError):
+        volume = os.path.commonpath([os.environ["HF_HOME"], os.environ["UV_CACHE_DIR"]])
+        if volume.endswith("/.cache"):
+            os.environ.setdefault("XDG_CACHE_HOME", volume)
+
+
+def probe() -> None:
+    order = json.load(sys.stdin)
+    os.environ.update(order["env"])
+    log_in()
+    argv, questions = [sys.executable, str(BUNDLE / "probe.py")], json.dumps(order["questions"]).encode()
+    facts = subprocess.run(argv, input=questions, stdout=subprocess.PIPE).stdout
+    send(Status(len(facts)), facts)
+
+
+def running() -> None:
+    send(Status(0, running=json.loads(WORKER.read_text())["campaign"] if working() else None))
+
+
 def start() -> None:
     """Secrets come on stdin, and live only in the worker's environment."""
     order = json.load(sys.stdin)
     if working():
-        send(Status(0, running=json.loads(WORKER.read_text())["campaign"]))
-        return
+        return running()
     for path in (OUTCOME, WORKER):
         path.unlink(missing_ok=True)
     # The two machines' clocks may differ, so the budget's start is set by this one.
@@ -73,6 +115,7 @@ def start() -> None:
         time.sleep(0.05)
     if not WORKER.exists():
         sys.exit(f"cannot write to {JOB}")
+    send(Status(0))
 
 
 def work(began_at: str) -> None:
@@ -85,10 +128,14 @@ def work(began_at: str) -> None:
     draft = WORKER.with_suffix(".tmp")
     draft.write_text(json.dumps({"pid": os.getpid(), "campaign": (BUNDLE / "id").read_text()}))
     draft.replace(WORKER)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that an installer ends with us
     try:
+        log_in()
         python = install()
-    except (OSError, subprocess.CalledProcessError):
-        advice = "It needs uv, or python3 with pip or venv, and a package index in reach."
+    except KeyboardInterrupt:
+        return
+    except (OSError, subprocess.SubprocessError):
+        advice = "It needs uv, or python3 with pip or venv, 1 GB at home, and a package index in reach."
         OUTCOME.write_text(as_json(Outcome([f"sweepfit could not be installed there. {advice}"], [])))
         return
     os.set_inheritable(lock.fileno(), True)
@@ -105,8 +152,8 @@ def install() -> str:
             uv = [find_uv(), "--quiet"]
             shutil.rmtree(venv, ignore_errors=True)
             python = sys.executable if sys.version_info >= (3, 11) else "3.12"
-            subprocess.run([*uv, "venv", "--python", python, str(venv)], cwd=HOME, check=True)
-            subprocess.run([*uv, "pip", "install", "--python", str(venv), str(wheel)], cwd=HOME, check=True)
+            subprocess.run([*uv, "venv", "--python", python, str(venv)], cwd=HOME, check=True, timeout=INSTALL_S)
+            subprocess.run([*uv, "pip", "install", "--python", venv, wheel], cwd=HOME, check=True, timeout=INSTALL_S)
             (venv / "ready").touch()
     return str(venv / "bin" / "python")
 
@@ -118,9 +165,11 @@ def find_uv() -> str:
         return found
     # Images come with pip and no venv, or the other way round.
     pip = ["-m", "pip", "install", "--quiet", "uv"]
-    if subprocess.run([sys.executable, *pip, "--target", str(tools)], capture_output=True).returncode:
+    if subprocess.run(
+        [sys.executable, *pip, "--target", str(tools)], capture_output=True, timeout=INSTALL_S
+    ).returncode:
         subprocess.run([sys.executable, "-m", "venv", str(tools)], check=True)
-        subprocess.run([str(tools / "bin" / "python"), *pip], check=True)
+        subprocess.run([str(tools / "bin" / "python"), *pip], check=True, timeout=INSTALL_S)
     return str(tools / "bin" / "uv")
 
 
@@ -137,6 +186,7 @@ def stop() -> None:
     with suppress(OSError):
         if working():
             os.kill(json.loads(WORKER.read_text())["pid"], signal.SIGTERM)
+    send(Status(0))
 
 
 def follow() -> None:
@@ -187,5 +237,5 @@ def read_if_new(path: Path, stamps: dict[str, str]) -> tuple[Status, bytes] | No
 
 
 if __name__ == "__main__":
-    actions: dict[str, Callable[..., None]] = {"start": start, "work": work, "stop": stop, "follow": follow}
-    actions[sys.argv[1]](*sys.argv[2:])
+    actions: list[Callable[..., None]] = [probe, running, start, work, stop, follow]
+    {action.__name__: action for action in actions}[sys.argv[1]](*sys.argv[2:])

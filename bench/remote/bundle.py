@@ -35,14 +35,24 @@ def write_bundle(folder: Path, campaign: Campaign, done: Sequence[Point], identi
         deployment.model_dump(mode="json", exclude_defaults=True, exclude={"skypilot"})
         for deployment in campaign.deployments
     ]
-    work = {"deployments": deployments, "workloads": workloads, "max_points": campaign.max_points}
+    work = {
+        "deployments": deployments,
+        "workloads": workloads,
+        "max_points": campaign.max_points,
+        "skip_checks": campaign.skip_checks,
+    }
     budget = {"budget_minutes": campaign.budget_minutes, "budget_usd": campaign.budget_usd}
     (folder / "campaign.json").write_text(json.dumps({"format_version": FORMAT_VERSION} | work | budget, indent=1))
     point_ids = [level.point_id for deployment in identity.deployments for level in levels_of(identity, deployment)]
     (folder / "id").write_text(hashlib.sha256("".join(sorted(point_ids)).encode()).hexdigest())
     store.write_points(folder, done)
-    shutil.copyfile(PACKAGE / "bench" / "remote" / "agent.py", folder / "agent.py")
+    write_scripts(folder)
     _write_wheel(folder)
+
+
+def write_scripts(folder: Path) -> None:
+    for script in ("remote/agent.py", "engine/probe.py"):
+        shutil.copyfile(PACKAGE / "bench" / script, folder / Path(script).name)
 
 
 def _write_wheel(folder: Path) -> None:

@@ -6,17 +6,18 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
+from sweepfit.bench.campaign.doctor import Finding, examine, insist
 from sweepfit.bench.campaign.levels import sweep_ids
 from sweepfit.bench.campaign.machines import Machine
 from sweepfit.bench.campaign.run import CampaignRun
 from sweepfit.bench.remote import skypilot
 from sweepfit.bench.remote.agent import Outcome
-from sweepfit.bench.remote.bundle import write_bundle
+from sweepfit.bench.remote.bundle import write_bundle, write_scripts
 from sweepfit.bench.remote.inbox import Inbox
-from sweepfit.bench.remote.ssh import RemoteJob, check_host, job_name, secret_names
+from sweepfit.bench.remote.ssh import RemoteJob, check_host, job_name, secrets_for
 from sweepfit.common.errors import InputError, SweepfitError
 from sweepfit.common.files import write_error
 from sweepfit.configs.campaign import Campaign
@@ -36,9 +37,27 @@ def check_place(campaign: Campaign, host: str | None, sky: str | None) -> None:
         raise InputError("--sky rents a GPU for each deployment, so each needs a gpu and no url. Give --gpu.", "gpu")
 
 
+def examine_host(campaign: Campaign, host: str) -> list[Finding]:
+    check_host(host)
+    with tempfile.TemporaryDirectory() as scratch:
+        write_scripts(Path(scratch))
+        job = RemoteJob(host, "doctor", Path(scratch), secrets_for(campaign), print, threading.Event(), "scripts")
+        job.send_bundle()
+        return examine(campaign, job.probe)
+
+
 def measure_on_host(run: CampaignRun, campaign: Campaign, host: str) -> None:
-    def work(job: RemoteJob, _: Machine) -> Outcome:
-        job.start(run.began)
+    def work(job: RemoteJob, part: Machine) -> Outcome:
+        (job.bundle / "checked").touch()  # from here, before even sweepfit is installed there
+        if not job.send_bundle():
+            findings = examine(part.campaign, job.probe)
+            try:
+                run.notes += insist(findings)
+            except SweepfitError as error:
+                return Outcome([str(error)], [])
+            if job.stopping.is_set():
+                return Outcome([], [])
+            job.start(run.began)
         return job.follow(run.began + 60 * (campaign.budget_minutes or math.inf))
 
     _run_jobs(run, {host: Machine(campaign)}, work)
@@ -48,9 +67,11 @@ def measure_on_sky(run: CampaignRun, machines: list[Machine], infra: str) -> Non
     clusters = {}
     for machine in machines:
         gpu = re.sub(r"[^a-z0-9]+", "-", str(machine.gpu).lower())
-        hopeless = [deployment for deployment in machine.campaign.deployments if skypilot.cannot_run(deployment, infra)]
-        advice = "Remove its command, and give skypilot an image_id that has vLLM."
-        run.errors += [InputError(f"{each}: {infra} cannot start a container. {advice}") for each in hopeless]
+        hopeless = []
+        for deployment in machine.campaign.deployments:
+            if reason := skypilot.cannot_run(deployment, infra):
+                hopeless.append(deployment)
+                run.errors.append(InputError(f"{deployment}: {reason}"))
         clusters[f"sweepfit-{gpu.strip('-')}-{job_name(run.folder, gpu)}"] = machine.without(hopeless)
     _run_jobs(run, clusters, lambda job, part: skypilot.run_task(job, part, infra, run.folder / "logs", run.began))
 
@@ -71,14 +92,17 @@ def _run_jobs(run: CampaignRun, machines: dict[str, Machine], work: Callable[[Re
                 write_bundle(bundle, part.campaign, done, identity=machine.campaign)
             except OSError as error:
                 raise write_error(bundle, error) from error
-            job = RemoteJob(host, job_name(run.folder, host), bundle, secret_names(part.campaign), inbox.keep, stopping)
+            job = RemoteJob(host, job_name(run.folder, host), bundle, secrets_for(part.campaign), inbox.keep, stopping)
             jobs.append((job, part, inbox))
+        futures: list[Future[Outcome]] = []
         try:
-            futures = [pool.submit(work, job, part) for job, part, _ in jobs]
+            futures += (pool.submit(work, job, part) for job, part, _ in jobs)
             wait(futures)
         except KeyboardInterrupt:
             log.info("Stopping the work there, and fetching what is finished.")
             stopping.set()
+            for failure in filter(None, map(Future.exception, futures)):
+                log.info(failure)
             raise
     for (job, _, inbox), future in zip(jobs, futures, strict=True):
         outcome = future.result()

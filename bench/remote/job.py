@@ -22,7 +22,8 @@ def main(bundle: str, results: str, outcome: str, began_at: str) -> None:
         with unattended(run.folder, progress=True):
             merge_points(run.folder, at_home := store.read_points(Path(bundle)))
             run.finished, run.notes = finished_points(run.folder, elsewhere={point.point_id for point in at_home})
-            measure_here(run, this_machine(load_campaign(Path(bundle, "campaign.json"))))
+            machine = this_machine(load_campaign(Path(bundle, "campaign.json")))
+            measure_here(run, machine, checked=Path(bundle, "checked").exists())
     except SweepfitError as error:
         run.errors.append(error)
     except KeyboardInterrupt:

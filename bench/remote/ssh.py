@@ -8,18 +8,23 @@ import math
 import os
 import re
 import secrets
+import select
 import shlex
 import subprocess
 import tarfile
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Generator
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from sweepfit.bench.client.http import KEY_VARIABLES
+from sweepfit.bench.engine.probe import Facts, Question
+from sweepfit.bench.engine.process import hub_token
 from sweepfit.bench.remote.agent import MARK, Outcome, Status
 from sweepfit.common.errors import InputError, SweepfitError
 from sweepfit.common.files import read_text, write_text
@@ -29,6 +34,12 @@ log = logging.getLogger(__name__)
 
 RECONNECT_FOR_S = 1800.0
 GRACE_S = 90.0
+# A job that is followed speaks twice a second. This leaves time for a password, or for the checks.
+SILENCE_S = 120.0
+STOPPING_SILENCE_S = 10.0
+PROXY_ADVICE = (
+    "RunPod's proxy, ssh.runpod.io, discards commands: expose TCP port 22, and give --host ssh://root@IP:PORT."
+)
 SSH = ("ssh", "-T", "-o", "ServerAliveInterval=15", "-o", "ServerAliveCountMax=4", "-o", "ConnectTimeout=30")
 # The other machine may write these, and nothing else.
 RESULT_FILE = re.compile(r"points\.parquet|(requests|logs)/\w[\w.-]{0,200}|requests/\.[\w-]{1,200}\.staged")
@@ -43,6 +54,8 @@ def check_host(host: str) -> None:
         raise InputError(
             "the host is not valid. Give user@box, ssh://user@box:port or a name from ssh's config.", "host"
         )
+    if re.search(r"(^|[@/])ssh\.runpod\.io(:|$)", host):
+        raise InputError(PROXY_ADVICE, "host")
 
 
 def job_name(folder: Path, machine: str) -> str:
@@ -53,11 +66,11 @@ def job_name(folder: Path, machine: str) -> str:
     return hashlib.sha256(f"{read_text(path, 1)} {machine}".encode()).hexdigest()[:8]
 
 
-def secret_names(campaign: Campaign) -> list[str]:
+def secrets_for(campaign: Campaign) -> dict[str, str]:
     """Only what the campaign can use leaves this machine."""
-    names = ["HF_TOKEN"] if any(not deployment.url for deployment in campaign.deployments) else []
-    names += KEY_VARIABLES if any(deployment.url for deployment in campaign.deployments) else ()
-    return [name for name in names if os.environ.get(name)]
+    token = hub_token() if any(not deployment.url for deployment in campaign.deployments) else {}
+    names = KEY_VARIABLES if any(deployment.url for deployment in campaign.deployments) else ()
+    return token | {name: os.environ[name] for name in names if os.environ.get(name)}
 
 
 @dataclass
@@ -65,7 +78,7 @@ class RemoteJob:
     host: str
     name: str
     bundle: Path
-    secret_names: list[str]  # the variables that it is given
+    env: dict[str, str] = field(repr=False)  # the secrets that it is given
     keep: Callable[[str, bytes], None]  # takes each file of the results as it arrives, by its name in the folder
     stopping: threading.Event
     # A job that is still running keeps its own bundle.
@@ -75,19 +88,30 @@ class RemoteJob:
     def bundle_there(self) -> str:
         return f"~/.sweepfit/jobs/{self.name}/{self.upload}"
 
-    def start(self, began: float) -> None:
+    def send_bundle(self) -> bool:
+        """Whether its campaign is running there already."""
         archive = io.BytesIO()
         with tarfile.open(fileobj=archive, mode="w") as tar:
             for path in self.bundle.iterdir():
                 tar.add(path, path.name)
         there = self.bundle_there
-        list(self._ssh(f"umask 077 && mkdir -p {there} && tar -xmof - -C {there}", archive.getvalue()))
-        order = {"env": {name: os.environ[name] for name in self.secret_names}, "spent_s": time.monotonic() - began}
-        for status, _ in list(self._agent("start", order)):
-            if status.running == (self.bundle / "id").read_text():
-                log.info(f"The campaign is still running on {self.host}: following it.")
-            else:
-                raise InputError(f"{self.host} is still running this folder's earlier campaign. Run that one again.")
+        command = f"umask 077 && mkdir -p {there} && tar -xmof - -C {there} && python3 {there}/agent.py running"
+        return self._is_ours(list(self._ssh(command, archive.getvalue()))[-1][0])
+
+    def probe(self, questions: list[Question]) -> list[Facts]:
+        _, facts = list(self._agent("probe", {"env": self.env, "questions": questions}))[-1]
+        return TypeAdapter(list[Facts]).validate_json(facts or "[]")
+
+    def start(self, began: float) -> None:
+        order = {"env": self.env, "spent_s": time.monotonic() - began}
+        self._is_ours(list(self._agent("start", order))[-1][0])
+
+    def _is_ours(self, status: Status) -> bool:
+        if status.running and status.running != (self.bundle / "id").read_text():
+            raise InputError(f"{self.host} is still running this folder's earlier campaign. Run that one again.")
+        if status.running:
+            log.info(f"The campaign is still running on {self.host}: following it.")
+        return bool(status.running)
 
     def follow(self, deadline: float) -> Outcome:
         """Brings results back until the job ends. It ends the job on `stopping`, or if that overruns its deadline."""
@@ -118,6 +142,8 @@ class RemoteJob:
                             raise SweepfitError(f"the job on {self.host} did not stop when it was told to.")
                         if must_stop():
                             break
+                    else:
+                        raise ConnectionLost(f"ssh {self.host} ended before the job did.")
             except ConnectionLost as error:
                 if stopped_at < math.inf or time.monotonic() > heard + RECONNECT_FOR_S:
                     raise ConnectionLost(f"{error} The job may still be running: the same command finds it.") from None
@@ -133,23 +159,19 @@ class RemoteJob:
         argv = [*SSH, "--", self.host, f"sh -c {shlex.quote(command)}"]
         with tempfile.TemporaryFile() as errors:
             try:
-                ssh = subprocess.Popen(argv, 0x10000, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors)
+                ssh = subprocess.Popen(argv, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors)
             except OSError as error:
                 raise SweepfitError(f"cannot run ssh: {error.strerror}. Install an OpenSSH client.") from error
             assert ssh.stdin and ssh.stdout
+            answered = False
             try:
-                with suppress(BrokenPipeError), ssh.stdin:
-                    ssh.stdin.write(stdin)
-                for line in ssh.stdout:
-                    # Whole messages only: the connection may drop in the middle of one.
-                    if line.startswith(MARK) and line.endswith(b"\n"):
-                        status = Status(**json.loads(line.removeprefix(MARK)))
-                        if len(payload := ssh.stdout.read(status.size)) == status.size:
-                            yield status, payload
-                ssh.wait()
+                for message in _messages(self._exchange(ssh, stdin)):
+                    answered = True
+                    yield message
             finally:
                 ssh.kill()
                 ssh.wait()
+                ssh.stdin.close()
                 ssh.stdout.close()
             errors.seek(0)
             said = (errors.read().decode(errors="replace").strip().splitlines() or ["no reason given"])[-1].rstrip(".")
@@ -157,3 +179,47 @@ class RemoteJob:
             raise ConnectionLost(f"ssh {self.host} failed: {said}. Check that it works by itself.")
         if ssh.returncode:
             raise SweepfitError(f"{self.host} says: {said}. It needs sh, tar, python3 and room in the home folder.")
+        if not answered:
+            raise SweepfitError(f"ssh {self.host} connects, but runs no command. {PROXY_ADVICE}")
+
+    def _exchange(self, ssh: subprocess.Popen[bytes], stdin: bytes) -> Iterator[bytes]:
+        """Feeds ssh, and gives its output until it ends. Nothing here blocks, so no silence lasts for ever."""
+        assert ssh.stdin and ssh.stdout
+        os.set_blocking(ssh.stdin.fileno(), False)
+        unsent, heard, answering = memoryview(stdin), time.monotonic(), False
+        while time.monotonic() - heard < (STOPPING_SILENCE_S if self.stopping.is_set() else SILENCE_S):
+            ended = ssh.poll() is not None  # a ProxyCommand may hold the pipe open after that
+            readable, writable, _ = select.select([ssh.stdout], [ssh.stdin] if unsent else [], [], 0 if ended else 0.2)
+            if writable:
+                try:
+                    unsent = unsent[ssh.stdin.write(unsent[:0x10000]) or 0 :]
+                except BrokenPipeError:
+                    unsent = unsent[:0]
+                if not unsent:
+                    ssh.stdin.close()
+            chunk = ssh.stdout.read(0x10000) if readable else b""
+            if chunk:
+                yield chunk
+            elif ended:
+                return
+            elif readable:
+                time.sleep(0.01)
+            answering |= MARK in chunk  # a login script's chatter is no answer
+            if (chunk and answering) or (writable and not self.stopping.is_set()):
+                heard = time.monotonic()
+        raise ConnectionLost(f"ssh {self.host} went silent. Check that `ssh {self.host} true` ends by itself.")
+
+
+def _messages(chunks: Iterator[bytes]) -> Iterator[tuple[Status, bytes]]:
+    """Whole ones only: the connection may drop in the middle of one."""
+    buffer = bytearray()
+    for chunk in chunks:
+        buffer += chunk
+        while (end := buffer.find(b"\n") + 1) > 0:
+            if buffer.startswith(MARK):
+                status = Status(**json.loads(buffer[len(MARK) : end]))
+                if len(buffer) < end + status.size:
+                    break
+                yield status, bytes(buffer[end : end + status.size])
+                end += status.size
+            del buffer[:end]

@@ -34,6 +34,7 @@ class RunOptions(Options):
     model: Annotated[str | None, Option("This model, in place of the campaign's.")] = None
     gpu: Annotated[str | None, Option("The GPU; deployments on others are left out.")] = None
     tp: Annotated[Whole | None, Option("This tensor-parallel size.")] = None
+    engine: Annotated[str | None, Option("Start this engine: vllm or sglang.")] = None
     url: Annotated[str | None, Option("Measure this server; start none.", metavar="URL")] = None
     random_weights: Annotated[bool, Option("Download no weights.")] = False
     budget_minutes: Annotated[float | None, Option("A hard stop, in minutes.")] = None
@@ -42,6 +43,7 @@ class RunOptions(Options):
     host: Annotated[str | None, Option("Measure there, through ssh: user@box.", metavar="HOST")] = None
     sky: Annotated[str | None, Option("Rent machines there with SkyPilot: runpod, any...", metavar="CLOUD")] = None
     on_finish: Annotated[str | None, Option("Run in a shell here once the results are safe.", metavar="COMMAND")] = None
+    skip_check: Annotated[tuple[str, ...] | str, Option("Overrule these checks of the machine.", repeats=True)] = ()
     progress: bool = False
 
 
@@ -130,6 +132,7 @@ def measure_campaign(campaign: str | Path, out: str | Path | None = None, progre
 
 def _load(options: RunOptions) -> tuple["Campaign", Path]:
     """The campaign as the options change it, and its results folder."""
+    from sweepfit.bench.campaign.machines import on_tpu_slices
     from sweepfit.bench.engine.telemetry import gpu_names
     from sweepfit.configs.campaign import load_campaign
     from sweepfit.configs.server import CPU
@@ -137,9 +140,20 @@ def _load(options: RunOptions) -> tuple["Campaign", Path]:
     name = options.campaign
     if name == "quickstart" and not (options.host or options.url or options.gpu == CPU) and gpu_names():
         name = "quickstart-gpu"
-    keys = options.model_dump(include={"model", "gpu", "tp", "url", "budget_minutes", "budget_usd"})
-    campaign = load_campaign(name, random_weights=options.random_weights or None, **keys)
-    parts = [campaign.name, options.model or options.url, options.gpu, f"tp{options.tp}" if options.tp else None]
+    keys = options.model_dump(include={"model", "gpu", "tp", "engine", "url", "budget_minutes", "budget_usd"})
+    skips = re.findall(
+        r"[^,\s]+", options.skip_check if isinstance(options.skip_check, str) else ",".join(options.skip_check)
+    )
+    campaign = on_tpu_slices(
+        load_campaign(name, random_weights=options.random_weights or None, skip_checks=skips, **keys)
+    )
+    parts = [
+        campaign.name,
+        options.model or options.url,
+        options.gpu,
+        f"tp{options.tp}" if options.tp else None,
+        options.engine,
+    ]
     title = "-".join(part.partition("://")[2] or part for part in parts if part)
     return campaign, options.out or Path("runs", re.sub(r"[^\w.]+", "-", title).strip("-.")[:120])
 

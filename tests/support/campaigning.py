@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import psutil
@@ -24,7 +26,7 @@ def program(path, text):
     return path
 
 
-def plug_in_gpus(monkeypatch, names):
+def plug_in_gpus(monkeypatch, names, driver="580.95.05"):
     """Stands in for NVML. The cards that it returns are idle until a test changes them."""
     cards = [
         SimpleNamespace(name=name, uuid=f"GPU-{index}abc", milliwatts=70_000, used=0, reasons=0x1)
@@ -39,16 +41,51 @@ def plug_in_gpus(monkeypatch, names):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for name, function in {
         "Init": lambda: None,
+        "SystemGetDriverVersion": lambda: driver,
         "DeviceGetCount": lambda: len(cards),
         "DeviceGetHandleByIndex": cards.__getitem__,
         "DeviceGetName": lambda card: card.name,
         "DeviceGetUUID": lambda card: card.uuid,
         "DeviceGetMemoryInfo": lambda card: card,
         "DeviceGetPowerUsage": power,
-        "DeviceGetCurrentClocksThrottleReasons": lambda card: card.reasons,
+        "DeviceGetCurrentClocksEventReasons": lambda card: card.reasons,
     }.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", function)
     return cards
+
+
+def nvidia_smi(folder, driver="580.95.05", used_mib=(4,), name="NVIDIA H100 80GB HBM3"):
+    rows = [f"{index}, GPU-{index}abc, {name}, {driver}, {used}, 81559" for index, used in enumerate(used_mib)]
+    return program(folder / "nvidia-smi", "\n".join(f"echo '{row}'" for row in rows))
+
+
+@contextmanager
+def stand_in_hub():
+    """Its address. `org/gated` needs TOKEN, `org/huge` takes a petabyte, and `org/missing` is not there."""
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            gated = "/gated/" in self.path and self.headers["Authorization"] != f"Bearer {TOKEN}"
+            self.send_response(401 if gated or "/missing/" in self.path else 503 if "/down/" in self.path else 307)
+            self.send_header(*("X-Error-Code", "GatedRepo") if gated else ("Location", "/elsewhere"))
+            self.end_headers()
+
+        def do_GET(self):
+            size = 10**15 if "/huge/" in self.path else 10**6
+            names = ["model-1.safetensors", "consolidated.safetensors", "original/model.safetensors"]
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"siblings": [{"rfilename": name, "size": size} for name in names]}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 def assert_token_arrived_unseen(box, tmp_path):

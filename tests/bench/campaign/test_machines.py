@@ -35,3 +35,13 @@ def test_points_never_carry_the_name_of_a_gpu_that_is_not_there(tmp_path, out, m
     plug_in_gpus(monkeypatch, ["NVIDIA H100 PCIe"])
     assert [point.gpu for point in measure_campaign(path, out)] == ["H100 PCIe"]
     assert api.run(path, out=out, gpu="H200", dry_run=True)["levels"], "the other GPU's part shares the folder"
+
+
+@pytest.mark.slow
+def test_a_tpu_slice_is_large_enough_for_the_weights(out):
+    levels = api.run("gemma-3", gpu="tpu v6e", out=out, dry_run=True)["levels"]
+    assert {level["action"] for level in levels} == {"measure"}
+    assert {("27b" in level["model"], "TP 4" in level["deployment"]) for level in levels} == {
+        (True, True),
+        (False, False),
+    }

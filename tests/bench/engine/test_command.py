@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from sweepfit.bench.engine.command import launch_for
 from sweepfit.configs.server import ServerSpec
 
@@ -28,3 +30,29 @@ def test_commands_are_filled_in_word_by_word():
         *("serve", "a b; c", "P", "--j", '{"a": 1}'),
         *("stop", "P"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("command", "before"),
+    [
+        ("docker run vllm/vllm-openai:v0.9.2", "--model"),
+        ("python -m vllm.entrypoints.openai.api_server", "--model"),
+        ("docker run --entrypoint vllm vllm/vllm-openai:v0.9.2 serve", "serve"),
+        ("sglang serve", "--model-path"),
+    ],
+)
+def test_the_model_is_named_as_the_server_takes_it(command, before):
+    words = launch_for(ServerSpec(model="org/m", command=command)).argv
+    assert words[words.index("org/m") - 1] == before
+
+
+def test_sglang_s_container_gets_its_own_flags():
+    flags = "--max-model-len 8192 --max_num_seqs=64 --dp-size 2"
+    spec = ServerSpec(model="m", command="docker run lmsysorg/sglang:latest", tp=2, kv_dtype="fp8", flags=flags)
+    line = " ".join(launch_for(spec).argv)
+    assert "lmsysorg/sglang:latest python3 -m sglang.launch_server --model-path m --host 127.0.0.1" in line
+    assert line.endswith(
+        "--enable-metrics --enable-cache-report --kv-cache-dtype fp8_e4m3 --tensor-parallel-size 2 "
+        "--context-length 8192 --max-running-requests=64 --dp-size 2"
+    )
+    assert spec.gpu_count == 4

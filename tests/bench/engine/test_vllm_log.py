@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,6 +28,20 @@ def test_the_replicas_of_a_dense_model_are_counted():
 def test_a_precision_is_given_only_where_the_log_settles_it(config, dtypes):
     found = logged_settings(f"LLM engine (v0.35.0) with config: dtype=torch.bfloat16, {config}")
     assert (found.weight_dtype, found.kv_dtype) == dtypes
+
+
+@pytest.mark.parametrize(
+    ("line", "backend"),
+    [
+        ("[utils.py:415]   attention |    30 | FLASH_ATTN [v=3] | model.layers.[0-29].self_attn.attn", "FLASH_ATTN"),
+        ("Using FLASHINFER attention backend out of potential backends: ['FLASHINFER'].", "FLASHINFER"),
+        ("Using Flash Attention backend on V1 engine.", "Flash Attention"),
+        ("Using Transformers modeling backend. Using FlashInfer for top-p & top-k sampling.", None),
+        ("Using FlashInfer KDA prefill backend.", None),
+    ],
+)
+def test_the_attention_backend_is_read(line, backend):
+    assert logged_settings(line).attention_backend == backend
 
 
 @pytest.mark.slow
@@ -63,7 +79,11 @@ def test_a_failed_start_is_explained(line, cause):
 @pytest.mark.vllm
 def test_the_true_settings_are_read_from_a_real_log(vllm):
     text = read_log(vllm.log)
-    assert logged_settings(text).known() == {
+    found = logged_settings(text).known()
+    settings = json.loads(found.pop("engine_settings"))
+    assert settings.items() >= {"enable_prefix_caching": "True", "cudagraph_mode": "NONE"}.items()
+    assert found == {
+        "attention_backend": "CPU_ATTN",
         "engine_version": "0.35.0",
         "kv_cache_tokens": 2**27 // (2 * 2 * 32 * 4),  # the pool over layers x (K, V) x head size x bytes
         "max_model_len": 2048,

@@ -53,9 +53,12 @@ def sshd(tmp_path_factory):
     ).stdout.strip()
     env = {name: value for name, value in os.environ.items() if name.upper().startswith(PASSED_ON)}
     env |= {"HOME": home, "UV_CACHE_DIR": cache, "PATH": f"{tools}:/usr/bin:/bin", "CUDA_VISIBLE_DEVICES": ""}
-    # A login script that prints, as many do.
+    # A login script that prints, as many do. A test may put a `gate` before the command, as a proxy does.
     exports = shlex.join(f"{name}={value}" for name, value in env.items())
-    program(root / "login", f'printf Welcome; export {exports}; exec sh -c "$SSH_ORIGINAL_COMMAND"')
+    program(
+        root / "login",
+        f'printf Welcome; export {exports}; [ -e ~/gate ] && . ~/gate; exec sh -c "$SSH_ORIGINAL_COMMAND"',
+    )
     (root / "sshd_config").write_text(
         f"ListenAddress 127.0.0.1:{port}\nHostKey {root}/host\nAuthorizedKeysFile {root}/user.pub\nPidFile none\n"
         f"StrictModes no\nPasswordAuthentication no\nUsePAM no\nPermitUserRC no\nForceCommand {root}/login\n"
@@ -92,5 +95,7 @@ def box(sshd, tmp_path, monkeypatch):
     monkeypatch.setenv("UV_CACHE_DIR", sshd.cache)
     monkeypatch.setenv("SKY_CALLS", str(tmp_path / "sky-calls"))
     yield sshd
+    for name in ("gate", ".bashrc"):
+        (sshd.home / name).unlink(missing_ok=True)
     for path in sshd.home.glob(".sweepfit/jobs/*/*/agent.py"):
         subprocess.run([sys.executable, path, "stop"], check=True)

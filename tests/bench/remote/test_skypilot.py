@@ -49,7 +49,7 @@ def test_sky_runs_a_job_for_each_gpu_and_tears_each_down_whatever_happened(box, 
     ("infra", "accelerators"),
     [
         ("runpod", ["H100-SXM:2", "H200-SXM:2", "B200:2", "MI300X:2"]),
-        ("any", ["H100:2", "H200:2", "B200:2", "MI300X:2"]),
+        ("aws/us-east-1", ["H100:2", "H200:2", "B200:2", "MI300X:2"]),
     ],
 )
 def test_each_machine_gets_its_cloud_s_name_for_the_gpu_and_a_share_of_the_dollars(infra, accelerators):
@@ -69,9 +69,46 @@ def test_a_launch_that_outlasts_the_budget_is_not_taken_for_down_until_it_is(tmp
     assert (tmp_path / "asked").read_text() == "\n\n"
 
 
-def test_no_machine_is_rented_for_a_container_that_it_cannot_start(tmp_path, sky):
-    with pytest.raises(InputError, match="runpod cannot start a container"):
-        api.run("gpt-oss-20b", gpu="MI300X", out=tmp_path, sky="runpod")
+@pytest.mark.parametrize("infra", ["runpod", "vast"])
+def test_no_machine_is_rented_for_an_engine_that_it_cannot_start(tmp_path, sky, infra):
+    with pytest.raises(InputError, match=f"{infra} cannot start a container"):
+        api.run("gpt-oss-20b", gpu="MI300X", out=tmp_path, sky=infra)
+    for keys in ({"gpu": "MI300X"}, {"gpu": "H200", "engine": "sglang"}):
+        with pytest.raises(InputError, match="installs only vLLM"):
+            api.run("calibration", model="Qwen/Qwen3-8B", out=tmp_path, sky=infra, **keys)
+
+
+def asked_of(infra, gpu, **keys):
+    (machine,) = machines_by_gpu(load_campaign("calibration", **{"model": "Qwen/Qwen3-8B", "gpu": gpu} | keys))
+    return skypilot.resources(machine, infra)
+
+
+@pytest.mark.parametrize(
+    ("infra", "gpu", "name"),
+    [
+        ("runpod", "RTX PRO 6000 Blackwell Server", "RTXPRO6000:1"),
+        ("runpod", "RTX PRO 6000 Blackwell Workstation", "RTXPRO6000-WK:1"),
+        ("runpod", "RTX A6000", "RTXA6000:1"),
+        ("lambda", "RTX A6000", "A6000:1"),
+        ("aws", "V100 SXM2 32GB", "V100-32GB:1"),
+        ("vast", "A100 SXM 80GB", "A100:1"),
+        ("gcp", "tpu v6e", "tpu-v6e-1:1"),
+    ],
+)
+def test_a_card_has_the_name_that_its_cloud_s_catalog_gives_it(infra, gpu, name):
+    assert asked_of(infra, gpu)["accelerators"] == name
+
+
+def test_an_h100_sxm_is_never_asked_for_by_a_name_that_means_the_pcie_card():
+    assert asked_of("lambda", "H100")["instance_type"] == "gpu_1x_h100_sxm5"
+    offers = {offer["infra"]: offer for offer in asked_of("any", "H100")["any_of"]}
+    assert offers["runpod"]["accelerators"] == "H100-SXM:1" and "sxm5" in offers["lambda"]["instance_type"]
+    own = asked_of("lambda", "H100", skypilot={"accelerators": "H100:8"})
+    assert own["accelerators"] == "H100:8" and "instance_type" not in own
+
+
+def test_the_disk_holds_the_weights():
+    assert asked_of("runpod", "H200", model="Qwen/Qwen3-235B-A22B", tp=8)["disk_size"] > 470 + 50
 
 
 PARSE = """
@@ -89,7 +126,7 @@ for line in json.load(sys.stdin):
     parsed = command.cli.commands[line[0]].make_context(line[0], line[1:]).params
     if line[0] == "launch":
         task = sky.Task.from_yaml_config(sky.utils.yaml_utils.read_yaml(line[-1]), secrets_overrides=parsed["secret"])
-        (wanted,) = task.resources
+        wanted = min(task.resources, key=lambda each: each.cloud is not None)
         print(json.dumps([str(wanted.cloud), wanted._accelerators, wanted.autostop_config.down, list(task.secrets)]))
 """
 
@@ -101,7 +138,7 @@ def test_skypilot_s_own_parsers_take_our_tasks_and_command_lines(tmp_path, sky):
     clouds = {"runpod": "RunPod", "lambda": "Lambda", "aws/us-east-1": "AWS", "gcp": "GCP", "azure": "Azure"}
     clouds |= {"k8s": "Kubernetes", "any": "None"}
     for number, infra in enumerate(clouds):
-        job = RemoteJob(f"sweepfit-h200-{number}", "0", tmp_path, ["HF_TOKEN"], print, threading.Event())
+        job = RemoteJob(f"sweepfit-h200-{number}", "0", tmp_path, {"HF_TOKEN": TOKEN}, print, threading.Event())
         skypilot.run_task(job, machine, infra, tmp_path, time.monotonic())
     quiet = {"SKYPILOT_DISABLE_USAGE_COLLECTION": "1", "AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
     done = subprocess.run(

@@ -15,6 +15,8 @@ from tests.support.campaigning import (
     eventually,
     in_background,
     levels,
+    nvidia_smi,
+    stand_in_hub,
     starts,
     write_campaign,
 )
@@ -82,6 +84,71 @@ def test_a_wrong_host_key_is_refused_and_on_finish_is_not_run(box, tmp_path):
     with pytest.raises(SweepfitError, match=r"Host key verification failed.* --on-finish was not run"):
         api.run(write_campaign(tmp_path), out=tmp_path / "out", host="stranger", on_finish=f"touch {tmp_path}/ran")
     assert not (tmp_path / "ran").exists()
+
+
+def set_up_as_runpod(box, tmp_path, hub, after=""):
+    """Its variables are in a file that only an interactive shell reads."""
+    volume = tmp_path / "workspace" / ".cache"
+    nvidia_smi(tmp_path / "pod", driver="570.195.03")
+    (box.home / "rp_environment").write_text(
+        f"export HF_HOME={volume}/huggingface/ HF_ENDPOINT={hub} HF_TOKEN={TOKEN} PATH={tmp_path}/pod:$PATH\n{after}"
+    )
+    (box.home / ".bashrc").write_text('[ -z "$PS1" ] && return\necho Welcome\nsource ~/rp_environment\n')
+    return volume
+
+
+@pytest.mark.slow
+def test_a_pod_s_own_variables_reach_the_checks_and_the_engine(box, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    with stand_in_hub() as hub:
+        volume = set_up_as_runpod(box, tmp_path, hub)
+        path = write_campaign(tmp_path, [{"model": "org/gated"}], [{"concurrency": 1}])
+        assert not api.run(path, out=tmp_path / "out", host="box")["errors"]
+        (log,) = tmp_path.glob("out/logs/*.log")
+        assert f"HF_HOME: {volume}/huggingface" in log.read_text() and f"token: *** {len(TOKEN)}" in log.read_text()
+
+        set_up_as_runpod(box, tmp_path, hub, f"export UV_CACHE_DIR={volume}/uv/ CUDA_VISIBLE_DEVICES=0")
+        found = {row["check"]: row["message"] for row in api.doctor(model="org/gated", host="box")}
+    assert f"{volume}/sweepfit" in found["disk"] and f"{volume}/huggingface/hub" in found["disk"]
+    assert "vLLM 0.19.1 is used" in found["driver"] and found["access"] == "org/gated can be read."
+
+
+@pytest.mark.slow
+def test_a_host_is_checked_before_anything_is_installed_there(box, tmp_path):
+    with stand_in_hub() as hub:
+        set_up_as_runpod(box, tmp_path, hub, "unset HF_HOME; export CUDA_VISIBLE_DEVICES=0")
+        with pytest.raises(SweepfitError, match=rf"(?s)is for H200.*1,000,000.0 GB, in {box.home}/.cache.*HF_HOME"):
+            api.run("calibration", model="org/huge", gpu="H200", out=tmp_path / "out", host="box")
+    assert " start" not in (box.root / "calls").read_text().splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_the_token_of_hf_auth_login_is_passed_on(box, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    (tmp_path / "token").write_text(TOKEN)
+    with stand_in_hub() as hub:
+        set_up_as_runpod(box, tmp_path, hub, "export HF_TOKEN=the-template-s")
+        words = "doctor", "--model", "org/gated", "--host", "box"
+        with in_background(tmp_path, *words, env={"HF_HOME": str(tmp_path)}) as process:
+            process.wait(90)
+    assert "org/gated can be read" in (tmp_path / "said").read_text()
+
+
+@pytest.mark.slow
+def test_a_proxy_that_discards_commands_is_named(box, tmp_path):
+    (box.home / "gate").write_text("exit 0")
+    for host in ("box", "pod-1234@ssh.runpod.io"):
+        with pytest.raises(SweepfitError, match="ssh://root@IP:PORT"):
+            api.run(write_campaign(tmp_path), out=tmp_path / "out", host=host)
+
+
+@pytest.mark.slow
+def test_a_signal_ends_a_connection_that_never_answers(box, tmp_path):
+    (box.home / "gate").write_text(f"touch {tmp_path}/connected; while echo wait; do sleep 0.2; done; exit")
+    with in_background(tmp_path, "run", write_campaign(tmp_path), "--host", "box") as process:
+        eventually((tmp_path / "connected").exists)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(90) == 130
 
 
 @pytest.mark.parametrize("host", ["", "-v", "two words", "box;ls"])
