@@ -41,8 +41,7 @@ class Machine:
         return deployment.gpu and gpu_name(deployment.gpu)
 
     def labels_of(self, deployment: ServerSpec) -> Labels:
-        engine = None if deployment.engine_name == "vllm" else deployment.engine_name
-        return declared_labels(deployment) | Labels(gpu=self.gpu_of(deployment), engine=engine)
+        return declared_labels(deployment) | Labels(gpu=self.gpu_of(deployment))
 
     def without(self, deployments: Sequence[ServerSpec]) -> "Machine":
         kept = tuple(deployment for deployment in self.campaign.deployments if deployment not in deployments)

@@ -82,7 +82,7 @@ def _sglang_settings(server: Server, path: Path) -> Point:
     """Its log has no version."""
     info = read_page(server, "/server_info") or read_page(server, "/get_server_info")
     version = re.search(r'"version"\s*:\s*"([\w.+-]{1,60})"', info)
-    return sglang_log.logged_settings(read_log(path)) | Point(engine="sglang", engine_version=version and version[1])
+    return sglang_log.logged_settings(read_log(path)) | Point(engine_version=version and version[1])
 
 
 def _is_ready(url: str, model: str | None, deadline: float) -> bool:

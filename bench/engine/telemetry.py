@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from sweepfit.configs.labels import Labels
 from sweepfit.results.point import Point
 
 GIB = 2**30
@@ -37,10 +36,10 @@ def driver_version() -> str | None:
     return _read(pynvml.nvmlSystemGetDriverVersion) or None
 
 
-def gpu_labels() -> Labels:
-    """The kind of GPU that a server running on this machine uses, where there is no doubt."""
+def gpu_labels() -> Point:
+    """The kind of GPU that a server running on this machine uses, where there is no doubt, and its driver."""
     names = {_read(pynvml.nvmlDeviceGetName, gpu) for gpu in _in_use()}
-    return Labels(gpu=names.pop() if len(names) == 1 else None)
+    return Point(gpu=names.pop(), gpu_driver=driver_version()) if len(names) == 1 else Point()
 
 
 class GpuSampler:

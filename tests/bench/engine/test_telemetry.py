@@ -26,7 +26,7 @@ def sampled(gpu_count=None):
 
 def test_idle_cards_are_left_out(cards):
     assert sampled() == {"power_w": 1100, "gpu_memory_gib": 130, "throttled_share": 1}
-    assert "H200" in telemetry.gpu_labels().gpu
+    assert "H200" in telemetry.gpu_labels().gpu and telemetry.gpu_labels().gpu_driver == "580.95.05"
     assert len(telemetry.gpu_names()) == 3
 
 

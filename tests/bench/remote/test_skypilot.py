@@ -126,8 +126,8 @@ for line in json.load(sys.stdin):
     parsed = command.cli.commands[line[0]].make_context(line[0], line[1:]).params
     if line[0] == "launch":
         task = sky.Task.from_yaml_config(sky.utils.yaml_utils.read_yaml(line[-1]), secrets_overrides=parsed["secret"])
-        wanted = min(task.resources, key=lambda each: each.cloud is not None)
-        print(json.dumps([str(wanted.cloud), wanted._accelerators, wanted.autostop_config.down, list(task.secrets)]))
+        for wanted in sorted(task.resources, key=lambda each: str(each.cloud)):
+            print(json.dumps([str(wanted.cloud), wanted._accelerators, wanted.autostop_config.down, list(task.secrets)]))
 """
 
 
@@ -140,6 +140,10 @@ def test_skypilot_s_own_parsers_take_our_tasks_and_command_lines(tmp_path, sky):
     for number, infra in enumerate(clouds):
         job = RemoteJob(f"sweepfit-h200-{number}", "0", tmp_path, {"HF_TOKEN": TOKEN}, print, threading.Event())
         skypilot.run_task(job, machine, infra, tmp_path, time.monotonic())
+    (machine,) = machines_by_gpu(load_campaign("calibration", model="m", gpu="H100"))
+    for infra in ("lambda", "any"):
+        job = RemoteJob(f"sweepfit-h100-{infra}", "0", tmp_path, {}, print, threading.Event())
+        skypilot.run_task(job, machine, infra, tmp_path, time.monotonic())
     quiet = {"SKYPILOT_DISABLE_USAGE_COLLECTION": "1", "AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
     done = subprocess.run(
         [os.environ["SKYPILOT_PYTHON"], "-c", PARSE],
@@ -149,6 +153,9 @@ def test_skypilot_s_own_parsers_take_our_tasks_and_command_lines(tmp_path, sky):
         text=True,
     )
     assert done.returncode == 0, done.stderr
+    h200 = [(cloud, "H200-SXM" if cloud == "RunPod" else "H200") for cloud in [*clouds.values(), "RunPod"]]
+    h100 = [(cloud, "H100") for cloud in ("Lambda", "AWS", "GCP", "Lambda", "Nebius")] + [("RunPod", "H100-SXM")]
     assert [json.loads(line) for line in done.stdout.splitlines()] == [
-        [cloud, {"H200-SXM" if cloud == "RunPod" else "H200": 4}, True, ["HF_TOKEN"]] for cloud in clouds.values()
+        *([cloud, {name: 4}, True, ["HF_TOKEN"]] for cloud, name in h200),
+        *([cloud, {name: 1}, True, []] for cloud, name in h100),
     ]
