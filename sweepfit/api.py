@@ -16,6 +16,7 @@ __all__ = [
     "bench",
     "check",
     "compare",
+    "doctor",
     "fit",
     "import_results",
     "memory",
@@ -30,6 +31,7 @@ __all__ = [
 bench: Callable[..., list[dict[str, Any]]]
 check: Callable[..., list[dict[str, Any]]]
 compare: Callable[..., list[dict[str, Any]]]
+doctor: Callable[..., list[dict[str, Any]]]
 fit: Callable[..., dict[str, Any]]
 import_results: Callable[..., list[dict[str, Any]]]
 memory: Callable[..., dict[str, Any]]
@@ -77,7 +79,7 @@ def _signature(options: type[Options]) -> inspect.Signature:
             parameter = parameter.replace(
                 kind=parameter.VAR_POSITIONAL if mark.starred else parameter.POSITIONAL_OR_KEYWORD
             )
-        elif not field.is_required():
+        if not field.is_required() and parameter.kind is not parameter.VAR_POSITIONAL:
             parameter = parameter.replace(default=field.default)
         parameters.append(parameter)
     return inspect.Signature(sorted(parameters, key=lambda parameter: parameter.kind))

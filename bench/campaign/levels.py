@@ -49,6 +49,7 @@ def declared_labels(deployment: ServerSpec) -> Labels:
     labels = Labels(
         model=deployment.model,
         gpu=deployment.gpu and gpu_name(deployment.gpu),
+        engine=None if deployment.engine_name == "vllm" else deployment.engine_name,
         tp=deployment.tp,
         weight_dtype=None if deployment.weight_dtype == "auto" else deployment.weight_dtype,
         kv_dtype=None if deployment.kv_dtype == "auto" else deployment.kv_dtype,
