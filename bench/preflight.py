@@ -96,9 +96,12 @@ async def preflight(server: Server, workload: Workload, recorded: list[RecordedR
         sent = within(recorded, limit) if isinstance(recorded, Trace) else recorded
         lengths = choose_lengths(workload, sent, server.max_model_len)
         plan = Plan(url, fields, workload, *lengths, token_ids, limit, recorded=recorded)
-        if workload.trace:
-            plan = replace(plan, trace_rate=trace_rate(recorded) * len(sent) / len(recorded))
-        plan = replace(plan, conversations=conversations and conversations.within(limit))
+        plan = replace(
+            plan,
+            trace_rate=trace_rate(recorded) * len(sent) / len(recorded) if workload.trace else 0.0,
+            conversations=conversations and conversations.within(limit),
+            converses=workload.converses(recorded),
+        )
         request = await _send(server, plan, call := _trial(plan))
         if request.outcome is Outcome.OK:
             if conversations and token_ids and call.stream.said_in != "token_ids":

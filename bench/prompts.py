@@ -48,16 +48,11 @@ class Plan:
     recorded: list[RecordedRequest] = field(default_factory=list)  # the user's prompts or trace
     trace_rate: float = 0.0  # of its requests that fit the context, a second
     conversations: Conversations | None = None
+    converses: bool = False  # see Workload.converses
 
     @property
     def trace(self) -> Trace | None:
         return self.recorded if isinstance(self.recorded, Trace) else None
-
-    @property
-    def converses(self) -> bool:
-        """Whether the load is an endless run of conversations, and not single requests or a trace played once."""
-        drawn = self.trace and self.trace.separate and (self.workload.concurrency or self.workload.rate)
-        return bool(self.conversations or drawn)
 
     def fits(self, tokens: int) -> bool:
         return not self.limit_tokens or tokens <= self.limit_tokens

@@ -55,6 +55,7 @@ class Sweep:
         self.labels = Point() | labels
         self.processes, self.may_spread = processes or 1, processes is None
         self.recorded = read_recorded(workload)
+        self.converses = workload.converses(self.recorded)
         # A setting at its default stays out, so that one added later leaves the ids of old results as they are.
         settings = workload.model_dump(
             exclude={"concurrency", "rate", "repeats", "prompts", "trace"}, exclude_defaults=True

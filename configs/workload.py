@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import ANY_CASE, LISTED, Number, Share, Whole
 from sweepfit.configs.conversations import MAX_TOKENS, MAX_TURNS, SETTINGS, Conversations, conversations_of
-from sweepfit.configs.traces import TraceOptions
+from sweepfit.configs.traces import Trace, TraceOptions
 
 DEFAULT_LEVELS = (1, 4, 8, 16, 32, 64, 128, 256, 512)
 DEFAULT_TOKENS = 1000
@@ -121,6 +121,11 @@ class Workload(ConversationOptions, TraceOptions):
     @property
     def conversations(self) -> Conversations | None:
         return None if self.trace else super().conversations
+
+    def converses(self, recorded: object) -> bool:
+        """Whether the load is an endless run of conversations, and not single requests or a trace played once."""
+        drawn = isinstance(recorded, Trace) and recorded.separate and (self.concurrency or self.rate)
+        return bool(self.conversations or drawn)
 
     @property
     def has_target(self) -> bool:

@@ -17,10 +17,10 @@ from sweepfit.bench.campaign.machines import (
     this_machine,
     time_slices,
 )
-from sweepfit.bench.campaign.priority import UNQUEUED_SHARE, best_levels, load_at
+from sweepfit.bench.campaign.priority import best_levels, has_queue, load_at
 from sweepfit.bench.campaign.resume import check_same_campaign, finished_points
 from sweepfit.bench.engine import telemetry
-from sweepfit.bench.window import MIN_WINDOW_S, SETTLE_S
+from sweepfit.bench.window import MIN_WINDOW_S, SETTLE_S, WARM_UP_TURNS
 from sweepfit.common.errors import InputError
 from sweepfit.configs.campaign import Campaign
 from sweepfit.configs.labels import Labels
@@ -30,6 +30,7 @@ from sweepfit.predict.answer import means
 from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.deployment import deployment_of
 from sweepfit.predict.load import Load
+from sweepfit.predict.memory.pool import kv_cache
 from sweepfit.predict.memory.vllm import weight_bytes
 
 # Cold starts on an H200 took 168 and 268 s. The others are round guesses.
@@ -64,7 +65,7 @@ class PlannedLevel:
     gpu: str | None
     input_tokens: float
     output_tokens: float
-    cache_hit: float
+    cache_hit: float | None  # as asked. For conversations, as predicted.
     concurrency: int | None
     request_rate: float | None
     repeat: int
@@ -190,10 +191,17 @@ def _plan_deployment(
 
 
 def _plan_level(deployment: ServerSpec, labels: Labels, target: SweepLevel, overflow: str | None) -> PlannedLevel:
-    (sweep, level), load, workload = target, load_at(target), target.sweep.workload
+    (sweep, level), workload = target, target.sweep.workload
+    try:
+        load = load_at(target, labels.max_model_len)
+    except InputError as error:
+        load, overflow = load_at(target), str(error).partition(". ")[0]
+    talk, plays_once = load.conversations, workload.trace and not sweep.converses
     columns = load.input_tokens, load.output_tokens, load.cache_hit, level.concurrency, level.request_rate, level.repeat
     planned = PlannedLevel(str(deployment), labels.model, labels.gpu, *columns, sweep.sweep_id)
     settle_s, window_s = SETTLE_S, USUAL_WINDOW_S
+    if sweep.converses:  # pauses are too random for the stop rule
+        settle_s, window_s, planned.cache_hit = workload.max_duration_s / 2, workload.max_duration_s, None
     with suppress(InputError):  # the model or the GPU is not known
         known, calibration = deployment_of(labels, offline=False), load_calibration(None)
         try:
@@ -207,12 +215,18 @@ def _plan_level(deployment: ServerSpec, labels: Labels, target: SweepLevel, over
             planned.pred_output_tok_s = mean.output_tok_s
             # An open loop is steady after one request's life.
             life_s = min(mean.e2e_ms / 1e3, workload.max_duration_s)
-            settle_s += mean.running * prompt_s if level.concurrency else life_s
-            if not mean.stable or mean.running < UNQUEUED_SHARE * (level.concurrency or 0):
+            if talk:  # the histories that the cache holds are read, and then each user takes some turns
+                planned.cache_hit, turn_s = mean.cache_hit, life_s + talk.think_s
+                room = kv_cache(known).pool_bytes / kv_cache(known).stored.at(load.input_tokens)
+                filling_s = min(level.concurrency or mean.req_s * turn_s, room) * prompt_s
+                settle_s = SETTLE_S + filling_s + min(WARM_UP_TURNS * turn_s, settle_s)
+            else:
+                settle_s += mean.running * prompt_s if level.concurrency else life_s
+            if not mean.stable or has_queue(load, mean):
                 window_s = workload.max_duration_s
-    if workload.start == "together" or workload.trace:
+    if workload.start == "together" or plays_once:
         settle_s = 0
-    exact_s = workload.duration_s or (len(sweep.recorded) / load.rate if workload.trace and load.rate else None)
+    exact_s = workload.duration_s or (len(sweep.recorded) / load.rate if plays_once and load.rate else None)
     around_s = max(settle_s, workload.warmup_s or 0) + workload.cooldown_s + BETWEEN_LEVELS_S
     planned.minutes = (around_s + (exact_s or min(window_s, workload.max_duration_s))) / 60
     planned.max_minutes = (around_s + (exact_s or workload.max_duration_s)) / 60
