@@ -70,6 +70,7 @@ class PlannedLevel:
     request_rate: float | None
     repeat: int
     sweep_id: str
+    converses: bool = False  # so its rate is of conversations
     action: Action = Action.MEASURE
     reason: str | None = None  # why it will not fit
     pred_output_tok_s: float | None = None
@@ -198,7 +199,7 @@ def _plan_level(deployment: ServerSpec, labels: Labels, target: SweepLevel, over
         load, overflow = load_at(target), str(error).partition(". ")[0]
     talk, plays_once = load.conversations, workload.trace and not sweep.converses
     columns = load.input_tokens, load.output_tokens, load.cache_hit, level.concurrency, level.request_rate, level.repeat
-    planned = PlannedLevel(str(deployment), labels.model, labels.gpu, *columns, sweep.sweep_id)
+    planned = PlannedLevel(str(deployment), labels.model, labels.gpu, *columns, sweep.sweep_id, sweep.converses)
     settle_s, window_s = SETTLE_S, USUAL_WINDOW_S
     if sweep.converses:  # pauses are too random for the stop rule
         settle_s, window_s, planned.cache_hit = workload.max_duration_s / 2, workload.max_duration_s, None

@@ -74,12 +74,13 @@ def _print_plan(plan: "Plan") -> None:
 
 def _plan_row(levels: list["PlannedLevel"]) -> list[object]:
     first, loads = levels[0], sorted({level.concurrency or level.request_rate or 0 for level in levels})
-    unit = " req/s" if first.request_rate else ""
+    unit = f" {'conversations' if first.converses else 'req'}/s" if first.request_rate else ""
+    hits = dict.fromkeys(f"{level.cache_hit:.0%}" for level in levels if level.cache_hit is not None)
     repeats = f" ({len(levels)} with repeats)" if len(levels) > len(loads) else ""
     return [
         round(first.input_tokens),
         round(first.output_tokens),
-        f"{first.cache_hit:.0%}",
+        " to ".join(dict.fromkeys([*hits][:1] + [*hits][-1:])) or None,
         ",".join(f"{load:g}" if load else "trace" for load in loads) + unit + repeats,
         max(level.pred_output_tok_s or 0 for level in levels) or None,
         sum(level.minutes for level in levels) or None,

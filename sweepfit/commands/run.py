@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-SHIPPED = "quickstart, calibration, gpt-oss-20b, gemma-3, cache-hit or long-protocol"
+SHIPPED = "quickstart, calibration, gpt-oss-20b, gemma-3, cache-hit, cliff or long-protocol"
 BLANK_IS_NONE = BeforeValidator(lambda value: value or None)
 
 
