@@ -7,12 +7,12 @@ from datetime import UTC, datetime
 from itertools import chain, count, islice
 from pathlib import Path
 from statistics import median_low
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from sweepfit.common.errors import InputError
-from sweepfit.common.validation import Whole
+from sweepfit.common.validation import ANY_CASE, Whole
 from sweepfit.configs.recorded import MAX_TOKENS, Record, json_records, parse_record
 from sweepfit.configs.traces.records import Line, Reading
 from sweepfit.configs.traces.units import infer_block_tokens
@@ -24,6 +24,8 @@ _MAX_MADE_BLOCKS = 10_000_000
 Count = Annotated[Whole, Field(ge=0, le=MAX_TOKENS)]
 Time = Annotated[float, Field(ge=0, lt=4e18, strict=True, allow_inf_nan=False)]
 Ids = Annotated[list[Annotated[int, Field(ge=0, strict=True)]], BeforeValidator(lambda ids: ids or [])]
+Asker = Literal["human", "user", "system", "tool", "observation"]
+Answerer = Literal["gpt", "assistant", "chatgpt", "bing", "bard", "model", "function_call"]
 
 
 class _Mooncake(BaseModel):
@@ -69,7 +71,7 @@ class _TraceLab(BaseModel):
 
 
 class _Message(BaseModel):
-    role: str = Field(validation_alias=AliasChoices("from", "role"))
+    role: Annotated[Literal[Asker, Answerer], ANY_CASE] = Field(validation_alias=AliasChoices("from", "role"))
     value: str = Field(validation_alias=AliasChoices("value", "content"))
 
 
@@ -190,7 +192,7 @@ def _sharegpt(records: Iterable[Record], block_tokens: int | None) -> Reading:
         for message in parse_record(record, _ShareGpt).conversations:
             plain = len(message.value.encode("ascii", "ignore"))
             tokens = math.ceil(plain / CHARACTERS_PER_TOKEN) + len(message.value) - plain
-            is_answer = message.role.lower() not in ("human", "user", "system", "tool", "observation")
+            is_answer = message.role in get_args(Answerer)
             if is_answer and asked:
                 turns.append((number, history, tokens))
             history, asked = history + tokens, not is_answer

@@ -154,6 +154,7 @@ def test_sharegpts_tokens_are_estimated(read):
         ('{"prompt": "Hi"}', {}, "line 1: not a known trace"),
         ('[{"conversations": []}, {"conversations": [{"from": "human"}]}]', {}, "item 2: value is missing"),
         ('{\n"requests": [{"t": 3, "in": 5}]}', {}, "t = 3 needs"),
+        ('[{"conversations": [{"from": "me", "value": "Hi"}]}]', {}, "item 1: from should be 'human'"),
         ('{\n"requests": [', {}, "is not JSON.*line 2"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
