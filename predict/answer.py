@@ -11,7 +11,6 @@ from sweepfit.predict.calibration.coefficients import Coefficients
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.calibration.gaps import gap_notes
 from sweepfit.predict.calibration.intervals import interval_factors
-from sweepfit.predict.conversing import conversation_notes, hit_estimate
 from sweepfit.predict.deployment import SETTINGS, Deployment
 from sweepfit.predict.load import Load
 from sweepfit.predict.memory.caveats import release_note, vllm_caveats
@@ -24,6 +23,7 @@ from sweepfit.predict.model.serving import capacity_per_ms, serve
 from sweepfit.predict.model.simulation import tail_ratios
 from sweepfit.predict.model.step import Case, as_run, step
 from sweepfit.predict.prediction import BASES, Estimate, Prediction
+from sweepfit.predict.reuse import conversation_notes, hit_estimate
 
 _API_AT_RISK = 0.52  # of the API process's fitted ceiling: our H200's fell behind from about here
 _API_BOUND = 0.8  # streaming sets the pace once it takes this share of the TPOT

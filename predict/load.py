@@ -104,9 +104,16 @@ class Load:
         return self.num_requests if self.mode == "open" else None
 
 
+def conversations_in(labels: Labels) -> Conversations | None:
+    """Beside a prompt's length and no `turn_tokens`, a column such as `workload` or `turns` is only a user's label."""
+    if labels.turn_tokens is None and (labels.input_tokens or labels.extra.get("nominal_input")):
+        return None
+    return conversations_of(vars(labels))
+
+
 def load_of(labels: Labels) -> Load:
     """With no `load_mode`, a concurrency is steady. Raises InputError for a load outside the model's domain."""
-    if conversations := conversations_of(vars(labels)):
+    if conversations := conversations_in(labels):
         return _conversation_load(labels, conversations.within(labels.max_model_len))
     input_tokens = _length("input", labels.input_tokens, labels.extra.get("nominal_input"))
     output_tokens = _length("output", labels.output_tokens, labels.extra.get("nominal_output"))
@@ -133,7 +140,7 @@ def load_of(labels: Labels) -> Load:
         spread_is_guess=not stated and spread.output > 0,
         burstiness=_burstiness(labels) if rate else 1.0,
         # In production, what is cached is mostly each user's own history.
-        shared_tokens=0 if labels.from_production else math.inf,
+        shared_tokens=labels.extra.get("shared_tokens", 0 if labels.from_production else math.inf),
     )
 
 

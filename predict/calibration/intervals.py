@@ -108,7 +108,7 @@ def drawn_logs(deployment: Deployment, loads: Sequence[Load], calibration: Calib
 
 def drawn_noise(deployment: Deployment, loads: Sequence[Load], calibration: Calibration) -> Array:
     """What the model itself misses, in logs [load, draw, metric], with one load for all where they do not differ."""
-    noise = (_standard_normals()[:, len(NAMES) :] * NOISE)[None, :, _AS_METRICS]
+    noise: Array = (_standard_normals()[:, len(NAMES) :] * NOISE)[None, :, _AS_METRICS]
     if measured := calibration.find(deployment):
         noise = noise * (1 + _distances(loads, [point.load for point in measured.points]))[:, None, None]
     return noise

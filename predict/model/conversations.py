@@ -29,7 +29,7 @@ _ROUNDS = 8
 _SCORES = np.linspace(-2.7, 2.7, 13)  # the totals, in standard deviations
 _CHANCES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
 _GRID = np.linspace(0, 1, 40)
-_FLAT = 0.1  # throughput has peaked where it grows as no more than users^this
+FLAT = 0.1  # throughput has peaked where it grows as no more than users^this
 
 
 class Limits(NamedTuple):
@@ -42,17 +42,17 @@ class Limits(NamedTuple):
 
 def converse(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]:
     if not np.all(case.requests_per_ms > 0):
-        return _closed(case, coef)
+        return for_users(case, coef, case.users)
     # By Little's law, an open load is a closed one with rate x cycle users: the fewest who send that much.
     users = _most_users(case, coef) ** _on_new_axis(_GRID, case, coef)
-    spare = _per_ms(case, _closed(case._replace(users=users), coef)) / case.requests_per_ms - 1
+    spare = _per_ms(case, for_users(case, coef, users)) / case.requests_per_ms - 1
     crossing = np.maximum((spare > 0).argmax(axis=0), 1)
     pair, grid = np.array([crossing - 1, crossing]), np.broadcast_to(users, spare.shape)
     (low, high), (below, above) = np.take_along_axis(grid, pair, 0), np.take_along_axis(spare, pair, 0)
     found = np.maximum(low + (high - low) * below / np.minimum(below - above, -TINY), 1)
     kept_up = (spare > 0).any(axis=0)
     piled_up = np.maximum(users[-1], case.requests_per_ms * (case.think_ms + 500 * HORIZON_S))
-    outcome = _closed(case._replace(users=np.where(kept_up, found, piled_up)), coef)
+    outcome = for_users(case, coef, np.where(kept_up, found, piled_up))
     offered = 1000 * case.requests_per_ms * case.output_tokens * case.replicas
     return outcome._replace(output_tok_s=np.where(kept_up, offered, outcome.output_tok_s)[()])
 
@@ -61,9 +61,9 @@ def limits(case: Case[Any], coef: Coefficients[Any]) -> Limits:
     """Of one case. On a coarse grid of users, and then on a fine one around the peak and around the cliff."""
 
     def marks(users: Array) -> tuple[int, int, Array, Array]:
-        outcome = _closed(case._replace(users=users), coef)
+        outcome = for_users(case, coef, users)
         per_ms, lost = _per_ms(case, outcome), np.maximum.accumulate(outcome.miss_share)
-        return int((per_ms / users**_FLAT).argmax()), int(np.searchsorted(lost, CLIFF_MISS)), per_ms, lost
+        return int((per_ms / users**FLAT).argmax()), int(np.searchsorted(lost, CLIFF_MISS)), per_ms, lost
 
     users = _most_users(case, coef) ** _GRID
     peak, cliff, per_ms, _ = marks(users)
@@ -118,8 +118,9 @@ def _evicted(case: Case[Any], free: Any, others_per_ms: Any, away_ms: Any, wait_
     return np.exp(-age)
 
 
-def _closed(case: Case[Any], coef: Coefficients[Any]) -> Outcome[Any]:
+def for_users(case: Case[Any], coef: Coefficients[Any], users: Any) -> Outcome[Any]:
     """Where the case has a rate, `users` is their mean number, and a request finds that many others."""
+    case = case._replace(users=users)
     scores, chances = _on_new_axis(_SCORES, case, coef), _on_new_axis(_CHANCES, case, coef)
     is_open, pool = case.requests_per_ms > 0, kv_sequences(case, coef)
     others = case.users - 1 + is_open * np.minimum(case.users - 1, 1)

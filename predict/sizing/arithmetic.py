@@ -1,5 +1,6 @@
 """A fleet from the user's own tokens a second for each GPU, in which every effective token costs the same."""
 
+from sweepfit.common.errors import InputError
 from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.prices import Price
 from sweepfit.predict.sizing.demand import Demand, arithmetic_gpus, cost_of
@@ -9,6 +10,14 @@ from sweepfit.predict.sizing.sensitivity import what_ifs
 
 
 def size_by_arithmetic(demand: Demand, tp: int, pp: int, gpu: Accelerator | None, price: Price | None) -> Sizing:
+    if demand.turns:
+        raise InputError(
+            "the hit rate of conversations takes a model to find: leave out tokens_per_gpu_s.", "tokens_per_gpu_s"
+        )
+    if demand.kind == "concurrency" and not demand.tpot_target_ms:
+        raise InputError(
+            "tpot_target_ms is needed: arithmetic on users must know how fast each is served.", "tpot_target_ms"
+        )
     each, req_s = tp * pp, demand.nominal_req_s
     replicas = demand.whole_replicas(arithmetic_gpus(demand) / each)
     gpus = replicas * each

@@ -1,9 +1,11 @@
 """A demand, and what follows from it by arithmetic: effective tokens, whole replicas, and cost."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sweepfit.configs.conversations import Conversations
 from sweepfit.configs.prices import Price
 from sweepfit.predict.load import Spread
 
@@ -29,10 +31,36 @@ class Demand:
     peak_to_mean: float = 1
     spares: int = 0
     tokens_per_gpu_s: float | None = None
+    hourly_to_mean: tuple[float | None, ...] = ()  # the load in each hour of a day, where it is known
+    shared_tokens: float = math.inf  # at most so many of the cached tokens are a common prefix
+    trace_hit: Callable[[float], float] | None = None  # a trace's, by the tokens that the fleet's caches hold
+    # With `turns`, these are conversations: a rate counts them, and `input_tokens` follows from them.
+    turns: int | None = None
+    system_tokens: int = 0
+    turn_tokens: float = 0
+    think_s: float = 0
+    max_context: int = 0
+    kv_offload_gib: float = 0
+    routing: str = "affinity"
+    scattered_over: int = 1  # the replicas that a conversation's turns go to
+
+    @property
+    def conversations(self) -> Conversations | None:
+        if not self.turns:
+            return None
+        shape = round(self.turns), self.system_tokens, self.turn_tokens, self.output_tokens, self.think_s
+        return Conversations(*shape, self.max_context)
+
+    @property
+    def requests_each(self) -> float:
+        """For each that a rate counts."""
+        return sum(talk.reach()) if (talk := self.conversations) else 1
 
     @property
     def context(self) -> int:
         """The longest request that a replica must take."""
+        if talk := self.conversations:
+            return talk.longest_tokens
         return max(self.longest_tokens, math.ceil(self.input_tokens + self.output_tokens))
 
     @property
@@ -46,8 +74,14 @@ class Demand:
 
     @property
     def level(self) -> float:
-        """The mean load: users for a concurrency, and otherwise requests a second."""
-        return self.amount / PERIOD_S[self.kind] / self.counted_tokens if self.kind in PERIOD_S else self.amount
+        """The mean load: users for a concurrency, and otherwise requests or conversations a second."""
+        if self.kind not in PERIOD_S:
+            return self.amount
+        return self.amount / PERIOD_S[self.kind] / self.counted_tokens / self.requests_each
+
+    @property
+    def unit(self) -> str:
+        return "users" if self.kind == "concurrency" else "conversations/s" if self.turns else "requests/s"
 
     @property
     def nominal_req_s(self) -> float | None:

@@ -5,8 +5,9 @@ from itertools import chain, combinations
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.predict.memory.caveats import vllm_caveats
 from sweepfit.predict.sizing.demand import PERIOD_S, Demand, arithmetic_gpus
-from sweepfit.predict.sizing.fleet import MAX_SHARE_OF_CAPACITY, TRUST, Fleet
+from sweepfit.predict.sizing.fleet import MAX_SHARE_OF_CAPACITY, Fleet
 from sweepfit.predict.sizing.records import SizedFleet
+from sweepfit.predict.sizing.sized import TRUST
 
 
 def arithmetic_working(demand: Demand, replicas: int, each: int) -> list[str]:
@@ -29,6 +30,8 @@ def arithmetic_working(demand: Demand, replicas: int, each: int) -> list[str]:
 
 def arithmetic_notes(demand: Demand) -> list[str]:
     notes = ["Arithmetic takes your tokens_per_gpu_s as exact, and every effective token as equally costly."]
+    if demand.trace_hit:
+        notes.append(f"The hit rate, {demand.cache_hit:.0%}, is that of a cache that forgets nothing.")
     if demand.tokens == "output" and demand.input_tokens:
         notes.append("Your tokens_per_gpu_s must count prompt tokens too. If it is output alone, give cache_hit 1.")
     if demand.kind != "concurrency" and (demand.ttft_target_ms or demand.tpot_target_ms):
@@ -38,9 +41,11 @@ def arithmetic_notes(demand: Demand) -> list[str]:
 
 def fleet_working(fleet: Fleet, replicas: int) -> list[str]:
     demand, replica, level = fleet.demand, fleet.deployment, fleet.highest_level(fleet.demand)
-    unit = "users" if fleet.closed else "requests/s"
+    unit = demand.unit
     if level < fleet.ceiling(demand):
         bound = f"within the targets ({f'P{demand.percentile}' if demand.percentile else 'means'})"
+    elif fleet.closed and demand.turns:
+        bound = "before more of them stop adding throughput"
     else:
         bound = "with none of them queueing" if fleet.closed else f"at {MAX_SHARE_OF_CAPACITY:.0%} of its capacity"
     return [
@@ -58,9 +63,15 @@ def _demand_working(demand: Demand) -> list[str]:
         period, tok_s = demand.kind.removeprefix("tokens_per_"), demand.amount / PERIOD_S[demand.kind]
         line = f"{demand.amount:,.0f} tokens a {period} are {tok_s:,.0f} a second"
         if demand.output_tokens:
-            line += f", or {demand.level:,.5g} requests/s"
+            line += f", or {demand.level:,.5g} {demand.unit}"
             line += f" of {demand.input_tokens:,.0f} in and {demand.output_tokens:,.0f} out"
         lines.append(line + ".")
+    if talk := demand.conversations:
+        lines.append(
+            f"A conversation averages {demand.requests_each:.3g} turns of {talk.turn_tokens:,.0f} new tokens and "
+            f"{talk.output_tokens:,.0f} out, {talk.think_s:.3g} s apart, after {talk.system_tokens:,} shared ones: "
+            f"the mean prompt is {talk.prompt_tokens:,.0f}."
+        )
     elif demand.kind == "concurrency":
         lines.append("Each user sends a new request as soon as the last one ends.")
     return lines
@@ -82,11 +93,8 @@ def fleet_notes(demand: Demand, best: SizedFleet) -> list[str]:
         notes.append("No latency target was given, so replicas are filled up. If people wait on them, give one.")
     if best.gpus_hi is None:
         notes.append("At the slow end of the interval the targets are out of reach: measure before you buy.")
-    if demand.cache_hit:
-        notes.append(
-            "The cached tokens are taken as one prefix that all requests share, and that every replica holds. "
-            "Prefixes that differ, such as each user's history, take more memory and need routing by prefix."
-        )
+    if (demand.turns or demand.trace_hit) and demand.routing == "affinity" and best.replicas > 1:
+        notes.append("Each conversation is taken to stay on one replica. That needs a router that keeps it there.")
     if best.price is None:
         notes.append(f"{best.gpu} has no listed price. Give usd_per_gpu_hour for costs.")
     return notes

@@ -8,30 +8,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sweepfit.configs.models.spec import ModelSpec
-from sweepfit.configs.prices import Price
-from sweepfit.predict.answer import Means, answers, capacity, means
+from sweepfit.predict.answer import Means, capacity, means
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import MAX_RATE, MAX_USERS, MIN_RATE, Load
 from sweepfit.predict.memory.budget import missing_for_one
+from sweepfit.predict.model.conversations import limits
+from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.simulation import tail_ratios
-from sweepfit.predict.prediction import BASES, Estimate, Prediction
-from sweepfit.predict.sizing.demand import Demand, cost_of
-from sweepfit.predict.sizing.records import OperatingPoint, SizedFleet
-from sweepfit.predict.sizing.serve import serve_command
+from sweepfit.predict.reuse import replica_cache_tokens, scattered_hit
+from sweepfit.predict.sizing.demand import Demand
 
 # At capacity itself, the queue of an open load grows without end.
 MAX_SHARE_OF_CAPACITY = 0.98
 IDLE_SHARE = 1e-3
 # The shares of the ceiling at which tails are simulated. Being fixed, they keep the answers to all targets in order.
 TAIL_SHARES = (IDLE_SHARE, 0.02, 0.05, 0.15, 0.35, 0.6, 0.85, 1.0)
+CONVERSATION_SHARES = (IDLE_SHARE, 0.15, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)  # their tails leap near the cliff
+_MAX_REPLICAS = 10**6
 TAIL_EFFORT = 0.4  # of one prediction's, as a search takes dozens
-TRUST = list(BASES)  # the best first
-# TTFT's interval is taken at this share of the fullest batch. There a smaller pool makes no queue, which would count
-# as a slower prompt: its cost is in the throughput's interval already.
-_UNQUEUED_SHARE = 0.25
-_BARELY_MET = 0.1  # of the highest load: a target that leaves less is as good as out of reach
 
 
 class Miss(NamedTuple):
@@ -47,37 +42,49 @@ class Fleet:
     """Identical replicas. A level is one replica's load: users for a concurrency, and otherwise requests a second."""
 
     def __init__(self, deployment: Deployment, demand: Demand, calibration: Calibration) -> None:
-        self.deployment, self.demand, self.calibration = deployment, demand, calibration
+        self.deployment, self._asked, self.calibration = deployment, demand, calibration
         self.closed = demand.kind == "concurrency"
         self._spread = demand.spread or calibration.usual_spread(deployment)
         self._levels: dict[Demand, float] = {}
+        self._ceilings: dict[Load, float] = {}
         self._tail_loads: dict[float, Load] = {}  # by their share of the ceiling
         self._tails: dict[float, tuple[float, float]] = {}
+
+    @property
+    def demand(self) -> Demand:
+        """With the hit rate that it gets from a fleet of these."""
+        return self._settled(self._asked)[0]
 
     def takes(self, context: int) -> bool:
         return not (0 < self.deployment.model.max_context < context or missing_for_one(self.deployment, context))
 
     def simulate_tails(self) -> None:
         """Until this is called, the targets apply to means. Each load is simulated when it is first needed."""
-        if self.demand.percentile and not self._tail_loads:
+        if self._asked.percentile and not self._tail_loads:
             ceiling = self.ceiling(self.demand)
-            self._tail_loads = {level / ceiling: self._load(self.demand, level) for level in self._steps(ceiling)}
+            self._tail_loads = {level / ceiling: self.load(self.demand, level) for level in self._steps(ceiling)}
             self._levels.clear()
 
     def ceiling(self, demand: Demand) -> float:
-        """The highest level with no target: near capacity, or as many users as run at once."""
-        if self.closed:
-            return max(1, math.floor(self._means(demand, MAX_USERS).running + 1e-6))
-        return MAX_SHARE_OF_CAPACITY * capacity(self.deployment, self._load(demand, 1), self.calibration)
+        """The highest level with no target: near capacity, or as many users as run at once or add throughput."""
+        if (load := self.load(demand, MAX_USERS)) not in self._ceilings:
+            if not self.closed:
+                highest = MAX_SHARE_OF_CAPACITY * capacity(self.deployment, load, self.calibration)
+            elif load.conversations:
+                highest = min(limits(*self.calibration.case(self.deployment, load)).peak_users, MAX_USERS)
+            else:
+                highest = self.means(demand, MAX_USERS).running
+            self._ceilings[load] = max(1, math.floor(highest + 1e-6)) if self.closed else highest
+        return self._ceilings[load]
 
     def latencies_ms(self, demand: Demand, level: float, ceiling: float) -> tuple[float, float]:
         """TTFT and TPOT, at the demand's percentile."""
-        found, (ttft_ratio, tpot_ratio) = self._means(demand, level), self._tail_ratios(level / ceiling)
+        found, (ttft_ratio, tpot_ratio) = self.means(demand, level), self._tail_ratios(level / ceiling)
         return found.ttft_ms * ttft_ratio, found.tpot_ms * tpot_ratio * (demand.output_tokens > 1)
 
     def highest_level(self, demand: Demand) -> float:
         """0 if even an idle replica misses a target, or cannot take one request."""
-        key = replace(demand, amount=0, utilization=1, peak_to_mean=1)
+        key = replace(demand, amount=0, utilization=1, peak_to_mean=1, spares=0)
         if key not in self._levels:
             self._levels[key] = self._solve(demand)
         return self._levels[key]
@@ -88,79 +95,48 @@ class Fleet:
         named = zip(("TTFT", "TPOT"), idle, (demand.ttft_target_ms, demand.tpot_target_ms), strict=True)
         return max(Miss(ms / target, name, ms, target) for name, ms, target in named if target)
 
-    def replicas(self, demand: Demand, slower: float = 1) -> float | None:
-        """Before rounding and spares. `slower` stretches every time, which fewer requests a second make up for."""
-        level = self.highest_level(demand) / (1 if self.closed else slower)
-        return demand.level * demand.peak_to_mean / (level * demand.utilization) if level else None
+    def replicas(self, demand: Demand) -> float | None:
+        """Before rounding and spares."""
+        settled, too_few = self._settled(demand)
+        exact = self._exact(settled)
+        return max(exact, too_few + 1e-6) if exact < math.inf else None
 
-    def sized(self, price: Price | None, checkpoint: ModelSpec) -> SizedFleet:
-        """For a demand that it can meet."""
-        demand, deployment, highest = self.demand, self.deployment, self.highest_level(self.demand)
-        count = demand.whole_replicas(self.replicas(demand) or 0)
-        peak = demand.level * demand.peak_to_mean / (count - demand.spares)
-        peak = min(math.ceil(peak - 1e-9), highest) if self.closed else peak
-        found, fullest = self._means(demand, peak), self._means(demand, highest)
-        # Intervals come from the same batch in a closed loop: an open one puts out what it is sent, at any speed.
-        mean_load = self._load(demand, demand.level / count)
-        as_users = [
-            replace(mean_load, mode="steady", rate=None, concurrency=max(1, round(users)))
-            for users in (found.running, fullest.running, fullest.running * _UNQUEUED_SHARE)
-        ]
-        loads = [self._load(demand, peak), mean_load, *as_users]
-        at_peak, at_mean, peak_as_users, at_limit, unqueued = answers(deployment, loads, self.calibration)
-        trusted = min(at_peak, peak_as_users, key=lambda prediction: TRUST.index(prediction.basis))
-        req_s = demand.level
-        if mean_load.concurrency and (served := at_mean.figures["req_s"]):
-            req_s = demand.level * served.value / mean_load.concurrency
-        ttft_ms, tpot_ms = self.latencies_ms(demand, peak, self.ceiling(demand))
-        power = at_mean.power_w
-        return SizedFleet(
-            gpu=deployment.gpu.name,
-            tp=deployment.tp,
-            pp=deployment.pp,
-            weight_dtype=deployment.model.weight_dtype,
-            gpus=count * deployment.gpus,
-            gpus_lo=self._gpus_at_end(at_limit, unqueued, slow=False),
-            gpus_hi=self._gpus_at_end(at_limit, unqueued, slow=True),
-            replicas=count,
-            basis=trusted.basis,
-            basis_note=trusted.basis_note,
-            limit=at_peak.limit,
-            operating_point=OperatingPoint(
-                req_s=found.req_s,
-                running=found.running,
-                output_tok_s=found.output_tok_s,
-                output_tok_s_per_gpu=found.output_tok_s / deployment.gpus,
-                ttft_ms=ttft_ms,
-                tpot_ms=tpot_ms or None,
-                percentile=demand.percentile,
-                share_of_highest_load=peak / highest,
-            ),
-            cost=cost_of(demand, req_s, count * deployment.gpus, price, count * power.value if power else None),
-            price=price,
-            command=serve_command(deployment, checkpoint, demand.context),
+    def known_tail_ratios(self, shares: Array) -> list[Array]:
+        """As `_tail_ratios`, for many shares, from the idle load and those that have been simulated already."""
+        self._tail_ratios(0)
+        tails = dict(sorted(self._tails.items())) or {0: (1, 1)}
+        return [np.interp(shares, list(tails), ratios) for ratios in zip(*tails.values(), strict=True)]
+
+    def _exact(self, demand: Demand) -> float:
+        level = self.highest_level(demand)
+        return demand.level * demand.peak_to_mean / (level * demand.utilization) if level else math.inf
+
+    def _settled(self, demand: Demand) -> tuple[Demand, int]:
+        """Where the hit rate depends on the number of replicas: on the fewest that will do, and one fewer than that."""
+        if not (demand.trace_hit or (demand.turns and demand.routing == "random")) or not self.takes(demand.context):
+            return demand, 0
+
+        def exact(count: int) -> float:
+            return self._exact(self._among(demand, count))
+
+        low, high = 0, 1
+        while (needed := exact(high)) > high and high < _MAX_REPLICAS:
+            low, high = high, 8 * high if needed == math.inf else math.ceil(needed)
+        if demand.trace_hit:  # a larger cache may take fewer
+            high = low + 1 + bisect_left(range(low + 1, high), True, key=lambda count: exact(count) <= count)
+        return self._among(demand, high), (high - 1) * bool(demand.trace_hit)
+
+    def _among(self, demand: Demand, replicas: int) -> Demand:
+        if not demand.trace_hit:
+            return replace(demand, scattered_over=replicas)
+        # More traffic of the same kind would fill the caches as much sooner.
+        replicas_each = replicas * self._asked.amount / demand.amount
+        deployment = self.calibration.settle(self.deployment)[0]
+        cache = replica_cache_tokens(deployment, demand.input_tokens, demand.kv_offload_gib)
+        hit, shared = demand.trace_hit(replicas_each * cache), demand.shared_tokens / demand.input_tokens
+        return replace(
+            demand, cache_hit=round(scattered_hit(hit, shared, replicas if demand.routing == "random" else 1), 3)
         )
-
-    def _gpus_at_end(self, at_limit: Prediction, unqueued: Prediction, slow: bool) -> int | None:
-        """The fleet if every figure is at one end of its interval, or None if the targets are then out of reach."""
-
-        def scaled(target_ms: float | None, latency: Estimate | None) -> float | None:
-            """A latency that is so many times longer meets its target if the usual one meets a target so much lower."""
-            return (
-                target_ms * latency.value / (latency.high if slow else latency.low) if target_ms and latency else None
-            )
-
-        demand = replace(
-            self.demand,
-            ttft_target_ms=scaled(self.demand.ttft_target_ms, unqueued.figures["ttft_mean_ms"]),
-            tpot_target_ms=scaled(self.demand.tpot_target_ms, at_limit.figures["tpot_mean_ms"]),
-        )
-        speed = at_limit.figures["output_tok_s"]
-        assert speed, "users always get a finite speed"
-        exact = self.replicas(demand, slower=speed.value / (speed.low if slow else speed.high))
-        if exact is None or self.highest_level(demand) < _BARELY_MET * self.highest_level(self.demand):
-            return None
-        return self.deployment.gpus * demand.whole_replicas(exact)
 
     def _solve(self, demand: Demand) -> float:
         if not self.takes(demand.context):
@@ -182,12 +158,12 @@ class Fleet:
 
     def _steps(self, ceiling: float) -> list[float]:
         """Levels from idle up to the ceiling."""
-        levels = [share * ceiling for share in TAIL_SHARES]
+        levels = [share * ceiling for share in (CONVERSATION_SHARES if self._asked.turns else TAIL_SHARES)]
         return sorted({1, *(max(1, round(level)) for level in levels)}) if self.closed else levels
 
     def _tail_ratios(self, share: float) -> Sequence[float]:
         """The percentile over the mean, for TTFT and TPOT, between those of the simulated loads on either side."""
-        shares, percentile = list(self._tail_loads), self.demand.percentile
+        shares, percentile = list(self._tail_loads), self._asked.percentile
         if not shares or not percentile:
             return 1, 1
         place = round(float(np.interp(share, shares, range(len(shares)))), 6)
@@ -197,14 +173,20 @@ class Fleet:
             self._tails[new] = ratios[f"ttft_p{percentile}"], ratios[f"tpot_p{percentile}"]
         return [low + (high - low) * (place % 1) for low, high in zip(*map(self._tails.__getitem__, near), strict=True)]
 
-    def _load(self, demand: Demand, level: float) -> Load:
+    def load(self, demand: Demand, level: float) -> Load:
         users = max(1, min(round(level), MAX_USERS)) if self.closed else None
         rate = None if self.closed else min(max(level, MIN_RATE), MAX_RATE)
         load = Load(demand.input_tokens, demand.output_tokens, users, rate, demand.cache_hit)
-        return replace(load, spread=self._spread.output, input_spread=self._spread.input)
+        load = replace(
+            load, spread=self._spread.output, input_spread=self._spread.input, shared_tokens=demand.shared_tokens
+        )
+        if not demand.turns:
+            return load
+        caches = {"kv_offload_gib": demand.kv_offload_gib, "scattered_over": demand.scattered_over}
+        return replace(load, conversations=demand.conversations, **caches)  # type: ignore[arg-type]
 
-    def _means(self, demand: Demand, level: float) -> Means:
-        return means(self.deployment, self._load(demand, level), self.calibration)
+    def means(self, demand: Demand, level: float) -> Means:
+        return means(self.deployment, self.load(demand, level), self.calibration)
 
 
 def _highest(excess: Callable[[float], float], low: float, high: float, whole: bool) -> float:

@@ -13,8 +13,9 @@ _PRICE_KEYS = ("usd_per_gpu_hour", "price_provider", "price_as_of", "price_sourc
 _KEYS = (
     *("feasible", "method", "gpus", "gpus_lo", "gpus_hi", "replicas", "gpu", "tp", "pp", "weight_dtype", "basis"),
     *("basis_note", "limit", "obstacle", "effective_tokens_per_request", "demand", "operating_point", *_PRICE_KEYS),
-    *(*Cost._fields[1:], "command", "cache_saves_gpus", "cache_saves_usd_per_month", "calibrated"),
+    *(*Cost._fields[1:], "command", "cache_saves_gpus", "cache_saves_usd_per_month", "calibrated", "gpus_if_unshared"),
 )
+_LISTS = ("cache", "sensitivity", "options", "working", "notes", "levers", "headroom", "gpus_by_hour")
 
 
 class OperatingPoint(NamedTuple):
@@ -28,6 +29,29 @@ class OperatingPoint(NamedTuple):
     tpot_ms: float | None
     percentile: float | None  # of the two latencies; None is the mean
     share_of_highest_load: float
+    cache_hit: float
+    users: float | None  # in conversation, thinking ones included
+    cliff_users: float | None  # at which a tenth of their history is evicted
+
+
+class Lever(NamedTuple):
+    """A way to keep more of the history, and the fleet with and without it on the same GPUs and layout."""
+
+    lever: str
+    in_use: bool
+    gpus_with: int | None  # None where the targets are then out of reach
+    gpus_without: int | None
+
+
+class Headroom(NamedTuple):
+    """Of the fleet that serves the production traffic today."""
+
+    replicas: int
+    gpus: int
+    peak_req_s: float
+    growth: float  # the multiple of today's peak that it would carry; 0 if it misses the targets even when idle
+    growth_lo: float
+    growth_hi: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +99,12 @@ class Sizing:
     what_ifs: WhatIfs = field(default_factory=WhatIfs)
     options: Sequence[SizedFleet] = ()  # cheapest first, where there was a choice
     calibrated: "Sizing | None" = None  # the model's answer, beside that of arithmetic
+    gpus_if_unshared: int | None = None  # if a stated hit rate is of each request's own history; 0 is no number
+    levers: Sequence[Lever] = ()
+    headroom: Headroom | None = None
+    gpus_by_hour: Sequence[int | None] = ()  # of the day, in UTC
 
     def as_row(self) -> dict[str, object]:
         outcome = self.outcome.as_row() if isinstance(self.outcome, SizedFleet) else self.outcome._asdict()
         values = {"feasible": False} | outcome | self.what_ifs._asdict() | vars(self)
-        return {key: values.get(key) for key in (*_KEYS, "cache", "sensitivity", "options", "working", "notes")}
+        return {key: values.get(key) for key in (*_KEYS, *_LISTS)}

@@ -137,6 +137,7 @@ def obstacle(deployments: list[Deployment], demand: Demand, calibration: Calibra
     fleet = min(fleets, key=Fleet.worst_miss)
     fleet.simulate_tails()
     miss = fleet.worst_miss()
+    demand = replace(fleet.demand, cache_hit=fleet.means(fleet.demand, 0).cache_hit)
     # With one output token, all of a request's time is its TTFT; with a cached prompt, nearly all is TPOT.
     if miss.latency == "TTFT":
         alone = Load(demand.input_tokens, 1, concurrency=1, cache_hit=demand.cache_hit)

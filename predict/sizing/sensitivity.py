@@ -45,8 +45,8 @@ def what_ifs(demand: Demand, sizer: Sizer, gpus_each: int, price: Price | None) 
     def monthly_usd(count: int | None) -> float | None:
         return count * price.usd_per_gpu_hour * MONTH_HOURS if price and count is not None else None
 
-    hits = sorted({*CACHE_HITS, demand.cache_hit}) if demand.input_tokens else []
-    by_hit = {hit: gpus(sizer(replace(demand, cache_hit=hit))) for hit in hits}
+    hits = sorted({*CACHE_HITS, demand.cache_hit}) if demand.input_tokens and not demand.turns else []
+    by_hit = {hit: gpus(sizer(replace(demand, cache_hit=hit, trace_hit=None))) for hit in hits}
     without, with_cache = by_hit.get(0), by_hit.get(demand.cache_hit)
     saved = without - with_cache if without and with_cache else None
     # Ranked before rounding, which would tie every input of a small fleet.
@@ -61,6 +61,8 @@ def what_ifs(demand: Demand, sizer: Sizer, gpus_each: int, price: Price | None) 
 
 def _ranges(demand: Demand) -> dict[str, tuple[float, float]]:
     names = ["amount", *_LIMITS, "tokens_per_gpu_s"]
+    if demand.turns:
+        names = [*(name for name in names if name != "input_tokens"), "turns", "turn_tokens", "think_s"]
     if not demand.tokens_per_gpu_s or demand.kind == "concurrency":
         names += ["ttft_target_ms", "tpot_target_ms"]
     ranges = {}
@@ -68,6 +70,8 @@ def _ranges(demand: Demand) -> dict[str, tuple[float, float]]:
         if value := getattr(demand, name):
             minimum, maximum = _LIMITS.get(name, (0, math.inf))
             ranges[name] = max(minimum, value * (1 - STEP)), min(maximum, value * (1 + STEP))
-    if demand.input_tokens:
+    if demand.turns:
+        ranges["turns"] = max(round(ranges["turns"][0]), 1), round(ranges["turns"][1])
+    elif demand.input_tokens and not demand.trace_hit:
         ranges["cache_hit"] = max(0, demand.cache_hit - CACHE_STEP), min(1, demand.cache_hit + CACHE_STEP)
     return {name: (round(low, 9), round(high, 9)) for name, (low, high) in ranges.items()}

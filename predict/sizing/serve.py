@@ -19,7 +19,7 @@ _ON_LOAD = {
 }
 
 
-def serve_command(deployment: Deployment, checkpoint: ModelSpec, context: int) -> str:
+def serve_command(deployment: Deployment, checkpoint: ModelSpec, context: int, kv_offload_gib: float = 0) -> str:
     """`checkpoint` is the model as it was named, which may be in another format."""
     model, draft = deployment.model, deployment.draft
     flags: dict[str, object] = {
@@ -27,6 +27,7 @@ def serve_command(deployment: Deployment, checkpoint: ModelSpec, context: int) -
         "--pipeline-parallel-size": deployment.pp > 1 and deployment.pp,
         "--kv-cache-dtype": str(deployment.kv_dtype).startswith("fp8") and deployment.kv_dtype,
         "--max-num-seqs": deployment.max_num_seqs or max_num_seqs_to_start(deployment),
+        "--kv-offloading-size": kv_offload_gib and f"{kv_offload_gib:g}",
     }
     # vLLM refuses to start unless one sequence of the longest context fits. A tenth is kept in hand.
     if (longest := max(context, int(0.9 * longest_context(deployment)))) < (model.max_context or USUAL_MAX_CONTEXT):

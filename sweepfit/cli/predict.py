@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from sweepfit.cli.output import Format, cell, print_data, print_line, print_table, say
 from sweepfit.commands.predict import Answer, PredictOptions, predict
 from sweepfit.common.errors import InputError
-from sweepfit.configs.conversations import conversations_of
+from sweepfit.configs.conversations import PRESETS
 from sweepfit.configs.labels import Labels
+from sweepfit.predict.load import conversations_in
 from sweepfit.predict.prediction import Estimate, Prediction, Unanswered
 from sweepfit.results.sweeps import describe_load
 
@@ -91,9 +92,11 @@ def _subject(labels: Labels) -> str:
     parts += [f"{name.upper()} {n}" for name in ("tp", "pp", "ep", "dp") if (n := getattr(labels, name) or 1) > 1]
     if labels.weight_dtype:
         parts.append(labels.weight_dtype)
-    if talk := conversations_of(vars(labels)):
+    if labels.turn_tokens and (talk := conversations_in(labels)):
         lengths = f"{cell(talk.turn_tokens)} in and {cell(talk.output_tokens)} out, {cell(talk.system_tokens)} shared"
         return f"{', '.join(parts)}; {talk.turns} turns of {lengths}, {talk.think_s:g} s apart"
+    if labels.workload in PRESETS and not labels.input_tokens:
+        parts.append(labels.workload)
     for side, word in (("input", "in"), ("output", "out")):
         if length := getattr(labels, f"{side}_tokens") or labels.extra.get(f"nominal_{side}"):
             parts.append(f"{cell(length)} {word}")

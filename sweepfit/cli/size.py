@@ -1,9 +1,9 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from sweepfit.cli.output import Format, cell, print_data, print_line, print_table, say
 from sweepfit.commands.size import SizeOptions, size
 from sweepfit.configs.prices import Price
-from sweepfit.predict.sizing.records import Obstacle, SizedFleet, Sizing
+from sweepfit.predict.sizing.records import Headroom, Lever, Obstacle, SizedFleet, Sizing
 
 
 def command(options: SizeOptions, format: Format) -> None:
@@ -17,6 +17,8 @@ def command(options: SizeOptions, format: Format) -> None:
 
 
 def _print(answer: Sizing) -> None:
+    if answer.headroom:
+        _print_headroom(answer.headroom)
     if isinstance(answer.outcome, Obstacle):
         print_line(f"No deployment meets this. {answer.outcome.obstacle}")
     else:
@@ -35,12 +37,13 @@ def _print_fleet(fleet: SizedFleet, answer: Sizing) -> None:
     else:
         layout = f"tp {fleet.tp}, pp {fleet.pp}" if fleet.pp > 1 else f"tp {fleet.tp}"
         print_line(
-            f"{headline} (80% range: {_range(fleet)}), as {fleet.replicas:,} x ({layout}, {fleet.weight_dtype}).\n"
+            f"{headline} (80% range: {_range(fleet)}), as {fleet.replicas:,} x ({layout}, {fleet.weight_dtype})."
         )
+        print_line("\n".join([*_beside_headline(fleet, answer), ""]))
     print_line("\n".join([*answer.working, ""]))
     for label, fact in _facts(fleet, answer).items():
         if fact:
-            print_line(f"{label:20}{fact}")
+            print_line(f"{label:19} {fact}")
     if answer.options:
         _print_options(answer.options)
     print_line()
@@ -52,13 +55,52 @@ def _print_fleet(fleet: SizedFleet, answer: Sizing) -> None:
     print_line()
 
 
+def _beside_headline(fleet: SizedFleet, answer: Sizing) -> Iterator[str]:
+    point = fleet.operating_point
+    if answer.gpus_if_unshared is not None:
+        count = _gpus(answer.gpus_if_unshared) if answer.gpus_if_unshared else "no number of them"
+        yield (
+            f"That takes the cached tokens as one prefix that all share. If each request has its own, it takes "
+            f"{count}, and the hit rate may not hold: describe such traffic with --workload or --turns."
+        )
+    if point and point.users and not point.cliff_users:
+        yield "There is no cliff: a replica's cache keeps the histories of more users than it can keep up with."
+    elif point and point.users and point.cliff_users:
+        at = f"A replica has {cell(point.users)} users, and the cliff starts at {cell(point.cliff_users)}"
+        margin = point.cliff_users / point.users - 1
+        if margin > 0:
+            yield f"{at}: {margin:.0%} more traffic would evict a tenth of the history."
+        else:
+            yield f"{at}. It meets the demand past the cliff, by computing evicted histories again."
+
+
+def _print_headroom(today: Headroom) -> None:
+    fleet = f"Today's {_gpus(today.gpus)}"
+    if not today.growth:
+        return print_line(f"{fleet} cannot meet the targets at any load.\n")
+    carried = f"{today.growth:.2f} times today's peak of {cell(today.peak_req_s)} requests/s"
+    print_line(f"{fleet} can carry {carried} (80% range: {today.growth_lo:.2f} to {today.growth_hi:.2f}).\n")
+
+
+def _lever(lever: Lever) -> str:
+    on, off = (_gpus(count) if count else "out of reach" for count in (lever.gpus_with, lever.gpus_without))
+    saved = lever.gpus_without - lever.gpus_with if lever.gpus_with and lever.gpus_without else None
+    verdict = (
+        ""
+        if saved is None
+        else f": {'saves' if lever.in_use else 'would save'} {f'{saved:,}' if saved > 0 else 'none'}"
+    )
+    return f"{on} with, {off} without{verdict}"
+
+
 def _facts(fleet: SizedFleet, answer: Sizing) -> dict[str, str | None]:
     cost, what_ifs = fleet.cost, answer.what_ifs
     facts: dict[str, str | None] = {}
     if point := fleet.operating_point:
+        cached = f", {point.cache_hit:.0%} cached" if point.cache_hit else ""
         facts["a replica, at peak"] = (
             f"{cell(point.req_s)} requests/s, {cell(point.running)} running, "
-            f"{cell(point.output_tok_s)} output tokens/s; limit: {fleet.limit}"
+            f"{cell(point.output_tok_s)} output tokens/s{cached}; limit: {fleet.limit}"
         )
         statistic = f"P{point.percentile}" if point.percentile else "means"
         facts["latency"] = f"TTFT {cell(point.ttft_ms)} ms, TPOT {cell(point.tpot_ms)} ms ({statistic})"
@@ -75,6 +117,8 @@ def _facts(fleet: SizedFleet, answer: Sizing) -> dict[str, str | None]:
     if what_ifs.cache_saves_gpus:
         monthly = f", ${cell(what_ifs.cache_saves_usd_per_month)} a month" if fleet.price else ""
         facts["the cache saves"] = _gpus(what_ifs.cache_saves_gpus) + monthly
+    facts |= {lever.lever: _lever(lever) for lever in answer.levers}
+    facts["GPUs by hour, UTC"] = " ".join(f"{count or '-'}" for count in answer.gpus_by_hour)
     facts["command"] = None if answer.options else fleet.command
     return facts
 

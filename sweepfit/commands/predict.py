@@ -1,5 +1,6 @@
 """`sweepfit predict`: throughput and latency of a deployment under a load, with intervals."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -10,6 +11,7 @@ from pydantic import Field
 
 from sweepfit.commands.shared import AtLeastOne, CacheOptions, CalibrationFile, Gpu, Lengths, Model, WeightDtype
 from sweepfit.commands.speculation import SpeculationOptions, warn_of_no_effect
+from sweepfit.commands.traced import Traced, traced
 from sweepfit.common.errors import InputError
 from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import AS_GIVEN, LISTED, Number, Share, Whole
@@ -17,12 +19,15 @@ from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.conversations import SETTINGS, conversations_of
 from sweepfit.configs.labels import Labels
 from sweepfit.configs.models.spec import ModelSpec
+from sweepfit.configs.traces import TraceOptions
 from sweepfit.predict.calibration.file import CURVE_LABELS, Calibration, load_calibration
 from sweepfit.predict.deployment import MAX_GPUS, Deployment, deployment_of
-from sweepfit.predict.load import MAX_RATE, MAX_TOKENS, MAX_USERS, MIN_RATE
+from sweepfit.predict.load import MAX_RATE, MAX_TOKENS, MAX_USERS, MIN_RATE, conversations_in
 from sweepfit.predict.memory.budget import with_draft_counted
 from sweepfit.predict.prediction import Prediction, Unanswered
 from sweepfit.predict.rows import find_curve, find_stand_in, implied, predict_rows
+
+log = logging.getLogger(__name__)
 
 DEFAULTS = {"input_tokens": 1000, "output_tokens": 1000, "kv_dtype": "auto"}
 MAX_LOADS = 1000
@@ -70,7 +75,7 @@ class _Question(Options):
     tails: Annotated[bool | None, Option("Percentiles. [not for --points]", "--tails/--no-tails")] = None
 
 
-class PredictOptions(SpeculationOptions, CacheOptions, _Question):
+class PredictOptions(SpeculationOptions, TraceOptions, CacheOptions, _Question):
     """The bases' flags are listed from last to first."""
 
     def stated(self, names: Sequence[str]) -> dict[str, Any]:
@@ -97,12 +102,10 @@ def predict(options: PredictOptions) -> list[Answer]:
         raise InputError("give concurrency (users) or rate (requests a second), not both.", "rate")
     if len(loads) > MAX_LOADS:
         raise InputError(f"give at most {MAX_LOADS:,} loads, or use points.", "concurrency")
-    if loads and options.points is not None:
-        raise InputError("points has its own loads: leave out concurrency and rate.", "points")
-    if not loads and options.points is None:
-        raise InputError("give a load: --concurrency (users), --rate (requests a second) or --points.", "concurrency")
+    if (loads or options.trace) and options.points is not None:
+        raise InputError("points has its own loads: leave out concurrency, rate and trace.", "points")
     calibration = load_calibration(options.calibration)
-    answers = (_for_loads if loads else _for_points)(options, calibration)
+    answers = (_for_loads if options.points is None else _for_points)(options, calibration)
     _name_what_is_ignored(options, answers)
     if options.stated(_DRAFT) and any(find_stand_in(answer.labels, calibration) for answer in answers):
         raise InputError("a draft's effect cannot be worked out with no description. Measure it.", "draft_model")
@@ -110,9 +113,17 @@ def predict(options: PredictOptions) -> list[Answer]:
 
 
 def _for_loads(options: PredictOptions, calibration: Calibration) -> list[Answer]:
-    axis, loads = ("concurrency", options.concurrency) if options.concurrency else ("request_rate", options.rate)
-    stated: dict[str, Any] = options.stated(_LABELS) | {axis: loads[0]}
-    if talk := options.conversations:
+    stated, trace = options.stated(_LABELS), Traced({})
+    if read := options.read_trace():
+        trace = traced(read, Labels(**stated), calibration)
+        if options.conversations and trace.hit:
+            raise InputError(f"trace has its own requests: leave out workload and {', '.join(SETTINGS)}.", "trace")
+        stated = trace.labels | stated
+    axis = "concurrency" if options.concurrency else "request_rate"
+    if not (loads := options.concurrency or options.rate or trace.rates):
+        raise InputError("give a load: --concurrency (users), --rate (requests a second) or --points.", "concurrency")
+    stated[axis] = loads[0]
+    if talk := conversations_of(stated):
         warn_of_no_effect(options, _SINGLE, "on conversations, whose lengths and hit rate follow from their turns")
         stated = {name: value for name, value in stated.items() if name not in _SINGLE}
         stated |= {name: getattr(talk, name) for name in (*SETTINGS, "output_tokens")}
@@ -120,17 +131,22 @@ def _for_loads(options: PredictOptions, calibration: Calibration) -> list[Answer
     if stated.keys() & _SINGLE:
         known = {name: value for name, value in known.items() if name not in SETTINGS}
     common: dict[str, Any] = {name: known[name] for name in CURVE_LABELS if name in known} | stated
-    if talk := conversations_of(common):
+    if conversations_of(common):
         common = {name: value for name, value in common.items() if name not in _SINGLE}
-        common["input_tokens"] = round(talk.prompt_tokens, 1)
-    if not find_curve(Labels(**common), calibration):
+        common.setdefault("kv_dtype", "auto")
+    elif not find_curve(Labels(**common), calibration):
         common |= {name: value for name, value in DEFAULTS.items() if name not in common}
-    rows = [Labels(**dict(common, **{axis: load}), extra=options.stated(["lengths"])) for load in loads]
+    extra = options.stated(["lengths"]) | {"shared_tokens": trace.shared_tokens}
+    rows = [Labels(**dict(common, **{axis: load}), extra=extra) for load in loads]
     echoed = {name: value for name, value in common.items() if name not in ("sweep_id", "source")}
     answers, predictions = [], _predictions(rows, options, calibration, tails=options.tails is not False)
     for row, load, prediction in zip(rows, loads, predictions, strict=True):
         if isinstance(prediction, Unanswered):
             raise InputError(prediction.error, prediction.field)
+        if trace.notes:
+            hit = {"cache_hit": trace.hit} if trace.hit and options.cache_hit is None else {}
+            assumed = " ".join(filter(None, [*trace.notes, prediction.assumed]))
+            prediction = replace(prediction, figures=prediction.figures | hit, assumed=assumed)
         answers.append(Answer(row, echoed | {axis: load} | options.stated(["lengths", *_DRAFT]), prediction))
     return answers
 
@@ -178,7 +194,9 @@ def _name_what_is_ignored(options: PredictOptions, answers: list[Answer]) -> Non
         overridden.append("draft_model")
     if all(row.cache_hit_measured is not None for row in rows) and "cache_hit" not in overridden:
         overridden.append("cache_hit")
-    if not any(conversations_of(vars(row)) for row in rows):
+    if any(row.known().keys() & SETTINGS and not conversations_in(row) for row in rows):
+        log.warning("A row with input_tokens and no turn_tokens is of single requests, whatever its turns and think_s.")
+    if not (options.trace or any(map(conversations_in, rows))):
         warn_of_no_effect(options, ["kv_offload_gib", "routing"], "without conversations. Give workload or turns")
     elif all((row.dp or 1) == 1 and not row.gpu_count for row in rows):
         warn_of_no_effect(options, ["routing"], "on one replica. Give dp")

@@ -249,7 +249,7 @@ def test_a_replica_holds_the_longest_request_of_a_trace(tmp_path):
     lines = [{"timestamp": 9000 * i, "input_length": 100 if i else 100_000, "output_length": 50} for i in range(100)]
     path.write_text("\n".join(map(json.dumps, lines)))
     assert size(trace=path, model="Llama-3.1-8B", gpu="4090")["tp"] == 2
-    assert any("refuse the trace's" in note for note in size(trace=path, model="Qwen3-8B", gpu="h100")["notes"])
+    assert any("outgrows the context" in note for note in size(trace=path, model="Qwen3-8B", gpu="h100")["notes"])
 
 
 def test_a_trace_gives_the_rate_the_lengths_and_the_hit_rate(tmp_path):

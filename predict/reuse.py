@@ -1,4 +1,4 @@
-"""What an answer about conversations adds: the hit rate's interval, and what was assumed."""
+"""For loads whose hit rate is a result, conversations and traces: their caches, and what was assumed."""
 
 import numpy as np
 
@@ -46,3 +46,15 @@ def conversation_notes(deployment: Deployment, load: Load, case: Case) -> list[s
     if model.state_layers or model.window_layers:
         notes.append("Windows and states are taken as cached as in vLLM 0.35. Older releases may find far less.")
     return notes
+
+
+def replica_cache_tokens(deployment: Deployment, prompt_tokens: float, kv_offload_gib: float) -> float:
+    """Of prompts of this length, each with its windows and state. The host's cache has the GPUs' in it too."""
+    cache = kv_cache(deployment)
+    held_bytes = max(cache.pool_bytes, kv_offload_gib * GIB / (deployment.tp * deployment.pp))
+    return held_bytes / cache.stored.at(prompt_tokens) * prompt_tokens
+
+
+def scattered_hit(hit: float, shared: float, replicas: int) -> float:
+    """Under random routing: every replica has the share of a prompt that is common, and only one has the rest."""
+    return min(shared, hit) + max(hit - shared, 0) / replicas
