@@ -48,7 +48,7 @@ def distinct(points: list[Point]) -> list[Point]:
 
 def _fingerprint(point: Point) -> object:
     """Two runs never agree on both means to the two decimals that tools print, and on their throughput too."""
-    known = point.ttft_mean_ms and point.tpot_mean_ms and point.source and point.output_tok_s
+    known = point.ttft_mean_ms and point.tpot_mean_ms and point.source and point.output_tok_s and not point.replica
     return (point.source, f"{point.ttft_mean_ms:.2f} {point.tpot_mean_ms:.2f}") if known else id(point)
 
 

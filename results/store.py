@@ -19,12 +19,14 @@ from sweepfit.results.request import Request
 from sweepfit.results.schema import FORMAT_VERSION, POINTS, REQUESTS
 
 POINTS_FILE = "points.parquet"
+# The newest points of `watch`, which saves too often to write them all. They count as part of POINTS_FILE.
+RECENT_FILE = "recent.parquet"
 # Requests are written and read in groups of about this many chunks, which bounds the memory.
 GROUP_CHUNKS = 100_000
 _REQUESTS_NAME = re.compile(r"[0-9a-f]{12}-[cr].+-\d+\.parquet")
 # Our hidden files, which a killed process leaves: staged requests, and the drafts of `replacing`.
 _STAGED = "requests/.????????????-[cr]*.staged"
-_DRAFTS = (f".{POINTS_FILE}.*.tmp", "requests/.*????????????-[cr]*.tmp")
+_DRAFTS = (f".{POINTS_FILE}.*.tmp", f".{RECENT_FILE}.*.tmp", "requests/.*????????????-[cr]*.tmp")
 
 
 def requests_path(folder: Path, point_id: str) -> Path:
@@ -51,8 +53,16 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     file = path / POINTS_FILE if path.is_dir() else path
     if file != path and not file.exists():
         return []
-    table = read_table(file)
-    rows: list[dict[str, Any]] = table.to_pylist()
+    recent = []
+    if file.name == POINTS_FILE and (newest := file.with_name(RECENT_FILE)).exists():
+        try:
+            recent = _rows(read_table(newest))
+        except InputError:
+            if newest.exists():  # or else it has just been moved into the file that is read next
+                raise
+    rows = _rows(table := read_table(file))
+    saved = {row.get("point_id") for row in rows} if recent else set()
+    rows += [row for row in recent if row["point_id"] not in saved]
     versions = {str(row.get("format_version")).removesuffix(".0") for row in rows}
     if unknown := versions - {"None", str(FORMAT_VERSION)}:
         raise InputError(
@@ -64,6 +74,14 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
                 _adopt_staged(file.parent, rows)
     elif file != path:
         raise InputError(f"{file} was not written by sweepfit. Choose another --out.")
+    return rows
+
+
+def _rows(table: pa.Table) -> list[dict[str, Any]]:
+    """Of our own points, without the columns that are all blank: half of them, in thousands of windows."""
+    ours = "point_id" in table.column_names
+    blank = [name for name in table.column_names if ours and table[name].null_count == len(table)]
+    rows: list[dict[str, Any]] = table.drop_columns([name for name in blank if name != "point_id"]).to_pylist()
     return rows
 
 
@@ -94,14 +112,17 @@ def _mismatch(path: Path, point: Point) -> str | None:
     return None if agrees else "is of another measurement"
 
 
-def write_points(folder: Path, points: Sequence[Point]) -> None:
+def write_points(folder: Path, points: Sequence[Point], name: str = POINTS_FILE) -> None:
     """Replaces the folder's points, all or nothing. Call it inside `locked`."""
-    rows = [point.as_row() for point in points]
-    others = sorted({name for row in rows for name in row} - set(POINTS.names))  # an imported file's own columns
-    schema = pa.schema([*POINTS, *((name, pa.array([row.get(name) for row in rows]).type) for name in others)])
-    table = pa.Table.from_pylist([row | {"format_version": FORMAT_VERSION} for row in rows], schema=schema)
-    with replacing(folder / POINTS_FILE) as draft:
+    others = sorted({key for point in points for key in point.extra} - set(POINTS.names))  # a file's own columns
+    schema = pa.schema([*POINTS, *((key, pa.array([point.extra.get(key) for point in points]).type) for key in others)])
+    parts = (points[first : first + 1000] for first in range(0, len(points), 1000))  # as dicts, all would fill memory
+    rows = ([point.as_row() | {"format_version": FORMAT_VERSION} for point in part] for part in parts)
+    table = pa.Table.from_batches((pa.RecordBatch.from_pylist(part, schema) for part in rows), schema)
+    with replacing(folder / name) as draft:
         pq.write_table(table, draft, compression="zstd")
+    if name == POINTS_FILE:
+        (folder / RECENT_FILE).unlink(missing_ok=True)
 
 
 def write_requests(path: Path, point: Point, requests: Iterable[Request]) -> None:

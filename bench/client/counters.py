@@ -1,17 +1,13 @@
-"""vLLM's `/metrics`, under one set of names across its releases."""
+"""The server's side of a level, from its `/metrics`."""
 
-import math
-import re
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import pairwise
 from statistics import fmean
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from sweepfit.configs.labels import Labels
 from sweepfit.results.point import Point
+from sweepfit.results.production.series import cache_labels, parse_page, totals
 
 
 @dataclass
@@ -30,56 +26,16 @@ class Reading:
     started_s: float | None = None  # Unix time
 
 
-_NAMES = {
-    "vllm:num_requests_running": "running",
-    "vllm:num_requests_waiting": "waiting",
-    "vllm:kv_cache_usage_perc": "kv_usage",
-    "vllm:gpu_cache_usage_perc": "kv_usage",
-    "vllm:generation_tokens_total": "output_tokens",
-    "vllm:num_preemptions_total": "preemptions",
-    "vllm:prefix_cache_queries_total": "cache_queries",
-    "vllm:gpu_prefix_cache_queries_total": "cache_queries",
-    "vllm:prefix_cache_hits_total": "cache_hits",
-    "vllm:gpu_prefix_cache_hits_total": "cache_hits",
-    "process_cpu_seconds_total": "api_cpu_s",
-    "process_start_time_seconds": "started_s",
-}
-
-
-def _samples(text: str, names: Sequence[str]) -> list[tuple[str, dict[str, str], float]]:
-    # Parsing the whole page would hold up the streams for 10 ms and more, so pick the lines first.
-    lines = re.findall(rf"\n((?:{'|'.join(names)})[{{ ].*)", "\n" + text)
-    try:
-        families = list(text_string_to_metric_families("\n".join(lines)))
-    except (ValueError, IndexError):
-        return []
-    return [(s.name, s.labels, s.value) for family in families for s in family.samples if math.isfinite(s.value)]
+_READ = [field.name for field in fields(Reading)[1:]]
 
 
 def parse_reading(text: str, at_s: float) -> Reading | None:
-    """Releases that export both an old and a new name count once."""
-    series = defaultdict(list)
-    for name, _, value in _samples(text, list(_NAMES)):
-        series[name].append(value)
-    totals = {_NAMES[name]: fmean(values) if name.endswith("_perc") else sum(values) for name, values in series.items()}
-    return Reading(at_s, **totals) if totals else None
+    found = {name: float(total) for name, total in totals(parse_page(text, _READ)).items() if name in _READ}
+    return Reading(at_s, **found) if found else None
 
 
 def parse_cache_config(text: str) -> Labels:
-    engines = [labels for _, labels, _ in _samples(text, ["vllm:cache_config_info"])]
-
-    def tokens(labels: dict[str, str]) -> int:
-        size, blocks, block = (
-            labels.get(name, "") for name in ("kv_cache_size_tokens", "num_gpu_blocks", "block_size")
-        )
-        if size.isdecimal():
-            return int(size)
-        if labels.get("mamba_block_size", "None") != "None":  # a hybrid model's blocks hold states as well as tokens
-            return 0
-        return int(blocks) * int(block) if blocks.isdecimal() and block.isdecimal() else 0
-
-    dtype = engines[0].get("cache_dtype", "auto") if engines else "auto"
-    return Labels(kv_cache_tokens=sum(map(tokens, engines)) or None, kv_dtype=None if dtype == "auto" else dtype)
+    return cache_labels([sample.labels for sample in parse_page(text, ["cache_config"])])
 
 
 def summarize_readings(readings: Sequence[Reading], start_s: float, end_s: float) -> Point:

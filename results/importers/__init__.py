@@ -24,6 +24,7 @@ from sweepfit.results.importers import (
 )
 from sweepfit.results.importers.fields import MAX_MB, UnknownFormat, read_records
 from sweepfit.results.importers.run import Run
+from sweepfit.results.production import dumps
 
 # A reader of JSON, by the keys that its records have.
 _BY_KEYS: dict[tuple[str, ...], Callable[[Path, list[Any]], list[Run]]] = {
@@ -85,6 +86,8 @@ def _reader(path: Path, text: str, time_unit: str | None) -> partial[list[Run]]:
             raise InputError(f"{path}, line {error.lineno}: the JSON is cut short or broken. Copy it again.") from error
         text = re.sub(r"\x1b\[[\d;]*m", "", text).replace("\xa0", " ")  # a terminal's colours, a web page's spaces
         by_mark = next((read for mark, read in _BY_MARK.items() if re.search(mark, text)), None)
+        if not by_mark and re.search(dumps.MARK, text):
+            raise UnknownFormat(f"{path} is a dump of /metrics. Give two or more to `sweepfit import`.") from None
         return (
             partial(by_mark, path, _LOG_PREFIX.sub("", text))
             if by_mark

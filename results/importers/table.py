@@ -27,7 +27,8 @@ def read_parquet(path: Path, time_unit: str | None) -> list[Run]:
     records = store.read_rows(path)
     if records and "point_id" not in records[0]:
         return from_rows(record_rows(path, list(records[0]), [list(row.values()) for row in records]), time_unit)
-    _require_speed(path, records[0] if records else SPEEDS)
+    if records and "sweep_id" not in records[0]:
+        _require_speed(path, records[0])
     return read_own(path, records)
 
 

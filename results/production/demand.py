@@ -40,9 +40,10 @@ class ProductionDemand:
 
     def one_replica(self, req_s: float) -> Labels:
         """This traffic, at a rate that one replica gets."""
-        lengths = {name: getattr(self, name) for name in ("input_tokens", "output_tokens", "cache_hit")}
-        spreads = {"input_spread": self.input_spread, "output_spread": self.output_spread}
-        return replace(self.labels, load_mode="open", request_rate=req_s, **lengths, **spreads)
+        names = ("input_tokens", "output_tokens", "cache_hit", "input_spread", "output_spread")
+        return replace(
+            self.labels, load_mode="open", request_rate=req_s, **{name: getattr(self, name) for name in names}
+        )
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def traffic(windows: Sequence[Point]) -> Traffic:
 
     def level(values: Array) -> Array:
         """Their sum over the windows that are open, from each of `times` to the next."""
-        return np.r_[values, -values][order].cumsum()[:-1].clip(0)
+        return np.concatenate([values, -values])[order].cumsum()[:-1].clip(0)
 
     def integral(levels: Array) -> Array:
         return np.diff(np.interp(edges, times, np.r_[0, (levels * np.diff(times)).cumsum()]))

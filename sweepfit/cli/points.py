@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from sweepfit.cli.output import SOME_POINTS_INVALID, Format, print_data, print_line, print_table
+from sweepfit.cli.production import print_overview
 from sweepfit.results.cliff import past_cliff
 from sweepfit.results.point import Point
+from sweepfit.results.production.overview import faulty, overviews
 from sweepfit.results.sweeps import Summary, describe_load, is_conversation, load_in_words, load_of, summary, sweeps
 
 # A heading, and the column. One that no point of the sweep has is left out.
@@ -35,6 +37,9 @@ _EXAMPLES = 3
 def print_points(points: Sequence[Point], format: Format) -> None:
     if print_data(points, format):
         return
+    for overview in overviews(points):
+        print_overview(overview)
+    points = [point for point in points if not point.from_production]
     for sweep in sweeps(points):
         sweep.sort(key=load_of)
         about = summary(sweep)
@@ -44,11 +49,13 @@ def print_points(points: Sequence[Point], format: Format) -> None:
         for line in filter(None, [_outgrown(sweep), _cliff(sweep), _verdict(about)]):
             print_line(line)
         print_line()
-    print_line(f"{sum(bool(point.valid) for point in points):,} of {len(points):,} points are valid.")
+    if points:
+        print_line(f"{sum(bool(point.valid) for point in points):,} of {len(points):,} points are valid.")
 
 
 def exit_status(points: Sequence[Point]) -> int:
-    return 0 if all(point.valid for point in points) else SOME_POINTS_INVALID
+    invalid = any(not (point.valid or point.from_production) for point in points)
+    return SOME_POINTS_INVALID if invalid or faulty([point for point in points if point.from_production]) else 0
 
 
 def _print_levels(sweep: Sequence[Point], about: Summary) -> None:

@@ -1,4 +1,4 @@
-from sweepfit.cli.output import SOME_POINTS_INVALID, Format, print_data, print_table, say
+from sweepfit.cli.output import SOME_POINTS_INVALID, Format, print_data, print_line, print_table, say
 from sweepfit.commands.report import ReportOptions, report
 
 _COLUMNS = {
@@ -16,8 +16,13 @@ _COLUMNS = {
 def command(options: ReportOptions, format: Format) -> int:
     """Write one self-contained HTML report for one run or many. Exits 3 if a point is invalid."""
     written = report(options)
-    if not print_data(written.sweeps if format is Format.csv else written, format):
-        print_table(list(_COLUMNS), ([getattr(sweep, name) for name in _COLUMNS.values()] for sweep in written.sweeps))
+    if not print_data((written.sweeps or written.fleets) if format is Format.csv else written, format):
+        for fleet in written.fleets:
+            if isinstance(room := fleet["headroom"], dict):
+                figures = "{value:.1f} times the peak (80%: {low:.1f} to {high:.1f})".format(**room)
+                print_line(f"{fleet['title']}: the fleet's capacity is {figures}.")
+        if rows := [[getattr(sweep, name) for name in _COLUMNS.values()] for sweep in written.sweeps]:
+            print_table(list(_COLUMNS), rows)
         for target in dict.fromkeys(sweep.target for sweep in written.sweeps):
             say(f"Best is the most throughput with: {target}.")
     say(f"Wrote {written.report}")

@@ -11,6 +11,7 @@ from sweepfit.predict.sizing.demand import usd_per_million
 from sweepfit.results.point import Point
 from sweepfit.results.sweeps import load_of, load_unit
 from sweepfit.web.page import report_page, write_report
+from sweepfit.web.shown import Shown
 from sweepfit.web.verdict import Terms, verdict
 
 
@@ -39,6 +40,7 @@ class SweepInBrief(NamedTuple):
 class Report(NamedTuple):
     report: str  # its path
     sweeps: list[SweepInBrief]
+    fleets: list[Shown]  # in production: each one's `title`, `demand`, `capacity` and `headroom`
 
 
 def report(options: ReportOptions) -> Report:
@@ -56,11 +58,13 @@ def report(options: ReportOptions) -> Report:
         raise InputError(f"out takes a folder or a name that ends in .html, not {target}.", "out")
     points = audit(load_points(sources, model=options.model, gpu=options.gpu, tp=options.tp))
     findings = find(points, paths, load_calibration(options.calibration) if options.calibration else None)
-    title = options.title or f"Benchmark report: {', '.join(path.resolve().name for path in paths[:4]) or 'a table'}"
+    kind = "Benchmark" if findings.sweeps else "Production"
+    title = options.title or f"{kind} report: {', '.join(path.resolve().name for path in paths[:4]) or 'a table'}"
     flags = {name: value for name, value in options if name not in ("paths", "out")}
     command = command_line("report", flags, *paths)
     write_report(target, report_page(title, "results", findings.judged(options), command=command))
-    return Report(str(target), [_in_brief(sweep.name, sweep.points, options) for sweep in findings.sweeps])
+    fleets = [{key: fleet.get(key) for key in ("title", "demand", "capacity", "headroom")} for fleet in findings.fleets]
+    return Report(str(target), [_in_brief(sweep.name, sweep.points, options) for sweep in findings.sweeps], fleets)
 
 
 def _in_brief(name: str, sweep: list[Point], terms: Terms) -> SweepInBrief:

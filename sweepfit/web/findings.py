@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from sweepfit.common.errors import InputError
-from sweepfit.fit.calibrate import fit_points
+from sweepfit.fit.calibrate import MAX_POINTS, fit_points
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.rows import predict_rows
 from sweepfit.results.point import Point
+from sweepfit.results.production.overview import overviews
 from sweepfit.results.sweeps import DEPLOYMENT, WORKLOAD, group, is_open, load_of, sweeps, title
+from sweepfit.web.production import shown_fleet
 from sweepfit.web.shown import Shown, shown_point, shown_prediction
 from sweepfit.web.timeline import Timeline, evenly, requests_files, timeline
 from sweepfit.web.verdict import Terms, verdict
@@ -58,16 +60,21 @@ class Findings(NamedTuple):
     sweeps: list[SweepFindings]
     model: str  # what drew the curves, in words
     notes: list[str]
+    fleets: list[Shown]  # in production, one for each model
 
     def judged(self, terms: Terms) -> Shown:
-        return {"sweeps": [sweep.judged(terms) for sweep in self.sweeps], "model": self.model, "notes": self.notes}
+        return self._asdict() | {"sweeps": [sweep.judged(terms) for sweep in self.sweeps]}
 
 
 def find(points: list[Point], paths: Sequence[Path], calibration: Calibration | None) -> Findings:
     """From audited points. With no calibration, one is fitted to them. `paths` may hold their requests."""
     model, notes = "The calibrated model" if calibration else "The model fitted to these points", _cautions(points)
-    ordered = sorted((sorted(sweep, key=load_of) for sweep in sweeps(points)), key=len, reverse=True)
+    given, fleets = bool(calibration), overviews(points)
+    benchmarks = sweeps(point for point in points if not point.from_production)
+    ordered = sorted((sorted(sweep, key=load_of) for sweep in benchmarks), key=len, reverse=True)
     modelled = {id(point) for sweep in ordered[:MAX_MODELLED_SWEEPS] for point in sweep}
+    steady = [id(window) for fleet in fleets for window in fleet.windows if window.valid]
+    modelled |= set(steady[:: 1 + len(steady) // (MAX_POINTS // 2)])
     if len(ordered) > MAX_MODELLED_SWEEPS:
         notes.append(
             f"The model covers only the {MAX_MODELLED_SWEEPS} longest of these {len(ordered):,} sweeps. "
@@ -89,7 +96,7 @@ def find(points: list[Point], paths: Sequence[Path], calibration: Calibration | 
     for name, sweep in zip(_names(ordered), ordered, strict=True):
         predicted, curve = _modelled(sweep, calibration if id(sweep[0]) in modelled else None)
         found.append(SweepFindings(name, sweep, predicted, list(map(requests_of, sweep)), curve))
-    return Findings(found, model, list(dict.fromkeys(notes)))
+    return Findings(found, model, list(dict.fromkeys(notes)), [shown_fleet(one, calibration, given) for one in fleets])
 
 
 def _modelled(sweep: Sequence[Point], calibration: Calibration | None) -> tuple[list[Shown], list[Shown]]:

@@ -21,7 +21,7 @@ from sweepfit.common.records import plain
 
 _HEAD_BYTES = 1_000_000
 _LIBRARIES = {"vendor/d3.min.js": "vendor/d3.LICENSE", "vendor/plot.umd.min.js": "vendor/plot.LICENSE"}
-_VIEWS = ("dom", "table", "chart", "curves", "levels", "report", "size", "predict", "memory", "views")
+_VIEWS = ("dom", "table", "chart", "curves", "levels", "report", "production", "size", "predict", "memory", "views")
 
 
 @cache

@@ -33,7 +33,7 @@ class Run:
     @cached_property
     def by_hardware(self) -> dict[str, list[list[Point]]]:
         table: dict[str, list[list[Point]]] = {}
-        for sweep in sweeps(self.points):
+        for sweep in sweeps(point for point in self.points if not point.from_production):
             with suppress(InputError):
                 table.setdefault(hardware(deployment_of(sweep[0])), []).append(sweep)
         return table

@@ -4,11 +4,14 @@ const FIRST_SHOWN = 4;
 // Keeps a date on one line.
 const unbroken = (text) => text.replace(/(?<=\d)-(?=\d)/g, "-\u2060");
 
-function reportView({ sweeps, notes, model }) {
+function reportView({ sweeps, fleets, notes, model }) {
+  const production = fleets.map((fleet) => fleetView(fleet, model));
+  if (!sweeps.length) return [notes.map((text) => callout("warn", text)), production];
   sweeps = sweeps.map((sweep, index) => ({ ...sweep, ...look(index) }));
   const opened = new Set([sweeps[0], ...sweeps.filter((sweep) => sweep.invalid).slice(0, FIRST_SHOWN)]);
   const predicted = parity(sweeps, model);
   return [
+    production,
     section("Verdict", verdict(sweeps), notes.map((text) => callout("warn", text))),
     sweeps.some((sweep) => sweep.axis) && section("Under load", loadCharts(sweeps, model)),
     sweeps.length > 1 && section("Side by side", verdictTable(sweeps)),
@@ -133,8 +136,9 @@ function parity(sweeps, model) {
 }
 
 const REPORT_FIGURES = [
-  ["First sweep", ({ sweeps }) => sweeps[0].name, (name) => el(".prose", {}, name)],
-  ["Best load", ({ sweeps: [{ best }] }) => best && loadOf(best)],
-  ["Output tokens/s", ({ sweeps }) => sweeps[0].best?.output_tok_s],
-  ["$ a million output tokens", ({ sweeps }) => sweeps[0].best?.usd_per_million_output_tokens, usd],
+  ["First sweep", ({ sweeps }) => sweeps[0]?.name, (name) => el(".prose", {}, name)],
+  ["Headroom at the peak", ({ fleets }) => fleets[0]?.headroom?.value],
+  ["Best load", ({ sweeps }) => sweeps[0]?.best && loadOf(sweeps[0].best)],
+  ["Output tokens/s", ({ sweeps }) => sweeps[0]?.best?.output_tok_s],
+  ["$ a million output tokens", ({ sweeps }) => sweeps[0]?.best?.usd_per_million_output_tokens, usd],
 ];
