@@ -25,6 +25,7 @@ __all__ = [
     "run",
     "size",
     "ui",
+    "watch",
 ]
 
 # Each is the function of that name in `sweepfit.commands`, with the fields of its options as keywords.
@@ -40,6 +41,7 @@ report: Callable[..., dict[str, Any]]
 run: Callable[..., dict[str, Any]]
 size: Callable[..., dict[str, Any]]
 ui: Callable[..., dict[str, str]]
+watch: Callable[..., list[dict[str, Any]]]
 
 
 class _BadCall(InputError, TypeError):
