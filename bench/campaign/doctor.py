@@ -81,7 +81,8 @@ def insist(findings: list[Finding]) -> list[str]:
     if problems := [finding for finding in findings if finding.status == "problem"]:
         lines = "".join(f"\n- {problem.check}: {problem.message}" for problem in problems)
         checks = ",".join(dict.fromkeys(problem.check for problem in problems))
-        raise SweepfitError(f"the machine is not ready:{lines}\nTo try anyway, add --skip-check {checks}.")
+        advice = f"To try anyway, give `run` --skip-check {checks}."
+        raise SweepfitError(f"the machine is not ready:{lines}\n{advice}")
     return [finding.message for finding in findings if finding.status == "note"]
 
 

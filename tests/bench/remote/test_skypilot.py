@@ -16,7 +16,9 @@ from tests.support import SAMPLES
 from tests.support.campaigning import (
     TOKEN,
     assert_token_arrived_unseen,
+    nvidia_smi,
     program,
+    starts,
     write_campaign,
 )
 
@@ -43,6 +45,15 @@ def test_sky_runs_a_job_for_each_gpu_and_tears_each_down_whatever_happened(box, 
     (tmp_path / "sky-calls").unlink()
     api.run(path, out=tmp_path / "out", sky="runpod")
     assert (tmp_path / "sky-calls").read_text().count("launch") == 1, "no machine is rented for finished work"
+
+
+@pytest.mark.slow
+def test_a_rented_machine_that_fails_a_check_starts_no_engine_and_is_torn_down(box, no_real_sky, tmp_path):
+    nvidia_smi(tmp_path / "pod", used_mib=[70_000])
+    (box.home / ".bashrc").write_text(f"export PATH={tmp_path}/pod:$PATH CUDA_VISIBLE_DEVICES=0")
+    with pytest.raises(SweepfitError, match="something holds 68 GiB"):
+        api.run(write_campaign(tmp_path, [{"gpu": "H100"}]), out=tmp_path / "out", sky="runpod")
+    assert not starts(tmp_path) and "down --yes" in (tmp_path / "sky-calls").read_text()
 
 
 @pytest.mark.parametrize(
@@ -126,8 +137,8 @@ for line in json.load(sys.stdin):
     parsed = command.cli.commands[line[0]].make_context(line[0], line[1:]).params
     if line[0] == "launch":
         task = sky.Task.from_yaml_config(sky.utils.yaml_utils.read_yaml(line[-1]), secrets_overrides=parsed["secret"])
-        for wanted in sorted(task.resources, key=lambda each: str(each.cloud)):
-            print(json.dumps([str(wanted.cloud), wanted._accelerators, wanted.autostop_config.down, list(task.secrets)]))
+        for one in sorted(task.resources, key=lambda one: str(one.cloud)):
+            print(json.dumps([str(one.cloud), one._accelerators, one.autostop_config.down, list(task.secrets)]))
 """
 
 
