@@ -46,7 +46,8 @@ class Progress:
         each_s = self._last_took_s or planned_s
         this_s = window.end_s if workload.duration_s and window.end_s < math.inf else each_s
         left_s = 0 if window.plays_once else max(this_s - now_s, 1) + each_s * (self.levels - self._finished - 1)
-        line = self._line(window.level, f"{phase}, {now_s:.0f} s, {window.tokens_per_s():,.0f} tok/s", left_s)
+        tok_s = window.tokens_per_s(LOG_EVERY_S if window.converses else 2.0)  # all the users may be thinking
+        line = self._line(window.level, f"{phase}, {now_s:.0f} s, {tok_s:,.0f} tok/s", left_s)
         if not on_terminal:
             return self.say(line)
         with suppress(OSError):

@@ -62,7 +62,7 @@ class Window:
     def can_close_early(self, now_s: float) -> bool:
         return self._follows_stop_rule and self.start_s + MIN_WINDOW_S / 2 <= now_s < self.end_s
 
-    def tokens_per_s(self, span_s: float = 2.0) -> float:
+    def tokens_per_s(self, span_s: float) -> float:
         now_s = self._times_s[-1]
         return float(self._tokens[-1] - np.interp(now_s - span_s, self._times_s, self._tokens)) / min(span_s, now_s)
 

@@ -34,6 +34,9 @@ OURS = (
     "{exe} -m sweepfit bench --url {url} --endpoint chat --concurrency {users} --input-tokens {input} "
     "--output-tokens {output} --warmup 0 --out out --format json --duration "
 )
+# The mean prompt is 100,000 tokens.
+HISTORY_TOKENS = 100_000
+TALK = OURS.replace("--input-tokens {input}", "--system-tokens 80000 --turns 30 --turn-tokens 800") + f"{SECONDS}"
 VLLM = (
     " --backend openai-chat --endpoint /v1/chat/completions --base-url {url} --model {model} "
     "--tokenizer {tokenizer} --dataset-name random "
@@ -59,6 +62,12 @@ CLIENTS = {
     ),
     "sweepfit": (OURS + f"{SECONDS}", ("stdout", [0, "ttft_mean_ms"], 1)),
     "sweepfit, together": (OURS + f"{SECONDS} --start together --lengths fixed", ("stdout", [0, "ttft_mean_ms"], 1)),
+    "bare socket, long": (
+        f"{{exe}} {{here}}/floor_client.py {{port}} {{users}} {{requests}} {{output}} {HISTORY_TOKENS}",
+        ("stdout", ["ttft_mean_ms"], 1),
+    ),
+    "conversations, long": (TALK, ("stdout", [0, "ttft_mean_ms"], 1)),
+    "conversations of ids, long": (TALK.replace("chat", "completions"), ("stdout", [0, "ttft_mean_ms"], 1)),
     "sweepfit, ten times longer": (OURS + f"{10 * SECONDS}", ("stdout", [0, "ttft_mean_ms"], 1)),
     "vllm-rs": ("{exe} bench serve" + VLLM, ("result.json", ["mean_ttft_ms"], 1)),
     "vllm": ("{exe} bench serve" + VLLM, ("result.json", ["mean_ttft_ms"], 1)),
@@ -118,6 +127,7 @@ def watch(command, folder):
 def measure(name, exe):
     template, (file, keys, unit_ms) = CLIENTS[name]
     serve = [sys.executable, HERE.parent / "tests/support/timed_server.py", "--port", "0"]
+    serve += ["--prompt-tokens", "0"] * name.endswith(", long")  # a false count would have the client correct for it
     with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server, tempfile.TemporaryDirectory() as scratch:
         try:
             url, folder = server.stdout.readline().split()[-1], Path(scratch)
@@ -152,7 +162,7 @@ def main():
         parser.add_argument(f"--{peer}", dest=peer, metavar="PATH")
     options = vars(parser.parse_args())
     os.environ.update(QUIET)
-    commands = dict.fromkeys(list(CLIENTS)[:3], sys.executable) | {
+    commands = dict.fromkeys(list(CLIENTS)[:6], sys.executable) | {
         peer: options[peer] for peer in PEERS if options[peer]
     }
     runs = {}
@@ -160,9 +170,9 @@ def main():
     for name, exe in list(commands.items()) * options["rounds"] + long:
         runs.setdefault(name, []).append(figures := measure(name, exe))
         print(name, {key: round(float(value), 2) for key, value in figures.items()}, file=sys.stderr, flush=True)
-    floor_us = median(run["CPU µs a token"] for run in runs["bare socket"])
     print("| client | " + " | ".join(figures) + " | CPU over the bare socket's |\n" + "|---" * (len(figures) + 2) + "|")
     for name, rounds in runs.items():
+        floor_us = median(run["CPU µs a token"] for run in runs["bare socket" + ", long" * name.endswith(", long")])
         medians = [median(run[key] for run in rounds) for key in figures]
         print(f"| {name} | " + " | ".join(f"{value:,.1f}" for value in medians) + f" | {medians[0] / floor_us:.2f} |")
 

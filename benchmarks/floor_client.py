@@ -1,6 +1,6 @@
 """The least that a Python client can do: a bare socket on uvloop, one orjson parse an event, no checks, no storage.
 
-usage: python benchmarks/floor_client.py PORT USERS REQUESTS OUTPUT_TOKENS
+usage: python benchmarks/floor_client.py PORT USERS REQUESTS OUTPUT_TOKENS [INPUT_TOKENS]
 """
 
 import asyncio
@@ -13,11 +13,11 @@ from time import perf_counter
 import uvloop
 from orjson import loads
 
-port, users, requests, output_tokens = map(int, sys.argv[1:])
+port, users, requests, output_tokens, input_tokens = map(int, [*sys.argv[1:], 128][:5])
 BODY = json.dumps(
     {
         "model": "m",
-        "messages": [{"role": "user", "content": " the" * 128}],
+        "messages": [{"role": "user", "content": " group" * input_tokens}],
         "max_tokens": output_tokens,
         "stream": True,
         "stream_options": {"include_usage": True, "continuous_usage_stats": True},

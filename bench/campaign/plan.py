@@ -42,7 +42,7 @@ USUAL_WINDOW_S = 1.5 * MIN_WINDOW_S
 # The engine's flags that a prediction applies, and those that change neither speed nor memory.
 _APPLIED = re.compile(
     r"--(max-(num-seqs|num-batched-tokens|model-len)|(pipeline|data)-parallel-size|gpu-memory-utilization"
-    r"|enforce-eager|spec(ulative)?-(config.*|method|model|tokens)|num-speculative-tokens)|-(pp|dp|sc.*)"
+    r"|enforce-eager|enable-prefix-caching|spec(ulative)?-(config.*|method|model|tokens)|num-speculative-tokens)|-(pp|dp|sc.*)"
 )
 _HARMLESS = re.compile(
     r"--(trust-remote-code|served-model-name|host|seed|download-dir|(code-|tokenizer-)?revision|tokenizer(-mode)?"

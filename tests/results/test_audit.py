@@ -230,3 +230,26 @@ def test_any_columns_can_be_audited(points):
     audited = audit(points)
     assert all(point.valid == all(flag.severity == "warning" for flag in point.flags) for point in audited)
     assert sum(summary(sweep).points for sweep in sweeps(audited)) == len(points)
+
+
+def test_littles_law_allows_for_users_who_think():
+    talk = {"turns": 6, "think_s": 3.0, "duration_s": 300.0, "mean_in_flight": 32.0}
+    assert codes(level(**talk) | {"concurrency": 128}) == [[]]  # 32 req/s for 1 s, and for 3 s
+    assert codes(level(**talk) | {"concurrency": 200}) == [["concurrency_not_reached"]]
+    assert codes(level(**talk) | {"concurrency": 80}) == [["littles_law"]]
+
+
+@pytest.mark.parametrize(
+    ("server", "hit", "code"),
+    [
+        ({"prefix_caching": "true"}, 0.01, "cache_cliff"),
+        ({"prefix_caching": "false"}, None, "cache_misses"),
+        ({"kv_cache_tokens": 10**8}, 0.2, "cache_misses"),
+    ],
+)
+def test_only_a_full_cache_is_a_cliff(server, hit, code):
+    talk = {"turns": 6, "turn_tokens": 200, "input_tokens": 1200} | server
+    below, past = codes(
+        level(**talk, cache_hit_measured=hit and 0.83), level(64, 1600.0, **talk, cache_hit_measured=hit)
+    )
+    assert code in past and "cache_cliff" not in below

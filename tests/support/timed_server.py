@@ -142,8 +142,10 @@ class Connection(asyncio.Protocol):
     def route(self, path, body):
         engine = self.engine
         if path.endswith("/completions"):
+            start = body.find(b'"prompt":[') + 10  # parsing 100,000 ids would make the server the slower side
+            self.echo = body[start : body.find(b"]", start)] if start >= 10 else b""
             try:
-                request = json.loads(body)
+                request = json.loads(body[:start] + body[start + len(self.echo) :])
             except ValueError:
                 return self.reply({"error": {"message": "bad JSON"}}, "400 Bad Request")
             self.start(request, chat="chat" in path)
@@ -164,6 +166,8 @@ class Connection(asyncio.Protocol):
 
     def chunk(self, text, field="content", finish=None, **delta):
         choice = {"delta": {**delta, field: text}} if self.chat else {"text": text}
+        if self.gives_ids:
+            choice |= {"prompt_token_ids": None, "token_ids": [262] * text.count(WORD)}
         data = self.base | {"choices": [{"index": 0, **choice, "logprobs": None, "finish_reason": finish}]}
         return event(data | self.counts() if self.running_usage else data)
 
@@ -190,6 +194,7 @@ class Connection(asyncio.Protocol):
         options = request.get("stream_options") or {}
         self.usage = options.get("include_usage")
         self.running_usage = self.usage and options.get("continuous_usage_stats") and not args.no_continuous_usage
+        self.gives_ids = request.get("return_token_ids") and not args.no_token_ids
         self.base = {
             "id": f"cmpl-{engine.requests:032x}",
             "object": "chat.completion.chunk" if chat else "text_completion",
@@ -222,6 +227,8 @@ class Connection(asyncio.Protocol):
             self.transport.write(self.chunk(WORD * count, field))
         elif self.running_usage:  # encoding JSON for each token would make the server the slower side
             body = self.counted_token % (self.sent, args.prompt_tokens + self.sent)
+            if self.gives_ids and self.sent == count:  # as vLLM does
+                body = body.replace(b'"prompt_token_ids":null', b'"prompt_token_ids":[%s]' % self.echo)
             self.transport.write(b"%x\r\n%s\r\n" % (len(body), body))
         else:
             self.transport.write(self.token)
@@ -286,6 +293,7 @@ def main():
     option("--fault-above", 64, "eligible when more than this many are in flight")
     option("--fault-tokens", 5, "K, tokens sent before the fault")
     parser.add_argument("--no-continuous-usage", action="store_true", help="ignore continuous_usage_stats")
+    parser.add_argument("--no-token-ids", action="store_true", help="ignore return_token_ids")
     args = parser.parse_args()
     try:
         from uvloop import run

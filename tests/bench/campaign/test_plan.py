@@ -116,3 +116,11 @@ def test_levels_that_are_done_count_towards_max_points(tmp_path):
     store.write_points(tmp_path, [Point(point_id=each.point_id, sweep_id=each.sweep.sweep_id) for each in done])
     actions = [level["action"] for level in api.run("calibration", out=tmp_path, dry_run=True, **LLAMA)["levels"]]
     assert (actions.count("done"), actions.count("measure"), set(actions)) == (3, 5, {"done", "measure", "not picked"})
+
+
+@pytest.mark.slow
+def test_a_plan_of_conversations_predicts_their_hits_and_takes_minutes():
+    result = api.run("cliff", **LLAMA, dry_run=True)
+    hits = [level["cache_hit"] for level in measured(result)]
+    assert len(hits) == 6 and hits[0] > 0.7 and hits[-1] < 0.4
+    assert 6 * 50 < 60 * result["minutes"] - plan.START_S < 15 * 60

@@ -26,3 +26,11 @@ def test_an_unknown_deployment_gets_the_widest_spread_of_what_it_can_take():
     picks = best_levels(Labels(max_model_len=2048), levels_of(campaign, campaign.deployments[0]), 6)
     assert [level.load for _, level in picks] == [1, 1, 512, 512, 64, 64]
     assert {sweep.workload.input_tokens for sweep, _ in picks} == {200, 1000}
+
+
+@pytest.mark.parametrize("kv_cache_tokens", [30_000, 450_000, 5_000_000])
+def test_the_cliff_campaign_brackets_any_cache(kv_cache_tokens):
+    campaign = load_campaign("cliff", model="mine")
+    picks = best_levels(Labels(kv_cache_tokens=kv_cache_tokens), levels_of(campaign, campaign.deployments[0]), 6)
+    filled = sorted(3000 * level.load / kv_cache_tokens for _, level in picks)
+    assert filled[0] < 0.4 and 1.3 < filled[-1] < 2.2

@@ -304,3 +304,28 @@ def test_real_chunks_need_no_parse(monkeypatch):
 @given(st.integers(0, len(BODY) - 3))
 def test_a_truncated_stream_is_never_a_success(length):
     assert read([BODY[:length]]).verdict()[0] != "ok"
+
+
+@given(st.lists(st.text(max_size=4), min_size=1, max_size=8), st.booleans(), st.lists(st.integers(0, 3000), max_size=4))
+def test_an_answer_is_kept_as_it_was_said_however_it_is_split(texts, as_ids, places):
+    ids = [[*text.encode()] for text in texts]
+    events = []
+    for number, text in enumerate(texts):
+        choice = {"text": text, "token_ids": ids[number]} if as_ids else {"delta": {"content": text}}
+        choice["prompt_token_ids"] = [*range(300)] if as_ids and not number else None
+        chunk = {"choices": [choice], "usage": {"completion_tokens": number + 1}}
+        events.append(b"data: %s\n\n" % orjson.dumps(chunk))
+    for pieces in (events, cut(b"".join(events), places)):
+        stream = Stream(len(texts), keeps_answer=True)
+        for piece in pieces:
+            stream.feed(piece, 1.0)
+        kept = b"[%s]" % b",".join(stream.answer) if as_ids else b'"%s"' % b"".join(stream.answer)
+        assert (json.loads(kept), stream.failure) == ([*"".join(texts).encode()] if as_ids else "".join(texts), None)
+
+
+def test_the_echo_of_a_long_prompt_is_no_oversized_event():
+    first = orjson.dumps({"choices": [{"text": "a", "prompt_token_ids": [123_456] * 500_000, "token_ids": [5]}]})
+    stream, body = Stream(1, keeps_answer=True, prompt_tokens=500_000), b"data: %s\n\n" % first
+    for piece in cut(body, range(0, len(body), 65_536)):
+        stream.feed(piece, 1.0)
+    assert (stream.failure, stream.answer) == (None, [b"5"])
