@@ -9,11 +9,12 @@ import numpy as np
 from sweepfit.common.errors import InputError
 from sweepfit.common.records import plain
 from sweepfit.configs.labels import Labels
-from sweepfit.fit.observations import Observation, sort_points
+from sweepfit.fit.observations import Observation, left_out, sort_points
 from sweepfit.fit.pooled import fit_offsets
 from sweepfit.fit.report import Findings
 from sweepfit.fit.stand_ins import with_stand_in
 from sweepfit.fit.validate import advice, cross_validate, mean_errors, outliers
+from sweepfit.fit.windows import pool_windows
 from sweepfit.predict.calibration.file import Calibration, Measured, load_calibration
 from sweepfit.predict.calibration.pooling import hardware_name
 from sweepfit.predict.deployment import HARDWARE, IDENTITY, OWN_SOURCE
@@ -33,36 +34,45 @@ class Fit(NamedTuple):
 
 def fit_points(points: Iterable[Point], validate: bool = False, offline: bool = True) -> Fit:
     """Moves the shipped calibration toward audited points. `validate` takes several fits more."""
-    shipped, points = load_calibration(), list(points)
-    described, undescribed, left_out = sort_points(points, OWN_SOURCE, offline)
+    shipped, given = load_calibration(), list(points)
+    benchmarks = [point for point in given if not point.from_production]
+    pooled, unpooled = pool_windows([point for point in given if point.from_production], benchmarks)
+    points = benchmarks + pooled
+    described, undescribed, unusable = sort_points(points, OWN_SOURCE, offline)
     if len(described) + len(undescribed) > MAX_POINTS:
         raise InputError(f"a fit takes at most {MAX_POINTS:,} points. Fit fewer deployments at once.", "paths")
     calibration = fit_offsets(described, shipped) if described else shipped
     seen = not {hardware_name(one.deployment) for one in described}.isdisjoint(shipped.about.get("hardware", ()))
-    findings = Findings(shipped_has_seen=seen, left_out=left_out)
+    findings = Findings(shipped_has_seen=seen, left_out=unusable)
     if validate and described:
         widths, findings.held_out = cross_validate(described, shipped)
         calibration = replace(calibration, widths=widths)
         findings.outliers, findings.measure_next = outliers(described, calibration), advice(described, calibration)
+    for_curves = []
     for same in group(undescribed, lambda pair: tuple(getattr(pair[0], name) for name in IDENTITY)):
         own = with_stand_in([point for point, _ in same])
         if own and (alone := _fit_stand_in(own, shipped, findings if validate else None)):
             leaves = calibration.offsets.get("deployment", {}) | alone.offsets["deployment"]
             offsets = calibration.offsets | {"deployment": leaves}
             calibration = replace(calibration, offsets=offsets, measured=calibration.measured + alone.measured)
-            undescribed = [pair for pair in undescribed if pair not in same]
-    if undescribed:
+            continue
+        for_curves += [(point, why) for point, why in same if not point.from_production]
+        lack = "no small step model fits these windows, and the step-time model cannot be used"
+        findings.left_out += [left_out(point, f"{lack}: {why}") for point, why in same if point.from_production]
+    if for_curves:
         from sweepfit.fit.curves import fit_curves  # scikit-learn takes a second to load
 
-        curves, scores, unfitted = fit_curves(undescribed, validate)
+        curves, scores, unfitted = fit_curves(for_curves, validate)
         calibration = replace(calibration, curves=curves)
         findings.held_out += scores
         findings.left_out += unfitted
+    unused = {one.point_id for one in findings.left_out}
+    findings.windows = sum(point.extra["windows"] for point in pooled if point.point_id not in unused)
     fitted = len(points) - len(findings.left_out)
+    findings.left_out += unpooled
     about = {"points": fitted, **plain(findings)} | {name: shipped.about.get(name, []) for name in ("gpus", "credit")}
     alike = {_hardware(same[0]): same for same in group(points, _hardware)}
     measured = [replace(one, broke_at=_broke_at(one, alike[_hardware(one.labels)])) for one in calibration.measured]
-    unused = {one.point_id for one in findings.left_out}
     observations = [_kept(point) for point in points if point.point_id not in unused]
     return Fit(replace(calibration, about=about, measured=measured, observations=observations), fitted, findings)
 

@@ -45,7 +45,8 @@ def sort_points(points: Iterable[Point], source: str | None = None, offline: boo
     doubts: dict[str, str | None] = {}
     for point in points:
         logs = logs_of(point)
-        if reason := _objection(point, logs):
+        nothing = None if np.isfinite(logs).any() else f"it has none of {', '.join(FITTED_METRICS)}"
+        if reason := objection(point) or nothing:
             result.left_out.append(left_out(point, reason))
             continue
         if point.engine == "llama.cpp":
@@ -83,7 +84,7 @@ def running_of(point: Point) -> float:
     return point.engine_running or (point.output_tok_s or 0) * (point.tpot_mean_ms or 0) / 1000
 
 
-def _objection(point: Point, logs: Array) -> str | None:
+def objection(point: Point) -> str | None:
     if point.valid is False:
         evidence = [flag.evidence for flag in point.flags or () if flag.severity == "error"]
         return "invalid: " + ("; ".join(evidence) or "marked so")
@@ -92,8 +93,6 @@ def _objection(point: Point, logs: Array) -> str | None:
             return f"the model has no such load: {flag.evidence}"
     if (suspect := str(point.extra.get("suspect") or "")).lower() not in ("", "0", "false", "no"):
         return f"suspect: {suspect}"
-    if not np.isfinite(logs).any():
-        return f"it has none of {', '.join(FITTED_METRICS)}"
     return None
 
 

@@ -23,6 +23,12 @@ _SET_UP, _BLIND_ROOM = ("source", "machine"), 3
 # A deployment's points share the model's faults, so many of them say less than as many independent ones would.
 _INDEPENDENT_POINTS, _CROWDING = 5, 0.4
 _TTFT_SCATTER = 0.15  # of one request, in logs
+# As NOISE, for pooled windows; and what one request adds to it, since nobody controls their lengths or arrivals.
+_WINDOW_NOISE, _WINDOW_SCATTER = np.array([0.01, 0.01, 0.05]), np.array([0.3, 0.3, 1])
+# Light traffic never reaches the roofline's knee. A sharp one would charge for arithmetic twice at full load: in the
+# slope that was seen, and again past the knee. So windows alone start from a soft one, of about 1.25.
+_KNEE, _SOFT_KNEE = NAMES.index("sharpness"), -1.8
+_ANY_SLOPE = 2.5  # a slope that the data sheet cannot explain is then taken to go on, rather than to level off
 
 
 def fit_offsets(observations: Sequence[Observation], start: Calibration) -> Calibration:
@@ -42,8 +48,17 @@ def fit_offsets(observations: Sequence[Observation], start: Calibration) -> Cali
             if key:
                 path.append(index[level, key])
         members[deployment], priors[deployment] = path, start.total_offsets(deployment)
+    benchmarked = {members[one.deployment][-1] for one in observations if not one.point.from_production}
+    for deployment, (*_, leaf) in members.items():
+        if leaf not in benchmarked:
+            before[leaf] = {"sharpness": float(_SOFT_KNEE - priors[deployment][_KNEE])}
+            priors[deployment][_KNEE] = _SOFT_KNEE
+            spreads[leaf][[_KNEE, NAMES.index("sequence_us")]] = 1, _ANY_SLOPE
     finest = np.array([members[one.deployment][-1] for one in observations])
     crowding = np.maximum(1, np.bincount(finest)[finest] / _INDEPENDENT_POINTS) ** _CROWDING
+    # Windows are fitted closely, as they are all timed alike, but in the intervals they count as a few points in all.
+    windows = np.array([one.point.from_production for one in observations])
+    crowding[windows] = 1
     problem = Problem(
         stack([one.case for one in observations]),
         np.array([one.logs for one in observations]),
@@ -59,13 +74,19 @@ def fit_offsets(observations: Sequence[Observation], start: Calibration) -> Cali
         total = {name: known.get(name, 0.0) + change for name, change in zip(NAMES, move, strict=True)}
         offsets[level][key] = {name: round(x, 3) for name, x in total.items() if abs(x) >= _SMALLEST_OFFSET}
     weights = point_weights(solver.errors(moves), problem.noise) * (NOISE / problem.noise) ** 2
+    for leaf in set(finest[windows].tolist()):
+        own = windows & (finest == leaf)
+        weights[own] /= np.maximum(1, weights[own].sum(axis=0) / min(_INDEPENDENT_POINTS, own.sum()))
     return replace(start, offsets=offsets, measured=_measured(observations, weights))
 
 
 def _noise(observation: Observation) -> Array:
     """A mean over a handful of requests, or one inferred from Little's law, is less sure."""
     noise = NOISE.copy()
-    if samples := observation.point.ttft_samples:
+    samples = observation.point.ttft_samples
+    if samples and observation.point.from_production:
+        return np.array(np.hypot(_WINDOW_NOISE, _WINDOW_SCATTER / np.sqrt(samples)))
+    if samples:
         noise[2] = np.hypot(noise[2], _TTFT_SCATTER / np.sqrt(samples))
     if observation.point.latency_basis == "little":
         noise *= 2
@@ -84,6 +105,7 @@ def _measured(observations: Sequence[Observation], weights: Array) -> list[Measu
         measured = MeasuredPoint(
             **load.as_labels().known(),
             weights=weight,
+            prompt_source=point.prompt_source if point.from_production else None,
             spread=load.spread,
             input_spread=load.input_spread,
             burstiness=load.burstiness,

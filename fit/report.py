@@ -44,3 +44,4 @@ class Findings:
     left_out: list[LeftOut] = field(default_factory=list)
     outliers: list[LeftOut] = field(default_factory=list)
     measure_next: list[Advice] = field(default_factory=list)
+    windows: int = 0  # of production, that were pooled into some of the fitted points

@@ -19,9 +19,10 @@ from sweepfit.predict.model.arrays import FITTED_METRICS, log_metrics, stack
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.number import Array
 from sweepfit.results.point import Point
+from sweepfit.results.sweeps import group
 
 MODEL = "step-time model"
-_FOLDS = 6
+_FOLDS, _STRETCHES = 6, 3
 _POINTS_REFITTED = 2000  # over all folds: a larger set is validated on fewer of them
 _PRIOR_POINTS = 8  # the shipped width of intervals counts as this many held-out points
 _OUTLIER_LOGS = np.log(1.3) * np.array([1, 1, 2.5])  # for each of FITTED_METRICS: TTFT scatters more
@@ -54,17 +55,12 @@ def mean_errors(observations: Sequence[Observation], calibration: Calibration) -
 
 def cross_validate(observations: Sequence[Observation], start: Calibration) -> tuple[Widths, list[Score]]:
     """Holds out loads in turn, with all their repeats, and widens or narrows the intervals by how that went."""
-    keys = [
-        (o.deployment, o.load.concurrency, o.load.rate, o.load.input_tokens, o.load.output_tokens) for o in observations
-    ]
-    distinct = list(dict.fromkeys(keys))
-    if len(distinct) < 2:
+    fold_of, folds = _folds(observations), []
+    if len(set(fold_of)) < 2:
         return start.widths, []
-    fold_of = dict(zip(distinct, np.random.default_rng(0).permutation(len(distinct)) % _FOLDS, strict=True))
-    folds = []
-    for fold in range(min(_FOLDS, len(distinct), max(1, _POINTS_REFITTED // len(observations)))):
-        held = [one for one, key in zip(observations, keys, strict=True) if fold_of[key] == fold]
-        kept = [one for one, key in zip(observations, keys, strict=True) if fold_of[key] != fold]
+    for fold in sorted(set(fold_of))[: max(1, _POINTS_REFITTED // len(observations))]:
+        held = [one for one, own in zip(observations, fold_of, strict=True) if own == fold]
+        kept = [one for one, own in zip(observations, fold_of, strict=True) if own != fold]
         folds.append((*errors_of(held, fit_offsets(kept, start)), mean_errors(held, start)))
     errors, normal_scores, uncalibrated = (np.vstack(part).T for part in zip(*folds, strict=True))
     scores, widths = [], list(start.widths.measured)
@@ -75,7 +71,23 @@ def cross_validate(observations: Sequence[Observation], start: Calibration) -> t
             scores.append(score(method, metric, errors[i, known], before))
             own = np.quantile(abs(normal_scores[i, known]), 0.8)
             widths[i] = round(float((count * own + _PRIOR_POINTS * widths[i]) / (count + _PRIOR_POINTS)), 3)
+    if any(one.point.from_production for one in observations):  # their errors share too much to narrow anything
+        widths = list(map(max, widths, start.widths.measured))
     return replace(start.widths, measured=widths), scores
+
+
+def _folds(observations: Sequence[Observation]) -> list[int]:
+    """Loads are dealt out at random. A deployment's windows go by whole stretches of load, lest neighbours vouch."""
+    keys = [
+        (o.deployment, o.load.concurrency, o.load.rate, o.load.input_tokens, o.load.output_tokens) for o in observations
+    ]
+    distinct = list(dict.fromkeys(keys))
+    fold_of = dict(zip(distinct, (np.random.default_rng(0).permutation(len(distinct)) % _FOLDS).tolist(), strict=True))
+    windows = (key for key, one in zip(keys, observations, strict=True) if one.point.from_production)
+    for own in group(windows, lambda key: key[0]):
+        for rank, key in enumerate(sorted(own, key=lambda key: (key[2] or 0) * key[-1])):
+            fold_of[key] = rank * _STRETCHES // len(own)
+    return [fold_of[key] for key in keys]
 
 
 def score(method: str, metric: str, errors: Array, uncalibrated: Array | None = None) -> Score:

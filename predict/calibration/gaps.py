@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.deployment import Deployment
+from sweepfit.predict.memory.defaults import scheduler_limits
 
 
 class Gap(NamedTuple):
@@ -33,5 +34,12 @@ def gaps(deployment: Deployment, calibration: Calibration) -> Iterator[Gap]:
 
 
 def gap_notes(deployment: Deployment, calibration: Calibration) -> list[str]:
+    measured = calibration.find(deployment)
+    if measured and all(point.from_production for point in measured.points):
+        highest = max(point.request_rate or 0 for point in measured.points)
+        note = f"This rests on production traffic of up to {highest:,.3g} requests/s for a replica."
+        if not deployment.max_num_seqs:
+            note += f" Metrics do not reveal max_num_seqs: give it, unless it is {scheduler_limits(deployment)[0]:,}."
+        return [note]
     missing = "; ".join(gap.what for gap in gaps(deployment, calibration))
     return [f"The interval is wider, as little or no data covers {missing}."] if missing else []

@@ -23,6 +23,8 @@ def _print_report(report: FitReport) -> None:
     print_line(
         f"Fitted {report.points:,} {'point' if report.points == 1 else 'points'}, and wrote {report.calibration}."
     )
+    if findings.windows:
+        print_line(f"{findings.windows:,} production windows were pooled into points, and held out, by load.")
     for title, small in (
         ("Step-time model", False),
         ("Small step model, for this model and device alone", True),

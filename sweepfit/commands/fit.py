@@ -45,7 +45,7 @@ def fit(options: FitOptions) -> FitReport:
             f"none of the {len(points)} points can be fitted. The first: {findings.left_out[0].reason}", "paths"
         )
     write_text(out, calibration.to_json())
-    invalid = sum(not point.valid for point in points)
+    invalid = sum(not (point.valid or point.from_production) for point in points)  # production always has such times
     return FitReport(str(options.out), fitted, invalid, calibration.measured, calibration.curves, findings)
 
 
