@@ -82,6 +82,11 @@ class Sweep:
         self.token_s, plan = max(self.trial.tpot_s, MIN_TOKEN_S), self.trial.plan
         if plan.trace:
             self.say(" ".join([f"Replaying a {plan.trace.format} trace.", *plan.trace.notes]))
+            if plan.converses and self.workload.think_s is None:
+                pause_s = fmean(turn.pause_s for turn in plan.trace.turns)
+                self.say(
+                    f"Its pauses average {pause_s:,.0f} s, in which a user sends nothing. --think-s replaces them."
+                )
         elif talk := plan.conversations:
             self.say(
                 f"Measuring {server.model!r} with conversations of {talk.turns:,} turns: {talk.system_tokens:,} shared "

@@ -67,6 +67,10 @@ CLIENTS = {
         ("stdout", ["ttft_mean_ms"], 1),
     ),
     "conversations, long": (TALK, ("stdout", [0, "ttft_mean_ms"], 1)),
+    "conversations, together, long": (
+        TALK.replace("80000", f"{HISTORY_TOKENS}") + " --start together --lengths fixed",
+        ("stdout", [0, "ttft_mean_ms"], 1),
+    ),
     "conversations of ids, long": (TALK.replace("chat", "completions"), ("stdout", [0, "ttft_mean_ms"], 1)),
     "sweepfit, ten times longer": (OURS + f"{10 * SECONDS}", ("stdout", [0, "ttft_mean_ms"], 1)),
     "vllm-rs": ("{exe} bench serve" + VLLM, ("result.json", ["mean_ttft_ms"], 1)),
@@ -162,7 +166,7 @@ def main():
         parser.add_argument(f"--{peer}", dest=peer, metavar="PATH")
     options = vars(parser.parse_args())
     os.environ.update(QUIET)
-    commands = dict.fromkeys(list(CLIENTS)[:6], sys.executable) | {
+    commands = dict.fromkeys(list(CLIENTS)[:7], sys.executable) | {
         peer: options[peer] for peer in PEERS if options[peer]
     }
     runs = {}

@@ -203,8 +203,10 @@ def _plan_level(deployment: ServerSpec, labels: Labels, target: SweepLevel, over
     settle_s, window_s = SETTLE_S, USUAL_WINDOW_S
     if sweep.converses:  # pauses are too random for the stop rule
         settle_s, window_s, planned.cache_hit = workload.max_duration_s / 2, workload.max_duration_s, None
-    with suppress(InputError):  # the model or the GPU is not known
+    with suppress(InputError):  # the model, the GPU or the load is not known
         known, calibration = deployment_of(labels, offline=False), load_calibration(None)
+        if sweep.converses and not talk:
+            raise InputError("a Load cannot describe a trace's pauses.")
         try:
             mean = means(known, load, calibration)
             # Users start part-way through their answers, so on average each first reads its prompt and half of one.

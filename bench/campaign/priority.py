@@ -8,7 +8,7 @@ from sweepfit.bench.campaign.levels import SweepLevel
 from sweepfit.bench.search import nearest_the_cliff
 from sweepfit.common.errors import InputError
 from sweepfit.configs.labels import Labels
-from sweepfit.configs.traces import Trace, trace_rate
+from sweepfit.configs.traces import trace_rate
 from sweepfit.configs.workload import DEFAULT_LEVELS, DEFAULT_TOKENS
 from sweepfit.predict.answer import Means, means
 from sweepfit.predict.calibration.design import most_informative
@@ -60,8 +60,6 @@ def load_at(target: SweepLevel, max_model_len: int | None = None) -> Load:
     if talk := sweep.workload.conversations:
         talk = talk.within(max_model_len)
         return Load(talk.prompt_tokens, talk.output_tokens, level.concurrency, rate, conversations=talk)
-    if level.request_rate and isinstance(trace := sweep.recorded, Trace) and trace.separate:
-        rate = level.request_rate * len(trace) / len({turn.conversation for turn in trace.turns})
     return Load(*_lengths(target), level.concurrency, rate, sweep.workload.cache_hit)
 
 

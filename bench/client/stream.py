@@ -187,10 +187,10 @@ class Stream:
 
     def _keep(self, fields: dict[str, Any]) -> None:
         if name := next(filter(fields.get, _SAID_IN), None):
-            if not isinstance(fields[name], list if name == "token_ids" else str):
+            said, self.said_in = fields[name], name
+            if not isinstance(said, list if name == "token_ids" else str):
                 raise TypeError
-            self.said_in = name
-            self.answer.append(json.dumps(fields[name]).encode()[1:-1])
+            self.answer.append((orjson.dumps(said) if isinstance(said, list) else json.dumps(said).encode())[1:-1])
 
     def _read_uncounted(self, choice: dict[str, Any], now_s: float) -> None:
         delta = choice.get("delta") or {}

@@ -67,8 +67,9 @@ def failures(point: Point) -> Iterator[Flag]:
 
 def missing_tokens(point: Point) -> Iterator[Flag]:
     tokens, requests, asked = point.output_tok_s, point.req_s, point.output_tokens
-    # A window cuts requests at both ends, so there its two rates need not agree.
-    if tokens and requests and asked and not _windowed(point) and tokens / requests < MIN_OUTPUT_SHARE * asked:
+    # A window cuts requests at both ends, so there its two rates need not agree. Our own client proves each length.
+    whole = not (_windowed(point) or (point.client_version and point.outcomes))
+    if tokens and requests and asked and whole and tokens / requests < MIN_OUTPUT_SHARE * asked:
         yield flag("missing_tokens", f"a request brought {tokens / requests:,.0f} tokens on average, of {asked:,.0f}")
 
 

@@ -183,6 +183,14 @@ def test_a_trace_keeps_its_times_but_no_turn_comes_before_the_last_answer(tmp_pa
     assert (point.outgrew_context, point.input_tokens, point.valid) == (1, 280, True)
 
 
+def test_a_trace_that_is_cut_before_its_long_answers_is_valid(tmp_path, out):
+    lines = [
+        {"timestamp": 5000 * n, "input_length": 99, "output_length": tokens} for n, tokens in enumerate([9, 9, 900])
+    ]
+    (trace := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert simulate(Engine(), out, trace=trace, duration_s=8)[0].valid
+
+
 def test_a_recorded_pause_follows_the_answer(tmp_path, out):
     steps = [{"t": 9 * n, "in": 128, "out": 20, "hash_ids": [1, 2], "api_time": 7, "think_time": 2} for n in range(3)]
     (trace := tmp_path / "weka.json").write_text(json.dumps({"requests": steps}))
