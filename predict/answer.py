@@ -16,7 +16,7 @@ from sweepfit.predict.load import Load
 from sweepfit.predict.memory.caveats import release_note, vllm_caveats
 from sweepfit.predict.model.batch import ENDLESS, Batch, Outcome, decode_steps, kv_room, room
 from sweepfit.predict.model.case import case_of
-from sweepfit.predict.model.conversations import CLIFF_MISS, cache_hit, limits, with_misses
+from sweepfit.predict.model.conversations import CLIFF_MISS, SAFE_SHARE, cache_hit, limits, with_misses
 from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.roofline import POWER_FACTOR_80, ceiling_tok_s, min_tpot_ms, power_share
 from sweepfit.predict.model.serving import capacity_per_ms, serve
@@ -106,6 +106,8 @@ def answers(
             figures["cache_hit"] = hit_estimate(deployment, load, calibration, mean.cache_hit)
             cliff_users = limits(case, coef).cliff_users * deployment.dp
             notes = conversation_notes(deployment, load, case)
+            if capacity_req_s and mean.stable and mean.req_s > SAFE_SHARE * capacity_req_s * 1.001:
+                notes.append("This near capacity, a rush can evict the histories, and the queue then never clears.")
             inside = mean.req_s / case.replicas * min(mean.e2e_ms, 1e12) / 1000
             case = with_misses(case, outcome.miss_share)._replace(users=inside)
         share = power_share(case, outcome.batch.running, mean.output_tok_s)

@@ -9,8 +9,9 @@ from sweepfit.predict.calibration.intervals import belief_about
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import Load
 from sweepfit.predict.memory.pool import kv_cache
-from sweepfit.predict.model.case import case_of, conversations_on
+from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.conversations import cache_hit
+from sweepfit.predict.model.histories import conversations_on
 from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.serving import serve
 from sweepfit.predict.model.step import Case, as_run

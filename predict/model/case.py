@@ -1,30 +1,23 @@
 """Turns a deployment and a load into the numbers of the step-time model, from the data sheets alone."""
 
 import math
-from dataclasses import replace
 from functools import lru_cache
 
-import numpy as np
-
 from sweepfit.common.errors import InputError
-from sweepfit.common.values import GIB
 from sweepfit.configs.accelerators import Accelerator
-from sweepfit.configs.conversations import Conversations
 from sweepfit.configs.models.spec import BITS, ModelSpec
 from sweepfit.predict.deployment import Deployment
-from sweepfit.predict.load import MAX_TOKENS, WIDEST_UNIFORM, Load
+from sweepfit.predict.load import WIDEST_UNIFORM, Load
 from sweepfit.predict.memory.defaults import scheduler_limits
 from sweepfit.predict.memory.pool import kv_cache
 from sweepfit.predict.memory.vllm import weight_bytes
 from sweepfit.predict.model.attention import attention
 from sweepfit.predict.model.batch import ENDLESS
-from sweepfit.predict.model.block_pool import BLOCK_TOKENS
-from sweepfit.predict.model.number import Array
+from sweepfit.predict.model.histories import conversations_on, mean_turn, with_conversations
 from sweepfit.predict.model.step import Case
 
 _ACTIVATION_BYTES, _LOGIT_BYTES = 2, 4
 _HOPS_BETWEEN_STAGES = 10  # a hand-over in a pipeline takes as long as this many exchanges between ranks
-_RELOAD_SHARE = 0.7  # of PCIe's peak, at which an offloaded cache is copied back: a judgement, not a fit
 
 
 def native_tflops(model: ModelSpec, gpu: Accelerator) -> float:
@@ -118,7 +111,8 @@ def _version1_spread(load: Load) -> float:
 def case_of(deployment: Deployment, load: Load) -> Case:
     """Raises InputError where the weights, or one request's cache, do not fit."""
     if load.conversations:
-        return _conversation_case(deployment, load, conversations_on(deployment, load.conversations))
+        talk = conversations_on(deployment, load.conversations)
+        return with_conversations(case_of(deployment, mean_turn(deployment, load, talk)), deployment, load, talk)
     unloaded, (_, stored, pool_bytes, max_bytes) = _unloaded(deployment), kv_cache(deployment)
     prompt, output = load.input_tokens, load.output_tokens
     # A cache that went unrecorded may have been in FP8, and so held twice as much.
@@ -168,59 +162,4 @@ def case_of(deployment: Deployment, load: Load) -> Case:
         requests=requests,
         together=float(load.mode == "closed"),
         history_tokens=cached - shared,
-    )
-
-
-def conversations_on(deployment: Deployment, conversations: Conversations) -> Conversations:
-    """Ended at the model's context, or at the longest that the KV cache holds."""
-    cache = kv_cache(deployment)
-    held = int(min(cache.stored.longest(cache.max_bytes), MAX_TOKENS))
-    return conversations.within(deployment.model.max_context).within(max(held, 1))
-
-
-def _histories(deployment: Deployment, talk: Conversations, scattered_over: int) -> Array:
-    """The tokens of its own that each turn finds in a cache that forgets nothing."""
-    stored, model, earlier = kv_cache(deployment).stored, deployment.model, np.arange(talk.max_turns)
-    # A replica that gets a share p of the turns last saw the one j back with chance p (1 - p)^(j - 1). Summed over j:
-    elsewhere = 1 - 1 / scattered_over
-    known = earlier - elsewhere * scattered_over * (1 - elsewhere**earlier)
-    # Only whole blocks are found. Windows and states are kept as at the last prompt's end, so its answer is read again.
-    block, answer = BLOCK_TOKENS, talk.output_tokens * bool(stored.state or stored.window_per_token)
-    if stored.state and stored.full_per_token:  # a block is as large as a layer's state
-        block = round(stored.state / model.state_layers / (stored.full_per_token / model.full_layers))
-    histories: Array = np.maximum(known * talk.growth_tokens - answer - block / 2, 0)
-    return histories
-
-
-def _conversation_case(deployment: Deployment, load: Load, talk: Conversations) -> Case:
-    stored, system, prompt = kv_cache(deployment).stored, talk.system_tokens, talk.prompt_tokens
-    turns, histories = sum(talk.reach()), _histories(deployment, talk, load.scattered_over)
-    chances, past = np.array(talk.reach()) / turns, prompt - system - talk.turn_tokens
-    history = float(chances @ histories)
-    deviation = float(chances @ (np.arange(talk.max_turns) * talk.growth_tokens - past) ** 2) ** 0.5  # of the prompts
-    plain = replace(load, input_tokens=prompt, cache_hit=(system + history) / prompt, shared_tokens=system)
-    case = case_of(deployment, replace(plain, rate=load.rate and load.rate * turns, conversations=None))
-    uncached_ms = attention(deployment, math.hypot(prompt, deviation), system, case.context_tokens).prefill_ms
-
-    def own_bytes(tokens: float) -> float:
-        return stored.at(tokens) - system * stored.full_per_token
-
-    # All but a first turn look for a window and a state, and each turn leaves a new state and moves the window on.
-    running_bytes, sought = (
-        max(own_bytes(case.context_tokens), 1),
-        own_bytes(system + history) - own_bytes(system) / turns,
-    )
-    moved = min(talk.growth_tokens, stored.window) * min(prompt / (stored.window or 1), 1)
-    left = own_bytes(prompt + load.output_tokens) + moved * stored.window_per_token
-    offload_bytes = load.kv_offload_gib * GIB / (deployment.tp * deployment.pp) - system * stored.full_per_token
-    return case._replace(
-        think_ms=1000 * talk.think_s,
-        history_spread=float(chances @ (histories - history) ** 2) ** 0.5 / (history or 1),
-        size_spread=deviation * stored.full_per_token / running_bytes,
-        history_attention_ms=max(uncached_ms - case.prefill_attention_ms, 0) * history / (past or 1),
-        reload_ms=sought * 1e-6 / (_RELOAD_SHARE * deployment.gpu.pcie_gb_s),
-        history_size=sought / running_bytes,
-        stale_size=max(left + stored.state - sought, 1) / running_bytes,
-        offload_sequences=max(offload_bytes, 0) / running_bytes,
-        scattered_over=load.scattered_over,
     )

@@ -25,6 +25,9 @@ from sweepfit.predict.model.step import Case, step
 
 HORIZON_S = 600  # an open load that cannot be kept up with is taken after so long
 CLIFF_MISS = 0.1  # the share of the histories that is lost at the cliff's edge
+# A rush can tip an open load over the cliff, and it never recovers. In simulated hours, none did up to this share
+# of the capacity, and most did at 98%.
+SAFE_SHARE = 0.75
 _ROUNDS = 8
 _SCORES = np.linspace(-2.7, 2.7, 13)  # the totals, in standard deviations
 _CHANCES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
@@ -125,11 +128,13 @@ def for_users(case: Case[Any], coef: Coefficients[Any], users: Any) -> Outcome[A
     is_open, pool = case.requests_per_ms > 0, kv_sequences(case, coef)
     others = case.users - 1 + is_open * np.minimum(case.users - 1, 1)
     # The total of n histories has a variance of n x spread^2, and n more where n itself is Poisson's.
-    held = np.minimum(np.maximum(pool, case.offload_sequences), case.users * case.scattered_over)
+    held = np.minimum(np.maximum(pool, case.offload_sequences), case.users * (1 + case.turns_away))
     scale = np.maximum(1 + scores * ((case.size_spread**2 + is_open) / held) ** 0.5, 0.1)
+    new_variance = (case.input_spread * case.prefill_tokens) ** 2
     case = case._replace(input_spread=case.size_spread, kv_sequences=pool / scale, kv_pool_is_guess=0)
     # A history is evicted from its end. Its mean token has E[L^2] / 2E[L] before it, which must stay too.
-    own = case.history_size * (1 + case.history_spread**2) / 2
+    # But a checkpoint is the first to go, and takes all with it. It has also been idle since its prompt was read.
+    own = case.history_size * (1 + case.history_spread**2) * (1 + case.checkpointed) / 2
     fixed_ms = 0.9 * decode_steps(case) * step(case, coef, 1.0, 0.0).total
     running = inside = np.ones(scale.shape)
     miss = reload = wait_ms = 0 * running
@@ -139,7 +144,8 @@ def for_users(case: Case[Any], coef: Coefficients[Any], users: Any) -> Outcome[A
         at, api_ms = batch(now, coef, running, 0.0, cache_pressure(now, coef, inside)), outside_ms(case, coef, running)
         # Pollaczek and Khinchine's wait behind other prompts, of which the few that missed are far the longest.
         busy = (running - 1) * at.prompt_ms / at.life_ms
-        variance = (case.history_tokens / now.prefill_tokens) ** 2 * miss * (1 + case.history_spread**2 - miss)
+        variance = new_variance + case.history_tokens**2 * miss * (1 + case.history_spread**2 - miss)
+        variance = variance / now.prefill_tokens**2
         wait_ms = (wait_ms + coef.queueing * at.prompt_ms * (1 + variance) / 2 * busy / (1 - busy)) / 2
         # Copies from the host share one link.
         reload_ms = np.maximum(reload * case.reload_ms, running * reload * case.reload_ms - at.life_ms)
@@ -154,10 +160,11 @@ def for_users(case: Case[Any], coef: Coefficients[Any], users: Any) -> Outcome[A
         inside = 1 + flow * (life_ms + queued_ms)
 
         # The host's cache holds what the GPU's does too, so only its excess helps.
-        away_ms = case.think_ms + api_ms + (case.scattered_over - 1) * cycle_ms
+        away_ms = case.think_ms + api_ms + case.turns_away * cycle_ms
         sizes = np.array(np.broadcast_arrays(pool, np.maximum(pool, case.offload_sequences), scale)[:2]) / scale
         free = sizes * coef.idle_pool - flow * life_ms - own
-        off_gpu, miss = _evicted(case, free, flow, away_ms, wait_ms + queued_ms) * np.minimum(others, 1)
+        idle_ms = wait_ms + queued_ms + case.checkpointed * life_ms
+        off_gpu, miss = _evicted(case, free, flow, away_ms, idle_ms) * np.minimum(others, 1)
         reload = off_gpu - miss
 
     def mean(values: Any) -> Any:

@@ -92,7 +92,8 @@ class Case(NamedTuple, Generic[Number]):
     history_size: Number  # what a turn leaves in the cache that a later one will look for
     stale_size: Number  # and what it leaves that none will. 0 for a load of single requests.
     offload_sequences: Number  # the size of the cache in host memory
-    scattered_over: Number  # the replicas that a conversation's turns go to
+    turns_away: Number  # that other replicas serve before a conversation is back, by the tokens that it then finds
+    checkpointed: Number  # 1 if a history is of no use without the window or state that was kept at its end
 
 
 class Step(NamedTuple, Generic[Number]):

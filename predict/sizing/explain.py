@@ -5,7 +5,7 @@ from itertools import chain, combinations
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.predict.memory.caveats import vllm_caveats
 from sweepfit.predict.sizing.demand import PERIOD_S, Demand, arithmetic_gpus
-from sweepfit.predict.sizing.fleet import MAX_SHARE_OF_CAPACITY, Fleet
+from sweepfit.predict.sizing.fleet import Fleet
 from sweepfit.predict.sizing.records import SizedFleet
 from sweepfit.predict.sizing.sized import TRUST
 
@@ -47,7 +47,7 @@ def fleet_working(fleet: Fleet, replicas: int) -> list[str]:
     elif fleet.closed and demand.turns:
         bound = "before more of them stop adding throughput"
     else:
-        bound = "with none of them queueing" if fleet.closed else f"at {MAX_SHARE_OF_CAPACITY:.0%} of its capacity"
+        bound = "with none of them queueing" if fleet.closed else f"at {fleet.share_of_capacity:.0%} of its capacity"
     return [
         *_demand_working(demand),
         f"One replica ({replica.gpus} x {replica.gpu.name}) carries {level:,.4g} {unit} {bound}.",

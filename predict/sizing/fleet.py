@@ -13,7 +13,7 @@ from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import MAX_RATE, MAX_USERS, MIN_RATE, Load
 from sweepfit.predict.memory.budget import missing_for_one
-from sweepfit.predict.model.conversations import limits
+from sweepfit.predict.model.conversations import SAFE_SHARE, limits
 from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.simulation import tail_ratios
 from sweepfit.predict.reuse import replica_cache_tokens, scattered_hit
@@ -44,6 +44,7 @@ class Fleet:
     def __init__(self, deployment: Deployment, demand: Demand, calibration: Calibration) -> None:
         self.deployment, self._asked, self.calibration = deployment, demand, calibration
         self.closed = demand.kind == "concurrency"
+        self.share_of_capacity = SAFE_SHARE if demand.turns else MAX_SHARE_OF_CAPACITY
         self._spread = demand.spread or calibration.usual_spread(deployment)
         self._levels: dict[Demand, float] = {}
         self._ceilings: dict[Load, float] = {}
@@ -69,9 +70,10 @@ class Fleet:
         """The highest level with no target: near capacity, or as many users as run at once or add throughput."""
         if (load := self.load(demand, MAX_USERS)) not in self._ceilings:
             if not self.closed:
-                highest = MAX_SHARE_OF_CAPACITY * capacity(self.deployment, load, self.calibration)
+                highest = self.share_of_capacity * capacity(self.deployment, load, self.calibration)
             elif load.conversations:
-                highest = min(limits(*self.calibration.case(self.deployment, load)).peak_users, MAX_USERS)
+                peak_users = limits(*self.calibration.case(self.deployment, load)).peak_users
+                highest = min(peak_users * self.deployment.dp, MAX_USERS)
             else:
                 highest = self.means(demand, MAX_USERS).running
             self._ceilings[load] = max(1, math.floor(highest + 1e-6)) if self.closed else highest

@@ -19,7 +19,7 @@ from sweepfit.predict.model.serving import capacity_per_ms, serve
 from sweepfit.predict.model.step import Case, as_run
 from sweepfit.predict.prediction import BASES
 from sweepfit.predict.sizing.demand import cost_of
-from sweepfit.predict.sizing.fleet import MAX_SHARE_OF_CAPACITY, Fleet
+from sweepfit.predict.sizing.fleet import Fleet
 from sweepfit.predict.sizing.records import OperatingPoint, SizedFleet
 from sweepfit.predict.sizing.serve import serve_command
 
@@ -95,17 +95,19 @@ def level_factors(fleet: Fleet) -> tuple[float, float]:
         usual = fleet.means(demand, highest)
         users = np.maximum(_TRIED * usual.req_s * (demand.think_s + usual.e2e_ms / 1000), 1)
         users = np.maximum(_TRIED * highest, 1).round() if fleet.closed else users
-        outcome = for_users(case, coef, users)
+        outcome = for_users(case, coef, np.maximum(users / case.replicas, 1))
         levels = users + 0 * speed if fleet.closed else highest * outcome.output_tok_s / usual.output_tok_s
         peak = (outcome.output_tok_s / users**FLAT).argmax(axis=0)
         levels = levels * (np.arange(len(users))[:, None] <= peak)
-        ceilings = levels.max(axis=0) * (1 if fleet.closed else MAX_SHARE_OF_CAPACITY)
+        ceilings = levels.max(axis=0) * (1 if fleet.closed else fleet.share_of_capacity)
     elif fleet.closed:
-        ceilings = np.floor(serve(case._replace(users=MAX_USERS), coef).batch.running + 1e-6)
-        outcome = serve(case._replace(users=(levels := np.clip((_TRIED * highest).round(), 1, ceilings))), coef)
+        ceilings = np.floor(serve(case._replace(users=MAX_USERS), coef).batch.running * case.replicas + 1e-6)
+        levels = np.clip((_TRIED * highest).round(), 1, ceilings)
+        outcome = serve(case._replace(users=np.maximum(levels / case.replicas, 1)), coef)
     else:
-        ceilings = MAX_SHARE_OF_CAPACITY * 1000 * capacity_per_ms(case, coef)
-        outcome = serve(case._replace(requests_per_ms=(levels := np.minimum(_TRIED * highest, ceilings)) / 1000), coef)
+        ceilings = fleet.share_of_capacity * 1000 * case.replicas * capacity_per_ms(case, coef)
+        levels = np.minimum(_TRIED * highest, ceilings)
+        outcome = serve(case._replace(requests_per_ms=levels / 1000 / case.replicas), coef)
 
     ttft_ratio, tpot_ratio = fleet.known_tail_ratios(levels / ceilings)
     met = outcome.ttft_ms * ttft_ratio * ttft_noise <= (demand.ttft_target_ms or math.inf)

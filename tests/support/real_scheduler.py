@@ -102,6 +102,17 @@ def predicted_for(case, coef):
     return dict(zip(TARGETS, (tok_s, tpot, ttft, tpot * ratios["tpot_p99"], ttft * ratios["ttft_p99"]), strict=True))
 
 
+def peer_timer(step_ms):
+    """Our step time, as the peer asks for it."""
+
+    def real_step_ms(work):
+        contexts, prompts = [before + 1 for now, before in work if now == 1], [one for one in work if one[0] > 1]
+        pairs = sum(now * (before + now / 2) for now, before in prompts)
+        return step_ms(Work(len(contexts), sum(contexts), sum(now for now, _ in prompts), pairs))
+
+    return real_step_ms
+
+
 def _real(name, peer, effort):
     case, rng = case_for(name), np.random.default_rng(0)
     step_ms = timer(case, COEF)
@@ -110,24 +121,24 @@ def _real(name, peer, effort):
         for request in requests:
             yield request.sent_ms, rng.integers(1000, 10_000, request.input_tokens).tolist(), request.output_tokens
 
-    def real_step_ms(work):
-        contexts, prompts = [before + 1 for now, before in work if now == 1], [one for one in work if one[0] > 1]
-        pairs = sum(now * (before + now / 2) for now, before in prompts)
-        return step_ms(Work(len(contexts), sum(contexts), sum(now for now, _ in prompts), pairs))
-
     limits = {"max_num_seqs": MAX_NUM_SEQS, "max_num_batched_tokens": MAX_NUM_BATCHED_TOKENS}
     users = map(user, _users(name, effort))
-    records, _ = peer.serve(users, real_step_ms, kv_tokens=POOL_TOKENS, outside_ms=_outside_ms(case), **limits)
+    records, _ = peer.serve(users, peer_timer(step_ms), kv_tokens=POOL_TOKENS, outside_ms=_outside_ms(case), **limits)
     return _figures(name, [(r.sent_ms, r.first_ms, r.last_ms, r.output_tokens) for r in records])
 
 
 def real(peers, effort=1):
     """The figures of each load, by vLLM's scheduler."""
+    return in_vllm(__name__, peers, effort)
+
+
+def in_vllm(module, *arguments):
+    """What a module prints last, as JSON, when it is run in vLLM's Python."""
     from sweepfit.bench.engine.cpu import install_cpu_vllm
 
     python = install_cpu_vllm()[0].with_name("python")
     root = Path(__file__).parents[2]
-    command = [python, "-m", __name__, peers, str(effort)]
+    command = [python, "-m", module, *map(str, arguments)]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(root)}, check=True, stdout=subprocess.PIPE)
     return json.loads(done.stdout.splitlines()[-1])
 
