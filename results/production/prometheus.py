@@ -10,6 +10,7 @@ import math
 import os
 import re
 from collections import defaultdict
+from itertools import chain
 from typing import Any
 from urllib.parse import urlencode
 
@@ -110,7 +111,7 @@ class Prometheus:
             data = self._ask("query_range", {"query": query, **span})
             try:
                 for one in data["result"]:
-                    page = np.array([(float(value), at_s) for at_s, value in one["values"]])
+                    page = np.fromiter(map(float, chain.from_iterable(one["values"])), float).reshape(-1, 2)[:, ::-1]
                     labels = tuple((key, str(value)) for key, value in one["metric"].items() if key != "__name__")
                     pages[labels].append(page[(page[:, 0] >= 0) & (page[:, 0] <= LARGEST)])
             except (LookupError, TypeError, ValueError, AttributeError):

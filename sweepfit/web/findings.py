@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sweepfit.common.errors import InputError
-from sweepfit.fit.calibrate import MAX_POINTS, fit_points
+from sweepfit.fit.calibrate import fit_points
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.rows import predict_rows
 from sweepfit.results.point import Point
@@ -73,8 +73,7 @@ def find(points: list[Point], paths: Sequence[Path], calibration: Calibration | 
     benchmarks = sweeps(point for point in points if not point.from_production)
     ordered = sorted((sorted(sweep, key=load_of) for sweep in benchmarks), key=len, reverse=True)
     modelled = {id(point) for sweep in ordered[:MAX_MODELLED_SWEEPS] for point in sweep}
-    steady = [id(window) for fleet in fleets for window in fleet.windows if window.valid]
-    modelled |= set(steady[:: 1 + len(steady) // (MAX_POINTS // 2)])
+    modelled |= {id(window) for fleet in fleets for window in fleet.windows}
     if len(ordered) > MAX_MODELLED_SWEEPS:
         notes.append(
             f"The model covers only the {MAX_MODELLED_SWEEPS} longest of these {len(ordered):,} sweeps. "
