@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.records import plain
+from sweepfit.configs.engine import engine_of
 from sweepfit.configs.labels import Labels
 from sweepfit.fit.observations import Observation, left_out, sort_points
 from sweepfit.fit.pooled import fit_offsets
@@ -49,7 +51,7 @@ def fit_points(points: Iterable[Point], validate: bool = False, offline: bool = 
         calibration = replace(calibration, widths=widths)
         findings.outliers, findings.measure_next = outliers(described, calibration), advice(described, calibration)
     for_curves = []
-    for same in group(undescribed, lambda pair: tuple(getattr(pair[0], name) for name in IDENTITY)):
+    for same in group(undescribed, lambda pair: (attrgetter(*IDENTITY)(pair[0]), engine_of(pair[0]))):
         own = with_stand_in([point for point, _ in same])
         if own and (alone := _fit_stand_in(own, shipped, findings if validate else None)):
             leaves = calibration.offsets.get("deployment", {}) | alone.offsets["deployment"]
@@ -92,7 +94,7 @@ def _fit_stand_in(own: Sequence[Observation], shipped: Calibration, findings: Fi
 
 
 def _hardware(labels: Labels) -> tuple[object, ...]:
-    return tuple(getattr(labels, name) for name in (*HARDWARE, "engine_flags"))
+    return *(getattr(labels, name) for name in HARDWARE), engine_of(labels).flags
 
 
 def _kept(point: Point) -> dict[str, object]:

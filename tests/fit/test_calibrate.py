@@ -107,3 +107,8 @@ def test_even_arrivals_do_not_count_as_a_measurement_of_random_ones(tmp_path):
     for burstiness, basis in (("inf", "extrapolated"), (1, "measured")):
         api.fit(write(tmp_path / "rates.csv", [row | {"burstiness": burstiness} for row in rows]), out=tmp_path / "c")
         assert ask(tmp_path / "c", concurrency=None, rate=1)["basis"] == basis
+
+
+def test_flags_that_a_file_gives_in_columns_of_its_own_are_the_deployments():
+    rows = [point(users, extra={"enforce_eager": True}) for users in (1, 16)]
+    assert calibrated(rows).measured[0].labels.engine_flags == "--enforce-eager"
