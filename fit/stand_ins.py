@@ -45,7 +45,10 @@ def with_stand_in(points: Sequence[Point]) -> list[Observation]:
         costs = max(fixed, tpot.min() / 4), third, third / prompts_each, third / context
         settings, guesses = _settings(points, float((running * (prompt + output)).max()))
         longest = max(point.max_model_len or 0 for point in points)
-        stand_in = StandIn(*(float(f"{cost:.3g}") for cost in costs), longest, " ".join([_NOTE, *guesses]))  # type: ignore[call-arg, arg-type]
+        # Light traffic cannot show that a cost levels off, and to assume so would flatter the capacity.
+        swept = not all(point.from_production for point in points)
+        step_ms, decode_ms, prompt_ms, cached_ms = (float(f"{cost:.3g}") for cost in costs)
+        stand_in = StandIn(step_ms, decode_ms, prompt_ms, cached_ms, swept, longest, " ".join([_NOTE, *guesses]))
         found = []
         for point, load in zip(points, loads, strict=True):
             deployment = stand_in.deployment(replace(point, source=point.source or OWN_SOURCE) | settings)

@@ -22,13 +22,13 @@ from sweepfit.predict.deployment import STAND_IN, Deployment, deployment_of
 # Shares of the made-up peaks are low, so that a cost has room to be several times smaller as well as larger.
 _SHARE = 0.15
 _START = dict.fromkeys(("dense_bandwidth", "dense_flops", "kv_bandwidth", "attention_flops"), _SHARE)
-_START["sharpness"] = 1.5
+_START |= {"sharpness": 1.5, "expert_bandwidth": 0.3}
 _FREE = dict.fromkeys((*_START, "logit_passes", "launch_us", "request_ms", "tokenize_us", "api_token_us"), 1.2)
 START_OFFSETS = offsets_to(np.array([_START.get(name, prior.usual) for name, prior in PRIORS.items()]))
 WIDE_SPREADS = np.array([_FREE.get(name, one) for name, one in zip(PRIORS, np.hypot.reduce(SPREADS) / 2, strict=True)])
 
 # One rank, with the proportions of a small transformer: attention doubles the cost of a prompt of 16,000 tokens.
-_PARAMS, _LAYERS, _HEADS, _HEAD_DIM = 2**29, 16, 256, 8
+_PARAMS, _LAYERS, _HEADS, _HEAD_DIM, _EXPERTS = 2**29, 16, 256, 8, 16
 
 Cost = Annotated[float, Interval(gt=0, lt=1e9)]
 
@@ -41,6 +41,7 @@ class StandIn:
     decode_ms: Cost
     prompt_ms: Cost
     cached_ms: Cost
+    may_level_off: bool  # gives it experts, whose cost rises quickly with the first few sequences, and then no more
     max_context: Annotated[int, Interval(ge=0)] = 0
     note: str = ""  # what the points did not say
 
@@ -54,6 +55,8 @@ class StandIn:
         # A width of 1 leaves the vocabulary no cost but its logits'.
         shape = _LAYERS, 1, ranks * _HEADS, ranks * (kv_heads + 1), _HEAD_DIM, vocab + 1
         model = ModelSpec(str(labels.model), params, params, *shape, max_context=self.max_context, note=self.note)
+        if self.may_level_off:
+            model = replace(model, params=params + ranks * _PARAMS, experts=_EXPERTS, experts_per_token=1)
         name = labels.gpu or "an unnamed device"
         with suppress(InputError):  # a card that is known keeps its price
             name = load_accelerator(name, files=False).name
