@@ -39,7 +39,10 @@ def timed(*words, cwd):
     process = subprocess.Popen([sys.executable, "-m", "sweepfit", *words], cwd=cwd, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     figures = f"{time.perf_counter() - began:.1f} s, {usage.ru_utime + usage.ru_stime:.1f} s of its own CPU"
-    print(f"{words[0]}: {figures}, {usage.ru_maxrss / 1000:.0f} MB, exit status {os.waitstatus_to_exitcode(status)}", flush=True)
+    print(
+        f"{words[0]}: {figures}, {usage.ru_maxrss / 1000:.0f} MB, exit status {os.waitstatus_to_exitcode(status)}",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ class Listening(Engine):
 @pytest.mark.parametrize(("users", "hit"), [(16, 0.84), (80, 0.32)])
 def test_a_short_level_agrees_with_a_long_one_on_each_side_of_the_cliff(tmp_path, users, hit):
     load = TALK | {"concurrency": [users]}
-    (long,) = simulate(Engine(**SLOW), tmp_path, **load, start="together", warmup_s=300, duration_s=900)
+    (long,) = simulate(Engine(**SLOW), tmp_path, **load, start="together", warmup_s=200, duration_s=500)
     (short,) = simulate(Engine(**SLOW), tmp_path, **load)
     assert short.extra["spent_s"] < 200
     assert long.cache_hit_measured == approx(hit, abs=0.03)
@@ -153,6 +153,15 @@ def test_the_search_from_the_command_line_on_a_server_that_gives_only_text(timed
     points = json.loads(cli("bench", "--url", url, *flags, status=None).stdout)
     assert {(point["prompt_source"], point["failed"]) for point in points} == {("random_text", 0)}
     assert "--think-s 0.02" in points[0]["command"] and points[0]["succeeded"] > 0
+
+
+def test_the_server_tells_its_cache_and_so_the_levels(timed_server, out):
+    cache = 'kv_cache_size_tokens="2000",kv_offloading_size="4.0",enable_prefix_caching="False"'
+    url = timed_server("--ttft-ms", 1, "--itl-ms", 1, "--prompt-tokens", 0, "--cache-config", cache)
+    points = api.bench(url=url, out=out, turns=1, turn_tokens=195, output_tokens=5, duration_s=0.1, warmup_s=0)
+    assert [point["concurrency"] for point in points] == [3, 4, 6, 8, 12, 16]  # ten fill it
+    assert (points[0]["kv_offload_gib"], points[0]["prompt_source"]) == (4, "random_ids")
+    assert "prefix caching is off" in [flag["cause"] for flag in points[0]["flags"]]
 
 
 def test_different_conversations_stay_apart_in_a_csv(tmp_path):

@@ -153,7 +153,8 @@ class Connection(asyncio.Protocol):
             model = {"id": self.args.model, "root": self.args.model, "object": "model"}
             self.reply({"object": "list", "data": [model]})
         elif path == "/metrics":
-            self.reply(f"# TYPE vllm:num_requests_running gauge\nvllm:num_requests_running {engine.in_flight}\n")
+            cache = self.args.cache_config and f"vllm:cache_config_info{{{self.args.cache_config}}} 1\n"
+            self.reply(f"# TYPE vllm:num_requests_running gauge\nvllm:num_requests_running {engine.in_flight}\n{cache}")
         elif path == "/stats":
             self.reply(engine.stats())
         elif path == "/reset":
@@ -288,6 +289,7 @@ def main():
     option("--role-chunk", "with-first", "when the role-only chat chunk goes", choices=["with-first", "early", "none"])
     option("--reasoning-tokens", 0, "send this many first tokens as reasoning deltas")
     option("--reasoning-field", "reasoning", "delta key", choices=["reasoning", "reasoning_content"])
+    option("--cache-config", "", "the labels of vllm:cache_config_info")
     option("--fault", "none", "see above", choices=FAULTS)
     option("--fault-rate", 0.3, "share of eligible requests that fail")
     option("--fault-above", 64, "eligible when more than this many are in flight")
