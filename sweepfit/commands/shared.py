@@ -1,6 +1,8 @@
 """The options that several commands take."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,9 +11,9 @@ from pydantic import BeforeValidator, Field
 from sweepfit.common.errors import InputError
 from sweepfit.common.options import Argument, Option, Options
 from sweepfit.common.validation import ANY_CASE, AS_GIVEN, Number, Whole
-from sweepfit.common.values import Description, parse_number
+from sweepfit.common.values import MAX_TEXT, Description, parse_number
 from sweepfit.configs import workload
-from sweepfit.configs.accelerators import Accelerator
+from sweepfit.configs.accelerators import Accelerator, load_accelerator
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.configs.workload import ConversationOptions
 from sweepfit.results.point import Point
@@ -28,6 +30,45 @@ Gpu = Annotated[Description | Accelerator | None, AS_GIVEN, Option("A name such 
 WeightDtype = Annotated[str | None, Option("Such as fp8, nvfp4, awq or q4_k_m. [the checkpoint's]")]
 # In Python, also a calibration that is loaded already.
 CalibrationFile = Annotated[Path | None, AS_GIVEN, Option("Your own calibration, from `sweepfit fit`.")]
+
+
+Ranks = Annotated[Whole, Field(ge=1, le=4096)]
+
+
+def split_gpus(gpu: Description | Accelerator | None) -> list[Description | Accelerator]:
+    """The GPUs of "h100,h200,memory_gib=100", where an edit belongs to the name before it."""
+
+    def known(text: str) -> bool:
+        with suppress(InputError):
+            return bool(load_accelerator(text))
+        return False
+
+    if not isinstance(gpu, str) or "," not in gpu or len(gpu) > MAX_TEXT or known(gpu):
+        return [gpu] if gpu else []
+    parts = dict.fromkeys(filter(None, (part.strip(", ") for part in re.split(r",(?![^,]*=)", gpu))))
+    return [*parts] if any(known(part.split(",")[0]) or known(part) for part in parts) else [gpu]
+
+
+class NetworkOptions(Options):
+    network_gb_s: Annotated[
+        Number | None, Field(ge=0.01, le=1e4), Option("Between machines, for each GPU: 400 Gb/s is 50. [50]")
+    ] = None
+
+
+class LayoutOptions(NetworkOptions):
+    """The layouts of large models, beside tp and pp. Each is a label of the same name."""
+
+    ep: Annotated[Ranks | None, Option("Ranks that the experts are spread over: tp, or up to tp x dp.")] = None
+    dp: Annotated[Ranks | None, Option("Replicas, or with a larger ep than tp, data-parallel attention.")] = None
+    prefill_gpus: Annotated[Ranks | None, Option("GPUs that only read prompts.")] = None
+    decode_gpus: Annotated[Ranks | None, Option("GPUs that only decode, which tp, ep and dp then describe.")] = None
+    prefill_tp: Annotated[Ranks | None, Option("The prefill pool's tp. [as tp]")] = None
+    prefill_ep: Annotated[Ranks | None, Option("The prefill pool's ep. [as ep]")] = None
+
+
+class PriceOptions(Options):
+    usd_per_gpu_hour: Annotated[Number | None, Field(ge=1e-4, le=1e4), Option("Your price for the GPU.")] = None
+    prices: Annotated[Path | None, Option("Your prices: a CSV of gpu and usd_per_gpu_hour.")] = None
 
 
 class DeploymentLabels(Options):
