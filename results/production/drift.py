@@ -137,7 +137,7 @@ def verdict(comparison: Comparison, found: Sequence[Drift] | None) -> str:
     lines += [f"And {len(found) - len(lines)} smaller drifts."] * (len(found) > len(lines))
     if not found:
         ratios = zip(METRICS.values(), (comparison.measured / comparison.predicted[..., 0]).T, strict=True)
-        errors = [f"{name} {np.nanmedian(ratio) - 1:+.0%}" for name, ratio in ratios if np.isfinite(ratio).any()]
+        errors = [f"{name} {np.nanmedian(ratio) - 1:+z.0%}" for name, ratio in ratios if np.isfinite(ratio).any()]
         lines.append(f"No drift. The median window against its prediction: {', '.join(errors)}.")
     if not comparison.calibrated:
         lines.append("The calibration has not measured this deployment, so its intervals are wide and hide a lot.")

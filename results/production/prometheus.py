@@ -52,7 +52,8 @@ class Prometheus:
     def windows(self, since_s: float, until_s: float, window_s: float | None) -> list[Point]:
         """Whole windows only, which start at multiples of their length, so that a later import continues them."""
         names = self._names(since_s, until_s)
-        replicas = self._replicas(names, since_s, until_s)
+        anchors = [name for name in names if usual_name(name) in NAMES["running"]]
+        replicas = self._replicas(anchors, since_s, until_s)
         window_s = round(window_length_s(until_s - since_s, replicas, window_s))
         start_s, end_s = since_s // window_s * window_s, until_s // window_s * window_s
         step_s = window_s / (2 if window_s % 3 else 3)
@@ -61,6 +62,9 @@ class Prometheus:
             own = {quantity for quantity, known in NAMES.items() if usual_name(name) in known}
             selected, stretch = self._selected(name), f"[{step_s * 1000:.0f}ms]"
             queries = {usual_name(name): f"{'avg' if own & GAUGES.keys() else 'last'}_over_time({selected}{stretch})"}
+            if "started_s" in own:  # every process that Prometheus scrapes has one
+                servers = " or ".join(f"last_over_time({self._selected(one)}{stretch})" for one in anchors)
+                queries[name] += f" and on (instance) ({servers})"
             if "running" in own:
                 queries["scraped_s"] = f"max without (engine, exported_engine, dp_rank) (timestamp({selected}))"
             if "requests" in own:
@@ -84,10 +88,9 @@ class Prometheus:
         query = {"match[]": f'{{__name__=~"{wanted}"}}', "start": since_s, "end": until_s}
         return [name for name in map(str, self._ask("label/__name__/values", query)) if re.fullmatch(wanted, name)]
 
-    def _replicas(self, names: list[str], since_s: float, until_s: float) -> float:
+    def _replicas(self, anchors: list[str], since_s: float, until_s: float) -> float:
         """On average, roughly."""
         step_s = math.ceil((until_s - since_s) / 200)
-        anchors = [name for name in names if usual_name(name) in NAMES["running"]]
         counts = []
         for name in anchors:
             query = f"count(count by (instance, pod) (count_over_time({self._selected(name)}[{max(step_s, 120)}s])))"

@@ -19,8 +19,9 @@ def command(options: ReportOptions, format: Format) -> int:
     if not print_data((written.sweeps or written.fleets) if format is Format.csv else written, format):
         for fleet in written.fleets:
             if isinstance(room := fleet["headroom"], dict):
-                figures = "{value:.1f} times the peak (80%: {low:.1f} to {high:.1f})".format(**room)
-                print_line(f"{fleet['title']}: the fleet's capacity is {figures}.")
+                figures = "{value:.1f} times as much (80%: {low:.1f} to {high:.1f})".format(**room)
+                caution = ", by a calibration that production has drifted from" if fleet["drifted"] else ""
+                print_line(f"{fleet['title']}: the replicas at the peak could serve {figures}{caution}.")
         if rows := [[getattr(sweep, name) for name in _COLUMNS.values()] for sweep in written.sweeps]:
             print_table(list(_COLUMNS), rows)
         for target in dict.fromkeys(sweep.target for sweep in written.sweeps):

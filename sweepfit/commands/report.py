@@ -14,6 +14,8 @@ from sweepfit.web.page import report_page, write_report
 from sweepfit.web.shown import Shown
 from sweepfit.web.verdict import Terms, verdict
 
+_OF_A_FLEET = ("title", "demand", "capacity", "headroom", "drifted")
+
 
 class ReportOptions(DeploymentLabels, Terms):
     paths: Annotated[object, Argument("results folders, CSVs, or other tools' files.", many=True, starred=True)]
@@ -40,7 +42,7 @@ class SweepInBrief(NamedTuple):
 class Report(NamedTuple):
     report: str  # its path
     sweeps: list[SweepInBrief]
-    fleets: list[Shown]  # in production: each one's `title`, `demand`, `capacity` and `headroom`
+    fleets: list[Shown]  # in production
 
 
 def report(options: ReportOptions) -> Report:
@@ -63,7 +65,7 @@ def report(options: ReportOptions) -> Report:
     flags = {name: value for name, value in options if name not in ("paths", "out")}
     command = command_line("report", flags, *paths)
     write_report(target, report_page(title, "results", findings.judged(options), command=command))
-    fleets = [{key: fleet.get(key) for key in ("title", "demand", "capacity", "headroom")} for fleet in findings.fleets]
+    fleets = [{key: fleet.get(key) for key in _OF_A_FLEET} for fleet in findings.fleets]
     return Report(str(target), [_in_brief(sweep.name, sweep.points, options) for sweep in findings.sweeps], fleets)
 
 

@@ -1,13 +1,14 @@
 """A fleet's windows as the report shows them: a few hundred figures, however many windows there are."""
 
 from dataclasses import asdict
+from datetime import datetime
 
 import numpy as np
 
 from sweepfit.common.errors import InputError
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.model.number import Array
-from sweepfit.results.production.demand import start_s, traffic
+from sweepfit.results.production.demand import end_s, start_s, traffic
 from sweepfit.results.production.drift import METRICS, Comparison, compare, drifts, verdict
 from sweepfit.results.production.overview import Overview, replica_capacity
 from sweepfit.web.shown import Shown
@@ -40,7 +41,11 @@ def shown_fleet(overview: Overview, calibration: Calibration | None, judge_drift
         return shown | {"unpredicted": str(error)}
     if judge_drift:
         shown |= {"drifted": bool(found := drifts(comparison)), "verdict": verdict(comparison, found)}
-    if capacity := replica_capacity(demand, calibration):
+    peak_s = datetime.fromisoformat(demand.peak_at).timestamp() + demand.window_s / 2
+    at_peak = [one for one in overview.windows if start_s(one) <= peak_s < end_s(one)]
+    if len({(one.gpu, one.tp or 1, one.dp or 1) for one in [demand.labels, *at_peak]}) > 1:
+        shown["unpredicted"] = "The replicas at the peak differ in hardware, from each other or from today's"
+    elif capacity := replica_capacity(demand, calibration):
         each = demand.peak_req_s / demand.replicas_at_peak
         shown |= {"capacity": capacity, "headroom": {end: req_s / each for end, req_s in capacity._asdict().items()}}
     edges_s = fleet.edges_s[[own[0] for own in slots[1:]]]

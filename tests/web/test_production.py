@@ -41,3 +41,10 @@ def test_its_size_does_not_grow_with_the_fleet(out):
     )
     assert api.report(out, calibration=SHIPPED)["fleets"][0]["demand"]["replicas_at_peak"] == 10
     assert (out / "report.html").stat().st_size < 700_000
+
+
+@pytest.mark.slow
+def test_mixed_hardware_gets_no_headroom(out):
+    windows = made_up_windows(days=0.2)
+    store.write_points(out, [replace(one, gpu="H200") if one.replica == "pod-1" else one for one in windows])
+    assert api.report(out, calibration=SHIPPED)["fleets"][0]["headroom"] is None
