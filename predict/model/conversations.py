@@ -28,6 +28,7 @@ CLIFF_MISS = 0.1  # the share of the histories that is lost at the cliff's edge
 # A rush can tip an open load over the cliff, and it never recovers. In simulated hours, none did up to this share
 # of the capacity, and most did at 98%.
 SAFE_SHARE = 0.75
+_OWN_ROOM = 0.75  # set against the simulated scheduler. It would be a half if requests came evenly.
 _ROUNDS = 8
 _SCORES = np.linspace(-2.7, 2.7, 13)  # the totals, in standard deviations
 _CHANCES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
@@ -57,7 +58,8 @@ def converse(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]:
     piled_up = np.maximum(users[-1], case.requests_per_ms * (case.think_ms + 500 * HORIZON_S))
     outcome = for_users(case, coef, np.where(kept_up, found, piled_up))
     offered = 1000 * case.requests_per_ms * case.output_tokens * case.replicas
-    return outcome._replace(output_tok_s=np.where(kept_up, offered, outcome.output_tok_s)[()])
+    tok_s = np.where(kept_up, offered, outcome.output_tok_s)
+    return outcome._replace(output_tok_s=tok_s if tok_s.ndim else tok_s.item())
 
 
 def limits(case: Case[Any], coef: Coefficients[Any]) -> Limits:
@@ -132,9 +134,9 @@ def for_users(case: Case[Any], coef: Coefficients[Any], users: Any) -> Outcome[A
     scale = np.maximum(1 + scores * ((case.size_spread**2 + is_open) / held) ** 0.5, 0.1)
     new_variance = (case.input_spread * case.prefill_tokens) ** 2
     case = case._replace(input_spread=case.size_spread, kv_sequences=pool / scale, kv_pool_is_guess=0)
-    # A history is evicted from its end. Its mean token has E[L^2] / 2E[L] before it, which must stay too.
-    # But a checkpoint is the first to go, and takes all with it. It has also been idle since its prompt was read.
-    own = case.history_size * (1 + case.history_spread**2) * (1 + case.checkpointed) / 2
+    # A history is evicted from its end, so it needs room for a part of itself: of E[L^2] / E[L], as long ones count
+    # for more. But a checkpoint is the first to go, and takes all with it. It has been idle since its prompt was read.
+    own = case.history_size * (1 + case.history_spread**2) * np.maximum(_OWN_ROOM, case.checkpointed)
     fixed_ms = 0.9 * decode_steps(case) * step(case, coef, 1.0, 0.0).total
     running = inside = np.ones(scale.shape)
     miss = reload = wait_ms = 0 * running
@@ -168,7 +170,8 @@ def for_users(case: Case[Any], coef: Coefficients[Any], users: Any) -> Outcome[A
         reload = off_gpu - miss
 
     def mean(values: Any) -> Any:
-        return (chances * values).sum(axis=0)
+        total = (chances * values).sum(axis=0)
+        return total if total.ndim else float(total)
 
     tok_s = 1000 * case.output_tokens * case.replicas * case.users / mean(cycle_ms)
     ttft_ms = mean(api_ms + wait_ms + queued_ms + reload_ms + at.first_ms)

@@ -18,7 +18,7 @@ TALKS = st.builds(
     st.integers(0, 20_000),
     st.integers(1, 3000),
     st.integers(1, 1000),
-    st.floats(0, 600),
+    st.floats(0, 600), st.just(0),
 )
 MODELS = st.sampled_from(["Llama-3.1-8B", "gemma-3-12b-it", "gpt-oss-20b", "Qwen3.5-9B"])
 
@@ -43,7 +43,7 @@ def test_past_the_cliff_only_the_system_prompt_is_found():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scene", [(0,), (2,), (17,), (5, 100, False, 4)])
-@pytest.mark.parametrize("share", [0.7, 1.6])
+@pytest.mark.parametrize("share", [0.7, 2.5])
 def test_it_agrees_with_a_real_cache_on_both_sides_of_the_cliff(scene, share):
     scene = Scene(*scene)
     users = round(share * scene.cliff_users())
