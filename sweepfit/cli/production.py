@@ -31,6 +31,8 @@ def print_overview(overview: Overview) -> None:
     left_out = ", ".join(f"{count:,} {why}" for why, count in overview.left_out.items())
     others = f" The rest count as demand only: {left_out}." if left_out else ""
     print_line(f"Windows: {len(valid):,} of {len(windows):,} are steady enough to fit.{others}")
+    if overview.left_out.get("few requests", 0) > len(valid):
+        print_line("For traffic this light, give a longer --window, and a new --out.")
     restarts, changes = _count(overview.restarts, "restart"), _count(overview.changes, "change")
     print_line(f"Seen: {restarts}, {changes} of version or settings.")
     for setup in overview.setups[-_LISTED:]:

@@ -25,6 +25,7 @@ function fleetView(fleet, model) {
     bullets([
       unfit.length && `Counted as demand, and left out of the fit: ${unfit.map(([why, n]) => `${num(n)} ${why}`).join(", ")}.`,
       `Seen: ${count(fleet.restarts, "restart")}, ${count(fleet.changes, "change")} of version or settings, and ${count(demand?.gaps ?? 0, "gap")} with no data.`,
+      capacity && "Metrics do not reveal max_num_seqs or max_num_batched_tokens. If yours are below vLLM's defaults, the capacity may be lower.",
       fleet.calibrated === false && "The calibration has not measured this deployment, so the model rests on specifications.",
     ].filter(Boolean)),
     overTime("Traffic", "requests/s", perSecond, "Served by the fleet", capacity && "Capacity of the replicas in service",
