@@ -40,6 +40,8 @@ def gap_notes(deployment: Deployment, calibration: Calibration) -> list[str]:
         note = f"This rests on production traffic of up to {highest:,.3g} requests/s for a replica."
         if not deployment.max_num_seqs:
             note += f" Metrics do not reveal max_num_seqs: give it, unless it is {scheduler_limits(deployment)[0]:,}."
+        if deployment.model.experts:
+            note += " The experts' cost is taken to level off past that. If not, expect worse than the interval."
         return [note]
     missing = "; ".join(gap.what for gap in gaps(deployment, calibration))
     return [f"The interval is wider, as little or no data covers {missing}."] if missing else []

@@ -8,8 +8,10 @@ import pytest
 
 from sweepfit import api
 from sweepfit.common.errors import InputError
+from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.model.block_pool import BlockPool
 from sweepfit.predict.model.scheduler import Request, Scheduler, run
+from sweepfit.web.prediction import prediction
 from tests.support.predicting import FIGURES, LEVELS, LLAMA, ask, calibrated, point, write
 from tests.support.real_scheduler import figures
 
@@ -102,3 +104,9 @@ def test_points_that_no_step_model_fits_get_a_curve():
     rows = [point(users, gpu="CPU", tpot_mean_ms=100 / users**0.5, output_tok_s=10 * users**1.5) for users in LEVELS]
     calibration = calibrated(rows)
     assert (len(calibration.curves), calibration.measured) == (1, [])
+
+
+def test_the_calculator_draws_it(fitted):
+    given = {"model": "ours", "gpu": "NPU", "rate": 5, "input_tokens": 400, "output_tokens": 50}
+    shown = prediction(given, load_calibration(fitted["calibration"]), None)
+    assert shown["row"]["stable"] and len(shown["curve"]) > 5
