@@ -12,6 +12,7 @@ Amount = Annotated[float, Interval(ge=0, le=LARGEST)]
 Count = Annotated[int, Interval(ge=0, le=LARGEST)]
 Positive = Annotated[int, Interval(ge=1, le=LARGEST)]
 Fraction = Annotated[float, Interval(ge=0, le=1 + 1e-9)]
+LAYOUT = ("prefill_gpus", "decode_gpus", "prefill_tp", "prefill_ep", "network_gb_s")
 
 
 @dataclass(kw_only=True)
@@ -54,6 +55,12 @@ class Labels:
     think_s: Amount | None = None
     kv_offload_gib: Amount | None = None  # a second cache in host memory, for each replica
     routing: str | None = None  # of conversations to replicas: affinity or random
+
+    prefill_gpus: Count | None = None  # with separate pools, tp, ep and dp describe the one that decodes
+    decode_gpus: Count | None = None
+    prefill_tp: Count | None = None
+    prefill_ep: Count | None = None
+    network_gb_s: Amount | None = None  # between machines, for each GPU, one way
 
     input_spread: Amount | None = None  # the lengths' standard deviation over their mean, where it was measured
     output_spread: Amount | None = None

@@ -5,12 +5,13 @@ import re
 from dataclasses import replace
 from operator import attrgetter
 
+from sweepfit.configs.labels import LAYOUT
 from sweepfit.results.headings import IRREGULAR
 from sweepfit.results.point import COLUMNS, SPEEDS, Point
 from sweepfit.results.sweeps import DEPLOYMENT, group, load_of
 
-_IDENTITY = (*DEPLOYMENT, "concurrency", "request_rate", "repeat", "failed")
-_CONTENT = COLUMNS.keys() - {"origin", "sweep_id", "format_version"}
+_IDENTITY = (*DEPLOYMENT, *LAYOUT, "concurrency", "request_rate", "repeat", "failed")
+_CONTENT = COLUMNS.keys() - {"origin", "sweep_id", "format_version", *LAYOUT}
 _speeds = attrgetter(*SPEEDS)
 
 

@@ -154,6 +154,13 @@ class Point(Labels):
     attention_backend: str | None = None
     engine_settings: str | None = None  # JSON
 
+    # Separate pools, and several machines.
+    prefill_gpus: Count | None = None
+    decode_gpus: Count | None = None
+    prefill_tp: Count | None = None
+    prefill_ep: Count | None = None
+    network_gb_s: Amount | None = None
+
     def flagged(self, *codes: FlagCode) -> bool:
         return any(flag.code in codes for flag in self.flags or ())
 

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Literal, TypeVar
 
 from sweepfit.configs.conversations import PRESETS, SETTINGS
-from sweepfit.configs.labels import Labels
+from sweepfit.configs.labels import LAYOUT, Labels
 from sweepfit.results.headings import IRREGULAR
 from sweepfit.results.point import FlagCode, Point
 
@@ -21,7 +21,7 @@ DEPLOYMENT = (
     *("engine", "engine_version", "engine_flags", "max_num_seqs", "max_num_batched_tokens"),
 )
 WORKLOAD = ("load_mode", "endpoint", "prompt_source", "cache_hit")
-_LATER = (*SETTINGS, "kv_offload_gib", "routing")  # part of a set-up only where they are known
+_LATER = (*SETTINGS, "kv_offload_gib", "routing", *LAYOUT)  # part of a set-up only where they are known
 _setup_columns = attrgetter(*DEPLOYMENT, *WORKLOAD, "source", "workload")
 # Measured mean lengths vary from level to level.
 SAME_LENGTH = 1.15
@@ -154,6 +154,7 @@ def title(sweep: Sequence[Point]) -> str:
     first = sweep[0]
     parts = [first.model or first.origin, first.gpu]
     parts += [f"{name.upper()} {figure(first, name)}" for name in ("tp", "pp", "dp") if figure(first, name) > 1]
+    parts += [f"{figure(first, name):g} {name}" for name in LAYOUT if figure(first, name)]
     parts += [first.weight_dtype, first.engine, first.engine_flags]
     words = {"turns": "turns", "think_s": "s pauses", "system_tokens": "shared", "turn_tokens": "new"}
     parts += [f"{figure(first, column):,.6g} {word}" for column, word in words.items() if figure(first, column)]

@@ -6,6 +6,7 @@ and so on. The groups' names are keys of the calibration file.
 
 import numpy as np
 
+from sweepfit.configs.labels import LAYOUT
 from sweepfit.configs.models.spec import BITS, ModelSpec
 from sweepfit.predict.calibration.coefficients import PRIORS
 from sweepfit.predict.deployment import Deployment
@@ -55,9 +56,11 @@ def hardware_name(deployment: Deployment) -> str:
     model = deployment.model
     size = f"{model.params / 1e9:.3g}B {model.weight_dtype.replace('fp16', 'bf16')}"
     layout = " ".join(f"{name}{n}" for name in ("tp", "pp", "ep", "dp") if (n := getattr(deployment, name)) > 1)
+    apart = "".join(f" {name}={n:g}" for name in LAYOUT if (n := getattr(deployment, name)))
     if deployment.stands_in:  # dp is left out, so that one replica of several is known too
-        return f"{model.name}, {model.weight_dtype} | {deployment.gpu.name} tp{deployment.tp} pp{deployment.pp}"
-    return f"{shape_name(model)}, {size} | {deployment.gpu.name} {layout}".strip()
+        ranks = f"tp{deployment.tp} pp{deployment.pp}{apart}"
+        return f"{model.name}, {model.weight_dtype} | {deployment.gpu.name} {ranks}"
+    return f"{shape_name(model)}, {size} | {deployment.gpu.name} {layout}".strip() + apart
 
 
 def era(deployment: Deployment) -> str | None:

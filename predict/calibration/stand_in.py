@@ -47,7 +47,9 @@ class StandIn:
 
     def deployment(self, labels: Labels) -> Deployment:
         """Under the names, and with the layout and the settings, of `labels`."""
-        ranks = labels.tp or max(1, (labels.gpu_count or 1) // ((labels.pp or 1) * (labels.dp or 1)))
+        ranks = labels.tp or max(
+            1, (labels.decode_gpus or labels.gpu_count or 1) // ((labels.pp or 1) * (labels.dp or 1))
+        )
         ms_per_byte = self.step_ms * _SHARE / (2 * _PARAMS)
         kv_heads = round(self.cached_ms * _SHARE / ms_per_byte / (4 * _LAYERS * _HEAD_DIM))  # keys and values, 16 bits
         vocab = round(self.decode_ms / ms_per_byte / (4 * PRIORS["logit_passes"].usual))  # a logit has 4 bytes
@@ -63,4 +65,4 @@ class StandIn:
         tflops = 2e-9 * _PARAMS / (self.prompt_ms * _SHARE)
         gpu = Accelerator(name, 1e9, 1e-6 / ms_per_byte, tflops, link_gb_s=450, node_gpus=ranks, family=STAND_IN)
         model = replace(with_precision(model, labels.weight_dtype), weight_bits=16)
-        return replace(deployment_of(replace(labels, model=model, gpu=gpu, ep=None)), measured=True)  # type: ignore[arg-type]
+        return replace(deployment_of(replace(labels, model=model, gpu=gpu, ep=None, prefill_ep=None)), measured=True)  # type: ignore[arg-type]
