@@ -18,6 +18,7 @@ from sweepfit.predict.model.batch import ENDLESS, Batch, Outcome, decode_steps, 
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.conversations import CLIFF_MISS, SAFE_SHARE, cache_hit, limits, with_misses
 from sweepfit.predict.model.number import Array
+from sweepfit.predict.model.pools import pools_of
 from sweepfit.predict.model.roofline import POWER_FACTOR_80, ceiling_tok_s, min_tpot_ms, power_share
 from sweepfit.predict.model.serving import capacity_per_ms, serve
 from sweepfit.predict.model.simulation import tail_ratios
@@ -28,6 +29,7 @@ from sweepfit.predict.reuse import conversation_notes, hit_estimate
 _API_AT_RISK = 0.52  # of the API process's fitted ceiling: our H200's fell behind from about here
 _API_BOUND = 0.8  # streaming sets the pace once it takes this share of the TPOT
 _COMPUTE_BOUND = 1.3  # the matrix kernels' time, over that of their reading alone
+_FULL = 0.9  # of what a pool can take
 _QUEUEING = 5  # TTFT's interval reaches this many times further up than TPOT's only through a queue
 # What a percentile's interval adds to its mean's, in logs, as the distribution's shape is not fitted.
 _TTFT_TAIL_WIDTHS = {"p50": 0.25, "p95": 0.35, "p99": 0.35}
@@ -110,6 +112,10 @@ def answers(
                 notes.append("This near capacity, a rush can evict the histories, and the queue then never clears.")
             inside = mean.req_s / case.replicas * min(mean.e2e_ms, 1e12) / 1000
             case = with_misses(case, outcome.miss_share)._replace(users=inside)
+        if case.pool_replicas:
+            limit, notes = _pool_limit(case, coef, outcome), [_pool_note(deployment, case, coef)]
+        else:
+            limit = "KV capacity" if outcome.miss_share > CLIFF_MISS else _limit(case, coef, outcome.batch)
         share = power_share(case, outcome.batch.running, mean.output_tok_s)
         power_w = deployment.gpus * deployment.gpu.tdp_w * share or math.nan
         streaming_share = mean.output_tok_s / case.replicas * coef.api_token_us / 1e6
@@ -120,7 +126,7 @@ def answers(
             BASES[basis],
             power_w=_estimate(power_w, 1 / POWER_FACTOR_80, min(POWER_FACTOR_80, 1 / share)),
             stable=mean.stable,
-            limit="KV capacity" if outcome.miss_share > CLIFF_MISS else _limit(case, coef, outcome.batch),
+            limit=limit,
             assumed=_assumed(deployment, load, calibration, streaming_share, may_queue, notes),
             capacity_req_s=capacity_req_s,
             cliff_users=cliff_users,
@@ -201,6 +207,24 @@ def _limit(case: Case, coef: Coefficients, at: Batch) -> str:
         steps * decode.weights
     )
     return max(times_ms, key=lambda name: times_ms[name])
+
+
+def _pool_limit(case: Case, coef: Coefficients, outcome: Outcome) -> str:
+    """The part that is full, or else the decode pool, where a request spends its time."""
+    pools, per_ms = pools_of(case, coef), outcome.output_tok_s / (1000 * case.output_tokens * case.replicas)
+    waits = outcome.ttft_ms > outcome.batch.life_ms or per_ms > _FULL * pools.feed_per_ms
+    if waits and pools.feed_per_ms < pools.decode_per_ms:
+        return "prefill pool" if pools.prefill_per_ms < pools.transfer_per_ms else "cache transfer"
+    return f"decode pool: {_limit(case._replace(prefill_tokens=1), coef, outcome.batch)}"
+
+
+def _pool_note(deployment: Deployment, case: Case, coef: Coefficients) -> str:
+    pools = pools_of(case, coef)
+    prefill, decode = 1000 * pools.prefill_per_ms * case.replicas, 1000 * pools.decode_per_ms * deployment.dp
+    return (
+        f"The prefill pool can take {prefill:,.1f} requests/s, and the decode pool {decode:,.1f}. "
+        f"Moving a prompt's cache takes {pools.transfer_ms:,.1f} ms."
+    )
 
 
 def _assumed(

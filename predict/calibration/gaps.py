@@ -22,11 +22,13 @@ def gaps(deployment: Deployment, calibration: Calibration) -> Iterator[Gap]:
     if gpu.vendor not in calibration.offsets.get("vendor", ()):
         yield Gap(f"a device like {gpu.name}, which is taken to be as efficient as a GPU", ("matrix", "attention"))
     if deployment.spans_machines:
-        yield Gap(f"ranks beyond one machine's {gpu.node_gpus}, which are taken to talk at PCIe speed", ("link",))
+        yield Gap(f"ranks beyond one machine's {gpu.node_gpus}", ("link",))
     if deployment.pp > 1:
         yield Gap("pipelines", ("link", "form"))
     if deployment.dp > 1 and deployment.ep > deployment.tp:
         yield Gap("experts that are spread over replicas", ("experts", "link", "host"))
+    if deployment.prefill_gpus:
+        yield Gap("separate prefill and decode", ("link", "host", "launch"))
     if deployment.model.index_topk:
         yield Gap("sparse attention", ("attention",))
     if engine.eager:

@@ -81,12 +81,14 @@ def counted_budgets(deployment: Deployment, overheads: Overheads = FITTED_OVERHE
 
     # vLLM sets aside the peak of a trial run: a full batch through a layer, or the sampler on every sequence.
     forward = forward_bytes(model, batch, tp) + bool(weights.vision) * overheads.vision_gib * GIB * (1 + 1 / tp) / 2
+    ranks = max(tp, deployment.ep) if deployment.model_version > 1 and model.experts else tp
+    forward += (ranks / tp - 1) * batch * model.hidden * 2  # the tokens of the replicas that share its experts
     peak = max(forward, overheads.sampler_bytes * seqs * model.vocab)
 
     unused = (gpu.memory_gib - gpu.reserve_gib) * GIB * (1 - memory_utilization(deployment))
     if unused < GIB and grows_its_pool(deployment):
         unused = max(GIB, 0.75 * peak)
-    link_gib = overheads.link_gib if tp > 1 and gpu.link_gb_s and not _on_tpu(deployment) else 0
+    link_gib = overheads.link_gib if ranks > 1 and gpu.link_gb_s and not _on_tpu(deployment) else 0
     reserve = gpu.reserve_gib * GIB + unused + (overheads.base_gib + link_gib) * GIB
     # CUDA graphs have come out of the pool since 0.21.
     graphs_share = min(1, seqs / LARGEST_GRAPH_BATCH) if assumed_release(deployment) >= (0, 21) else 0
@@ -200,8 +202,9 @@ def stage_memory(deployment: Deployment, context: int, sequences: int) -> list[D
 
 
 def missing_for_one(deployment: Deployment, context: int) -> float:
-    """The bytes that a replica lacks to hold one sequence."""
-    return missing_bytes(stage_memory(deployment, context, 1))
+    """The bytes that a replica lacks to hold one sequence: with separate pools, one of each."""
+    pools = filter(None, (deployment, deployment.prefill_pool))
+    return sum(missing_bytes(stage_memory(pool, context, 1)) for pool in pools)
 
 
 def longest_context(deployment: Deployment) -> int:

@@ -13,15 +13,16 @@ from sweepfit.predict.memory.budget import (
     kv_pool_tokens,
     longest_context,
     max_pool_bytes,
-    missing_for_one,
     peak_sequence_bytes,
     stage_budgets,
+    stage_memory,
     state_blocks,
     stated_pool_bytes,
     stored_layout,
     token_bytes,
 )
 from sweepfit.predict.memory.defaults import assumed_release, scheduler_limits
+from sweepfit.predict.memory.placement import missing_bytes
 from sweepfit.predict.memory.vllm import KvLayout, kv_layout
 
 _MIN_MIXED_SHARE = 0.4  # of the counted pool. A miscount is by the number of groups of layers, which is 3 or more.
@@ -60,14 +61,14 @@ def kv_cache(deployment: Deployment) -> KvCache:
             f"sequence, and has about {blocks:,}. Lower it, or raise tp.",
             "max_num_seqs",
         )
-    if missing := missing_for_one(deployment, 1):
+    if missing := missing_bytes(stage_memory(deployment, 1, 1)):
         raise InputError(
-            f"{model.name} does not fit: {deployment.tp * deployment.pp} x {gpu.name} lacks {missing / GIB:,.1f} GiB "
-            f"for the weights, the reserve and the activations of max_num_seqs {scheduler_limits(deployment)[0]:,}. "
-            "Raise tp or pp, lower max_num_seqs, or use a smaller weight_dtype.",
+            f"{model.name} does not fit: {deployment.tp * deployment.pp} x {gpu.name} lacks "
+            f"{max(missing / GIB, 0.1):,.1f} GiB for the weights, the reserve and the activations of max_num_seqs "
+            f"{scheduler_limits(deployment)[0]:,}. Raise tp or pp, lower max_num_seqs, or use a smaller weight_dtype.",
             "tp",
         )
-    return KvCache(read, stored, pool, stored.at(longest_context(deployment)))
+    return KvCache(read, stored, pool, stored.at(longest_context(replace(deployment, prefill_gpus=0))))
 
 
 class CheckedPool(NamedTuple):

@@ -28,6 +28,7 @@ def log_metrics(cases: Array, offsets: Array) -> Array:
     columns: Case[Array] = Case(*cases.T)
     # `serve` takes one kind at a time.
     kinds = 4 * (columns.stale_size > 0) + 2 * (columns.requests_per_ms > 0) + (columns.requests >= ENDLESS)
+    kinds[columns.pool_replicas > 0] = -1
     for kind in set(kinds.tolist()):
         rows = np.flatnonzero(kinds == kind)
         for part in np.array_split(rows, 1 + len(rows) * offsets.shape[1] // _AT_ONCE):

@@ -104,10 +104,15 @@ def batch(
     later_wave = in_step * (1 - first_wave) * coef.wave_share
     prompts = 1 + others * minimum(first_wave + later_wave + 1 / (steps + _PREFILL_STEPS), 1.0)
     chunk = minimum(prompts * case.prefill_tokens, budget)
-    added_ms = (step(case, coef, decoding, chunk).total - decode_ms) * case.prefill_tokens / chunk
+    # Replicas in lockstep all wait while any reads a prompt. If each does in a share p of the steps, some one of n
+    # does in 1 - (1 - p)^n of them, and a prompt stalls a request that many times p as often.
+    reading = first_wave + later_wave + running * maximum(1 / prompts_per_chunk, 1.0) / (steps + _PREFILL_STEPS)
+    spared = 1 - minimum(reading + TINY, 1.0)
+    felt = (1 - spared**case.lockstep) / (1 - spared)
+    added_ms = (step(case, coef, decoding, chunk, expert_load=1 / felt).total - decode_ms) * case.prefill_tokens / chunk
     own_ms = (added_ms + case.prefill_attention_ms / coef.attention_flops) * length_share(case, coef)
     # The others feel less of it where stages overlap, and more where preempted prompts are read again.
-    prompt_ms = own_ms / case.stages**coef.pipelining * (1 + coef.preemption * pressure)
+    prompt_ms = own_ms * felt / case.stages**coef.pipelining * (1 + coef.preemption * pressure)
     decode_ms = decode_ms * (1 + case.draft_share)
 
     # Each other request's prompt delays this one once. Those `ahead` do so before its first token: usually in
@@ -131,10 +136,14 @@ def batch(
     # Its prompt rides on one decode step for each chunk. The prompts that were not ahead spread over its own steps.
     first_ms = own_ms + ahead * prompt_ms + decode_ms * (maximum(1 / prompts_per_chunk, 1.0) + base_wait_steps)
     stall_ms = (others - ahead) * prompt_ms / maximum(steps * length_share(case, coef), 1.0)
-    # One API process streams every request's token in turn.
-    streaming_ms = running * coef.api_token_us / 1000 * (steps > 0)
-    tpot_ms = smoothmax((decode_ms + stall_ms) / case.accepted_tokens, streaming_ms, _STREAMING_SHARPNESS)
+    tpot_ms = streamed_tpot_ms(case, coef, running, decode_ms + stall_ms)
     return Batch(running, decode_ms, prompt_ms, first_ms, tpot_ms, first_ms + (case.output_tokens - 1) * tpot_ms)
+
+
+def streamed_tpot_ms(case: Case[Number], coef: Coefficients[Number], running: Number, step_ms: Number) -> Number:
+    """One API process streams every request's token in turn."""
+    streaming_ms = running * coef.api_token_us / 1000 * (case.output_tokens > 1)
+    return smoothmax(step_ms / case.accepted_tokens, streaming_ms, _STREAMING_SHARPNESS)
 
 
 def outside_ms(case: Case[Number], coef: Coefficients[Number], running: Number) -> Number:

@@ -14,10 +14,10 @@ from sweepfit.predict.memory.vllm import weight_bytes
 from sweepfit.predict.model.attention import attention
 from sweepfit.predict.model.batch import ENDLESS
 from sweepfit.predict.model.histories import conversations_on, mean_turn, with_conversations
-from sweepfit.predict.model.step import Case
+from sweepfit.predict.model.step import POOL_FIELDS, Case
+from sweepfit.predict.model.traffic import ACTIVATION_BYTES, handover_gb_s, lockstep, traffic
 
-_ACTIVATION_BYTES, _LOGIT_BYTES = 2, 4
-_HOPS_BETWEEN_STAGES = 10  # a hand-over in a pipeline takes as long as this many exchanges between ranks
+_LOGIT_BYTES = 4
 
 
 def native_tflops(model: ModelSpec, gpu: Accelerator) -> float:
@@ -45,14 +45,8 @@ def _unloaded(deployment: Deployment) -> Case:
     ms_per_byte, ms_per_flop = 1e-6 / gpu.bandwidth_gb_s, 1e-9 / gpu.tflops
     ms_per_quantized_flop = 1e-9 / native_tflops(model, gpu)
     expert_share = model.experts_per_token / model.experts if model.experts else 0.0
-    token_bytes = model.hidden * _ACTIVATION_BYTES
+    token_bytes = model.hidden * ACTIVATION_BYTES
     activation_ms = model.layers * token_bytes * ms_per_byte
-    # An all-reduce after attention and after the MLP, each sending (ranks - 1) / ranks of a token twice round a ring.
-    all_reduces = 2 * model.layers if ranks > 1 else 0
-    sent_bytes = all_reduces * 2 * token_bytes * (ranks - 1) / ranks
-    # Ranks beyond one machine talk through a network card, which is no faster than the PCIe slot that it sits in.
-    linked = bool(gpu.link_gb_s) and not deployment.spans_machines
-    link_gb_s = gpu.link_gb_s if linked else gpu.pcie_gb_s
     current = deployment.model_version > 1
     max_seqs, max_tokens = scheduler_limits(deployment)
     quantized = BITS[model.weight_dtype] < 16 and model.quantized != "experts"
@@ -68,7 +62,7 @@ def _unloaded(deployment: Deployment) -> Case:
         activation_ms=activation_ms,
         # A copy for each expert of each replica's token, of which a rank sees those for its own experts.
         dispatch_ms=activation_ms * model.experts_per_token * ranks / tp / ep,
-        link_ms=sent_bytes * 1e-6 / link_gb_s,
+        **traffic(deployment)._asdict(),
         logits_ms=model.vocab * _LOGIT_BYTES * ms_per_byte,
         state_read_ms=model.state_bytes / tp * ms_per_byte,
         layers=model.layers,
@@ -83,11 +77,9 @@ def _unloaded(deployment: Deployment) -> Case:
         synchronous=_synchronous(deployment),
         expert_share=expert_share,
         expert_feed=ranks / tp,
+        lockstep=lockstep(deployment),
         expert_split=1 - 1 / ep,
-        # An all-reduce is one hop between two ranks, and half a hop more for each doubling.
-        hops=all_reduces * (1 + math.log2(ranks)) / 2 + _HOPS_BETWEEN_STAGES * (deployment.pp - 1),
         message_mb=token_bytes * 1e-6,
-        over_pcie=float(not linked),
         stages=deployment.pp,
         verified_tokens=1 + speculation.tokens if speculation else 1,
         accepted_tokens=speculation.accepted_tokens if speculation else 1,
@@ -108,9 +100,22 @@ def _version1_spread(load: Load) -> float:
     return min(load.spread / WIDEST_UNIFORM, 0.4) if load.spread <= WIDEST_UNIFORM else 1.0
 
 
+def _prefill_fields(pool: Deployment, prompt: float) -> dict[str, float]:
+    try:
+        own = case_of(pool, Load(prompt, 1, concurrency=pool.dp))
+    except InputError as error:
+        raise InputError(f"in the prefill pool (prefill_tp {pool.tp}), {error}", "prefill_gpus") from error
+    return {f"pool_{name}": getattr(own, name) for name in POOL_FIELDS}
+
+
 def case_of(deployment: Deployment, load: Load) -> Case:
     """Raises InputError where the weights, or one request's cache, do not fit."""
     if load.conversations:
+        if deployment.prefill_gpus:
+            raise InputError(
+                "conversations are not modelled with prefill_gpus. Give input_tokens and cache_hit instead.",
+                "prefill_gpus",
+            )
         talk = conversations_on(deployment, load.conversations)
         return with_conversations(case_of(deployment, mean_turn(deployment, load, talk)), deployment, load, talk)
     unloaded, (_, stored, pool_bytes, max_bytes) = _unloaded(deployment), kv_cache(deployment)
@@ -136,6 +141,16 @@ def case_of(deployment: Deployment, load: Load) -> Case:
     work = attention(deployment, prompt, cached, context)
     replicas = min(deployment.dp, load.concurrency or deployment.dp, load.requests or deployment.dp)
     requests = load.requests / replicas if load.requests else ENDLESS
+    if pool := deployment.prefill_pool:
+        moved_ms = (stored.at(prompt) - shared_bytes) * 1e-6 / handover_gb_s(deployment)
+        unloaded = unloaded._replace(
+            pool_replicas=pool.dp / replicas,
+            pool_scale=deployment.tp / pool.tp,
+            transfer_ms=moved_ms,
+            **_prefill_fields(pool, prompt),
+        )
+    if unloaded.lockstep > 1:  # replicas with no request send the experts nothing
+        unloaded = unloaded._replace(expert_feed=min(unloaded.expert_feed, replicas))
     return unloaded._replace(
         replicas=replicas,
         kv_read_ms=work.read_ms,

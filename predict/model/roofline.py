@@ -36,7 +36,7 @@ def ideal_ms(case: Case, running: float, experts_touched: float) -> tuple[float,
     kv = case.kv_read_ms * (1 - case.kv_dtype_is_guess / 2) * shortest - case.shared_kv_read_ms
     steps = (1 + (case.output_tokens - 1) / case.accepted_tokens) / case.output_tokens
     reading = weights / running * steps + max(kv, 0) * (steps - 1 / case.output_tokens)
-    tokens = (case.prefill_tokens * shortest + case.output_tokens - 1) / case.output_tokens
+    tokens = (case.prefill_tokens * shortest * (not case.pool_replicas) + case.output_tokens - 1) / case.output_tokens
     return reading / case.stages, tokens * (case.dense_math_ms + case.expert_math_ms) / case.stages
 
 

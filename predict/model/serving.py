@@ -22,6 +22,7 @@ from sweepfit.predict.model.batch import (
 )
 from sweepfit.predict.model.conversations import converse, limits
 from sweepfit.predict.model.number import Number, maximum, minimum, smoothmax
+from sweepfit.predict.model.pools import pools_of, serve_apart
 from sweepfit.predict.model.step import Case, step
 
 _BISECTIONS = 7
@@ -155,6 +156,8 @@ def capacity_per_ms(case: Case[Number], coef: Coefficients[Number]) -> Number:
     """The most requests that one replica serves, whatever the load."""
     if np.all(case.stale_size > 0):
         return limits(case, coef).requests_per_ms  # type: ignore[return-value]
+    if np.all(case.pool_replicas > 0):
+        return pools_of(case, coef).per_ms
     endless: Number = ENDLESS + 0 * case.requests
     full = full_batch(case._replace(requests=endless, client_cap=endless, together=0 * endless), coef)
     return full.running / full.life_ms
@@ -257,7 +260,9 @@ def open_loop(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]
 
 
 def serve(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]:
-    """Cases that are stacked in arrays must be of one kind: closed or open, endless or finite, conversations or not."""
+    """Stacked cases must be of one kind: closed or open, endless or finite, conversations or not, pools or not."""
+    if np.all(case.pool_replicas > 0):
+        return serve_apart(case, coef)
     if np.all(case.stale_size > 0):
         return converse(case, coef)
     return open_loop(case, coef) if np.all(case.requests_per_ms > 0) else closed_loop(case, coef)

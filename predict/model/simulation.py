@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -13,6 +14,7 @@ from sweepfit.predict.load import SPREADS, WIDEST_UNIFORM, Load
 from sweepfit.predict.model.batch import ENDLESS, Outcome, chunk_tokens, kv_sequences, outside_ms, room
 from sweepfit.predict.model.block_pool import BlockPool, Piece
 from sweepfit.predict.model.number import Array
+from sweepfit.predict.model.pools import pools_of, prefill_case
 from sweepfit.predict.model.scheduler import Request, Scheduler, Work, run
 from sweepfit.predict.model.serving import full_batch, serve
 from sweepfit.predict.model.step import Case, step
@@ -50,6 +52,8 @@ def tails_of(
     outcome = serve(case, coef)
     if case.stale_size:
         samples = latencies_ms(_conversing(case, coef, outcome, 2 * count))
+    elif case.pool_replicas:
+        samples = _apart(case, coef, outcome, count)
     else:
         samples = _samples(case, coef, outcome.batch.running, count)
     return {
@@ -57,6 +61,28 @@ def tails_of(
         for name, times in samples.items()
         for percentile, value in zip(percentiles, np.percentile(times, percentiles), strict=True)
     }
+
+
+def _apart(case: Case, coef: Coefficients, outcome: Outcome, count: int) -> dict[str, Array]:
+    """Each pool alone, at the load that reaches it. What else the mean waits is a backlog."""
+    pools, pool, rng = pools_of(case, coef), prefill_case(case), np.random.default_rng(0)
+    per_ms = min(outcome.output_tok_s / (1000 * case.output_tokens * case.replicas), 0.98 * pools.per_ms)
+    steady = {"requests": ENDLESS, "client_cap": ENDLESS, "together": 0, "pool_replicas": 0, "lockstep": 1}
+    reader = pool._replace(**steady, output_tokens=1, context_tokens=case.input_tokens, kv_growth=1)
+    # A few users cannot bunch as an open load does.
+    met = 1 if case.requests_per_ms else max(1 - 1 / (case.users * case.replicas), 1e-3)
+    reader = reader._replace(requests_per_ms=per_ms * met / case.pool_replicas, kv_sequences=_MAX_RUNNING)
+    own_tokens = case.history_tokens + case.prefill_tokens
+    decoder = case._replace(**steady, prefill_tokens=1, history_tokens=own_tokens - 1, prefill_attention_ms=0)
+    decoder = decoder._replace(users=outcome.batch.running, requests_per_ms=per_ms * bool(case.requests_per_ms))
+    decoded = _samples(decoder, coef if case.eager else replace(coef, launch_us=0), outcome.batch.running, count)
+    read = latencies_ms(simulate(reader, coef, count))["ttft"]
+    ttft = decoded["ttft"] + rng.choice(read, len(decoded["ttft"])) + pools.transfer_ms
+    # An endless queue holds everyone alike. That of a run, or of its first wave, grows evenly from nothing.
+    share = case.users / case.requests if case.together else 1
+    places = np.maximum(rng.permutation(len(ttft)) + 1 - (1 - share) * len(ttft), 0) ** (case.requests < ENDLESS)
+    ttft = ttft + max(outcome.ttft_ms - ttft.mean(), 0) * places / places.mean()
+    return {"ttft": ttft, "tpot": decoded["tpot"], "e2e": ttft + decoded["e2e"] - decoded["ttft"]}
 
 
 def _conversing(case: Case, coef: Coefficients, outcome: Outcome, count: int) -> list[Request]:

@@ -24,6 +24,8 @@ class Case(NamedTuple, Generic[Number]):
     activation_ms: Number
     dispatch_ms: Number
     link_ms: Number
+    network_ms: Number  # for a decoded token
+    prompt_network_ms: Number
     logits_ms: Number
     # For each running sequence.
     kv_read_ms: Number
@@ -44,8 +46,10 @@ class Case(NamedTuple, Generic[Number]):
     synchronous: Number  # 1 if the GPU waits while the host schedules, and more for vLLM's slower first engine
     expert_share: Number  # of the experts, those that one token uses
     expert_feed: Number  # replicas that send tokens to the same experts
+    lockstep: Number  # and so take every step together
     expert_split: Number  # 0 without expert parallelism, and towards 1 with it
     hops: Number  # sequential exchanges between ranks in a step
+    network_hops: Number  # and between machines
     message_mb: Number  # of one token
     over_pcie: Number
     stages: Number
@@ -94,6 +98,24 @@ class Case(NamedTuple, Generic[Number]):
     offload_sequences: Number  # the size of the cache in host memory
     turns_away: Number  # that other replicas serve before a conversation is back, by the tokens that it then finds
     checkpointed: Number  # 1 if a history is of no use without the window or state that was kept at its end
+    # A separate pool for prefill. The fields above then describe a replica that decodes.
+    pool_replicas: Number  # for each of those. 0 without such a pool.
+    pool_scale: Number  # their tp, over the pool's
+    transfer_ms: Number  # to move one rank's cache of a prompt
+    pool_expert_read_ms: Number
+    pool_dispatch_ms: Number
+    pool_link_ms: Number
+    pool_prompt_network_ms: Number
+    pool_expert_feed: Number
+    pool_lockstep: Number
+    pool_expert_split: Number
+    pool_hops: Number
+    pool_network_hops: Number
+    pool_over_pcie: Number
+
+
+# Those that a prefill pool has its own value of.
+POOL_FIELDS = [name.removeprefix("pool_") for name in Case._fields[Case._fields.index("transfer_ms") + 1 :]]
 
 
 class Step(NamedTuple, Generic[Number]):
@@ -138,10 +160,12 @@ def step(
     sequences: Number | float,
     prompt_tokens: Number | float,
     context: float = 1,
+    expert_load: Number | float = 1,
 ) -> Step[Number]:
     """A step that decodes `sequences` and reads `prompt_tokens`, less the prompts' own attention.
 
-    `context` is that of the sequences, as a multiple of the case's.
+    `context` is that of the sequences, as a multiple of the case's. `expert_load` is the share of the replicas in
+    lockstep that have such prompts, as the experts' work on them is spread over all.
     """
     decoded = sequences * case.verified_tokens
     tokens = decoded + prompt_tokens
@@ -153,13 +177,14 @@ def step(
 
     # n independent tokens all miss an expert with chance (1 - share)^n. Real ones favour the same experts: n^routing.
     routing = coef.routing * (1 - case.random_prompts * coef.random_routing)
-    touched = 1 - (1 - case.expert_share) ** (maximum(tokens * case.expert_feed, 1.0) ** routing)
+    routed = decoded + prompt_tokens * expert_load
+    touched = 1 - (1 - case.expert_share) ** (maximum(routed * case.expert_feed, 1.0) ** routing)
     experts = smoothmax(
         case.expert_read_ms * touched / coef.expert_bandwidth,
-        case.expert_math_ms * tokens / coef.expert_flops,
+        case.expert_math_ms * routed / coef.expert_flops,
         coef.expert_sharpness,
     )
-    experts = experts + tokens * case.dispatch_ms * coef.dispatch_passes
+    experts = experts + routed * case.dispatch_ms * coef.dispatch_passes
     weights = weights + experts * (1 + coef.expert_imbalance * case.expert_split)
 
     # Each sequence reads its own cache. All but the first may find a shared prefix in the GPU's L2.
@@ -175,6 +200,9 @@ def step(
     hop_us = hop_us + coef.hop_growth_us * message_mb / (message_mb + _HALF_SPEED_MB)
     all_to_all_us = case.layers * (case.expert_split > 0) * coef.all_to_all_us
     interconnect = (case.hops * hop_us + all_to_all_us) / 1000 + tokens * case.link_ms / link
+    # A network card sits behind PCIe, and nears its peak as a fast link does.
+    sending_ms = (decoded * case.network_ms + prompt_tokens * case.prompt_network_ms) / coef.link_bandwidth
+    interconnect = interconnect + case.network_hops * coef.pcie_hop_us / 1000 + sending_ms
 
     # Small kernels (norms, routers, sampling) cost their latency, and their passes over the activations.
     kernels_us = case.layers * coef.layer_us + case.routed_layers * coef.routed_layer_us
