@@ -236,7 +236,7 @@ def test_settings_move_the_answer_the_right_way():
 def test_ranks_beyond_one_machine_lose_its_fast_link():
     inside, beyond = (answer(Load(8000, 100, 1), model="Llama-3.1-70B", tp=tp) for tp in (8, 16))
     assert beyond["pred_tpot_mean_ms"] > inside["pred_tpot_mean_ms"]
-    assert "PCIe" in beyond["assumed"]
+    assert "50 GB/s" in beyond["assumed"]
 
 
 def test_experts_spread_over_replicas_make_room():
