@@ -10,8 +10,8 @@ import sys
 from collections import Counter
 
 from sweepfit.cli.output import print_table
-from sweepfit.commands.check import check
-from sweepfit.commands.shared import ResultFiles
+from sweepfit.results.audit import audit
+from sweepfit.results.load import load_points
 from sweepfit.results.sweeps import group
 
 TARGET = 0.02
@@ -20,7 +20,7 @@ TARGET = 0.02
 def main(paths):
     rows, causes = [], Counter()
     for path in paths:
-        for points in group(check(ResultFiles.of(paths=path)), lambda point: point.source):
+        for points in group(audit(load_points(path)), lambda point: point.source):
             sound = [point for point in points if not point.extra.get("suspect")]
             suspect = [point for point in points if point.extra.get("suspect")]
             causes.update(flag.code for point in sound for flag in point.flags if flag.severity == "error")
