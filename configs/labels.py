@@ -71,6 +71,8 @@ class Labels:
     source: str | None = None  # the tool or the person that measured
     workload: str | None = None  # the settings of `bench`, as JSON
 
+    run_label: str | None = None  # tells apart deployments that differ in what no other column holds
+
     extra: dict[str, Any] = field(default_factory=dict)  # a file's own columns
 
     def known(self) -> dict[str, Any]:

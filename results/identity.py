@@ -10,8 +10,8 @@ from sweepfit.results.headings import IRREGULAR
 from sweepfit.results.point import COLUMNS, SPEEDS, Point
 from sweepfit.results.sweeps import DEPLOYMENT, group, load_of
 
-_IDENTITY = (*DEPLOYMENT, *LAYOUT, "concurrency", "request_rate", "repeat", "failed")
-_CONTENT = COLUMNS.keys() - {"origin", "sweep_id", "format_version", *LAYOUT}
+_IDENTITY = (*DEPLOYMENT, *LAYOUT, "run_label", "concurrency", "request_rate", "repeat", "failed")
+_CONTENT = COLUMNS.keys() - {"origin", "sweep_id", "format_version", "run_label", *LAYOUT}
 _speeds = attrgetter(*SPEEDS)
 
 

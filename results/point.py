@@ -15,7 +15,7 @@ FlagCode = Literal[
     "client_lag", "server_pauses", "superlinear", "slow_level", "irregular_load", "few_samples", "drift", "cache_hits",
     "cache_misses", "prompt_length", "random_tokens", "preemption", "other_traffic", "server_counter", "client_busy",
     "outside_engine", "throttled", "overloaded", "collapse", "recovery", "latency_falls", "repeats_disagree",
-    "requests_file", "cache_cliff",
+    "requests_file", "cache_cliff", "buffered",
 ]  # fmt: skip
 
 
@@ -160,6 +160,12 @@ class Point(Labels):
     prefill_tp: Count | None = None
     prefill_ep: Count | None = None
     network_gb_s: Amount | None = None
+
+    # Which server it was, and what lay between.
+    run_label: str | None = None
+    server_url: str | None = None  # without what may be a key
+    server_id: str | None = None  # the same only for one start of one server
+    first_burst_chunks: Amount | None = None  # that came in one piece with a request's first token: the median
 
     def flagged(self, *codes: FlagCode) -> bool:
         return any(flag.code in codes for flag in self.flags or ())
