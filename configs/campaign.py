@@ -16,6 +16,7 @@ from sweepfit.common.validation import Whole, first_fault
 from sweepfit.common.values import is_file
 from sweepfit.configs.accelerators import load_accelerator
 from sweepfit.configs.server import STRICT, Amount, ServerSpec, Text
+from sweepfit.configs.tuning import Tuning
 from sweepfit.configs.workload import Workload
 
 FORMAT_VERSION = 1
@@ -48,6 +49,11 @@ class Campaign:
     budget_usd: float | None = None
     on_other_gpus: tuple[ServerSpec, ...] = ()  # left out by --gpu, yet their points belong in the same folder
     skip_checks: tuple[Check, ...] = ()  # their problems stop nothing
+    tuning: Tuning | None = None  # with it, the one deployment is the defaults, and the levels are chosen as it runs
+
+    @property
+    def alternatives(self) -> tuple[ServerSpec, ...]:
+        return tuple(self.tuning.settings(self.deployments[0]).values()) if self.tuning else ()
 
 
 def shipped_names() -> list[str]:

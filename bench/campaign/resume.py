@@ -48,7 +48,7 @@ def finished_points(folder: Path, elsewhere: Container[str | None] = ()) -> tupl
 
 def check_same_campaign(folder: Path, campaign: Campaign) -> None:
     """A campaign may grow by levels, workloads and deployments. Any other change needs a new folder."""
-    ours = sweep_ids(campaign, campaign.deployments + campaign.on_other_gpus)
+    ours = sweep_ids(campaign, campaign.deployments + campaign.on_other_gpus + campaign.alternatives)
     if foreign := [point for point in store.read_points(folder) if point.sweep_id not in ours]:
         raise InputError(
             f"{folder} holds {len(foreign)} points of other settings than this campaign's, the first on "

@@ -139,7 +139,7 @@ def work(began_at: str) -> None:
         OUTCOME.write_text(as_json(Outcome([f"sweepfit could not be installed there. {advice}"], [])))
         return
     os.set_inheritable(lock.fileno(), True)
-    os.execv(python, (python, "-P", "-m", "sweepfit.bench.remote.job", BUNDLE, RESULTS, OUTCOME, began_at))
+    os.execv(python, (python, "-P", "-m", "sweepfit.commands.job", BUNDLE, RESULTS, OUTCOME, began_at))
 
 
 def install() -> str:

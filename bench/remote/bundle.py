@@ -44,6 +44,9 @@ def write_bundle(folder: Path, campaign: Campaign, done: Sequence[Point], identi
     budget = {"budget_minutes": campaign.budget_minutes, "budget_usd": campaign.budget_usd}
     (folder / "campaign.json").write_text(json.dumps({"format_version": FORMAT_VERSION} | work | budget, indent=1))
     point_ids = [level.point_id for deployment in identity.deployments for level in levels_of(identity, deployment)]
+    if campaign.tuning:
+        (folder / "tuning.json").write_text(json.dumps(campaign.tuning))
+        point_ids.append(json.dumps(campaign.tuning))
     (folder / "id").write_text(hashlib.sha256("".join(sorted(point_ids)).encode()).hexdigest())
     store.write_points(folder, done)
     write_scripts(folder)

@@ -85,7 +85,8 @@ def _run_jobs(run: CampaignRun, machines: dict[str, Machine], work: Callable[[Re
             if not part.campaign.deployments:
                 continue
             bundle = Path(scratch, f"bundle-{index}")
-            inbox = Inbox(run, Path(scratch, f"inbox-{index}"), sweep_ids(part.campaign, part.campaign.deployments))
+            ours = sweep_ids(part.campaign, part.campaign.deployments + part.campaign.alternatives)
+            inbox = Inbox(run, Path(scratch, f"inbox-{index}"), ours)
             done = [point for point in run.finished if point.sweep_id in inbox.sweep_ids]
             try:
                 bundle.mkdir()

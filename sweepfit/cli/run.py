@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 from sweepfit.cli.main import INTERRUPTED
 from sweepfit.cli.output import Format, print_data, print_line, print_table, say
 from sweepfit.cli.points import exit_status, print_points
-from sweepfit.commands.run import RunOptions, RunResult, run
+from sweepfit.commands.run import MachineOptions, RunOptions, RunResult, run
 
 if TYPE_CHECKING:
     from sweepfit.bench.campaign.plan import Plan, PlannedLevel
@@ -18,20 +18,32 @@ def command(options: RunOptions, format: Format) -> int:
     try:
         result = run(options.model_copy(update={"progress": True}))
     except KeyboardInterrupt:
-        say("\nInterrupted. The finished levels are saved, and the same command measures the rest.")
-        if options.on_finish:
-            say("--on-finish was not run.")
-        if options.host or (options.on_finish and not options.sky):
-            say(f"{options.host or 'The machine'} is still up.")
-        return INTERRUPTED
+        return interrupted(options)
     if not isinstance(result, RunResult):
-        if not print_data(result.levels if format is Format.csv else result, format):
-            _print_plan(result)
-        for note in result.notes:
-            say(note)
-        return 0
+        return show_plan(result, format)
     if not print_data(result.points if format is Format.csv else result, format):
         _print_result(result)
+    return conclude(result)
+
+
+def interrupted(options: MachineOptions) -> int:
+    say("\nInterrupted. The finished levels are saved, and the same command measures the rest.")
+    if options.on_finish:
+        say("--on-finish was not run.")
+    if options.host or (options.on_finish and not options.sky):
+        say(f"{options.host or 'The machine'} is still up.")
+    return INTERRUPTED
+
+
+def show_plan(plan: "Plan", format: Format) -> int:
+    if not print_data(plan.levels if format is Format.csv else plan, format):
+        _print_plan(plan)
+    for note in plan.notes:
+        say(note)
+    return 0
+
+
+def conclude(result: RunResult) -> int:
     for line in [*(f"error: {error}" for error in result.errors), *result.notes]:
         say(line)
     return 1 if result.errors else exit_status(result.points)
@@ -44,6 +56,10 @@ def _print_result(result: RunResult) -> None:
 
         print_line("\nA calibrated prediction, for a level that was not measured:")
         print_answers([result.prediction])
+    print_paths(result)
+
+
+def print_paths(result: RunResult) -> None:
     print_line()
     for title, path in (("Results", result.out), ("Calibration", result.calibration), ("Report", result.report)):
         if path:

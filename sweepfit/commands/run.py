@@ -3,6 +3,7 @@
 import logging
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,16 +27,9 @@ SHIPPED = "quickstart, calibration, gpt-oss-20b, gemma-3, cache-hit, cliff or lo
 BLANK_IS_NONE = BeforeValidator(lambda value: value or None)
 
 
-class RunOptions(Options):
-    """What takes the place of a campaign's key is checked as that key is."""
+class MachineOptions(Options):
+    """Where a campaign runs, and for how long."""
 
-    campaign: Annotated[str | Path, AS_GIVEN, Argument(f"a YAML file, or {SHIPPED}.")]
-    out: Annotated[Path | None, BLANK_IS_NONE, Option("Results folder. [runs/CAMPAIGN]")] = None
-    model: Annotated[str | None, Option("This model, in place of the campaign's.")] = None
-    gpu: Annotated[str | None, Option("The GPU; deployments on others are left out.")] = None
-    tp: Annotated[Whole | None, Option("This tensor-parallel size.")] = None
-    engine: Annotated[str | None, Option("Start this engine: vllm or sglang.")] = None
-    url: Annotated[str | None, Option("Measure this server; start none.", metavar="URL")] = None
     random_weights: Annotated[bool, Option("Download no weights.")] = False
     budget_minutes: Annotated[float | None, Option("A hard stop, in minutes.")] = None
     budget_usd: Annotated[Number | None, Option("A hard stop, in dollars.")] = None
@@ -45,6 +39,28 @@ class RunOptions(Options):
     on_finish: Annotated[str | None, Option("Run in a shell here once the results are safe.", metavar="COMMAND")] = None
     skip_check: Annotated[tuple[str, ...] | str, Option("Overrule these checks of the machine.", repeats=True)] = ()
     progress: bool = False
+
+    @property
+    def skips(self) -> list[str]:
+        return re.findall(
+            r"[^,\s]+", self.skip_check if isinstance(self.skip_check, str) else ",".join(self.skip_check)
+        )
+
+
+class _Campaign(Options):
+    """What takes the place of a campaign's key is checked as that key is."""
+
+    campaign: Annotated[str | Path, AS_GIVEN, Argument(f"a YAML file, or {SHIPPED}.")]
+    out: Annotated[Path | None, BLANK_IS_NONE, Option("Results folder. [runs/CAMPAIGN]")] = None
+    model: Annotated[str | None, Option("This model, in place of the campaign's.")] = None
+    gpu: Annotated[str | None, Option("The GPU; deployments on others are left out.")] = None
+    tp: Annotated[Whole | None, Option("This tensor-parallel size.")] = None
+    engine: Annotated[str | None, Option("Start this engine: vllm or sglang.")] = None
+    url: Annotated[str | None, Option("Measure this server; start none.", metavar="URL")] = None
+
+
+class RunOptions(MachineOptions, _Campaign):
+    pass
 
 
 @dataclass
@@ -61,20 +77,28 @@ class RunResult:
 def run(options: RunOptions) -> "RunResult | Plan":
     """Measures what `out` lacks of a campaign, a file or a shipped name. docs/campaigns.md lists the keys returned."""
     began = time.monotonic()
-    from sweepfit.bench.campaign.machines import machines_by_gpu, this_machine
     from sweepfit.bench.campaign.plan import plan_campaign
-    from sweepfit.bench.campaign.run import CampaignRun
     from sweepfit.bench.campaign.runner import measure_here
+    from sweepfit.bench.remote.dispatch import check_place
+
+    campaign, folder = _load(options)
+    check_place(campaign, options.host, options.sky)
+    if options.dry_run:
+        return plan_campaign(campaign, folder, here=not (options.host or options.sky))
+    return carry_out(options, campaign, folder, began, measure_here)
+
+
+def carry_out(
+    options: MachineOptions, campaign: "Campaign", folder: Path, began: float, measure_here: Callable[..., None]
+) -> RunResult:
+    from sweepfit.bench.campaign.machines import machines_by_gpu, this_machine
+    from sweepfit.bench.campaign.run import CampaignRun
     from sweepfit.bench.campaign.unattended import finish, unattended
     from sweepfit.bench.remote import dispatch, skypilot
     from sweepfit.commands.analysis import analyse
     from sweepfit.results import store
 
-    (campaign, folder), host, sky = _load(options), options.host, options.sky
-    dispatch.check_place(campaign, host, sky)
-    if options.dry_run:
-        return plan_campaign(campaign, folder, here=not (host or sky))
-
+    host, sky = options.host, options.sky
     # Whatever is wrong with the request is raised now, while nothing has been started.
     work = CampaignRun(folder, began, options.progress)
     if host:
@@ -141,23 +165,18 @@ def _load(options: RunOptions) -> tuple["Campaign", Path]:
     if name == "quickstart" and not (options.host or options.url or options.gpu == CPU) and gpu_names():
         name = "quickstart-gpu"
     keys = options.model_dump(include={"model", "gpu", "tp", "engine", "url", "budget_minutes", "budget_usd"})
-    skips = re.findall(
-        r"[^,\s]+", options.skip_check if isinstance(options.skip_check, str) else ",".join(options.skip_check)
-    )
     campaign = on_tpu_slices(
-        load_campaign(name, random_weights=options.random_weights or None, skip_checks=skips, **keys)
+        load_campaign(name, random_weights=options.random_weights or None, skip_checks=options.skips, **keys)
     )
-    parts = [
-        campaign.name,
-        options.model or options.url,
-        options.gpu,
-        f"tp{options.tp}" if options.tp else None,
-        options.engine,
-    ]
+    named = options.model or options.url, options.gpu, f"tp{options.tp}" if options.tp else None, options.engine
+    return campaign, options.out or default_folder(campaign.name, *named)
+
+
+def default_folder(*parts: str | None) -> Path:
     title = "-".join(part.partition("://")[2] or part for part in parts if part)
-    return campaign, options.out or Path("runs", re.sub(r"[^\w.]+", "-", title).strip("-.")[:120])
+    return Path("runs", re.sub(r"[^\w.]+", "-", title).strip("-.")[:120])
 
 
-def _still_up(options: RunOptions) -> str:
+def _still_up(options: MachineOptions) -> str:
     advice = "--on-finish was not run." if options.on_finish else "Shut it down, or have --on-finish do that next time."
     return f"{options.host} is still up, and billing if it is rented. {advice}"

@@ -1,6 +1,8 @@
 """Takes `vllm serve`'s arguments and runs the timed server, with the faults of a process: FAKE_VLLM in a command."""
 
 import argparse
+import itertools
+import json
 import os
 import shlex
 import signal
@@ -38,6 +40,7 @@ def main():
     parser.add_argument("--freeze-at", type=int, help="stop dead at this request")
     parser.add_argument("--child", choices=["plain", "stubborn"], help="start one in a session of its own")
     parser.add_argument("--pids", type=Path, help="where to add this process's id, and its child's")
+    parser.add_argument("--seats", type=json.loads, help="by --max-num-batched-tokens, 'default' and 'other'")
     args, others = parser.parse_known_args()
     print("arguments:", *others, "token:", os.environ.get("HF_TOKEN"), len(os.environ.get("HF_TOKEN", "")))
     vllm_log = "GPU KV cache size: 123,456 tokens, Maximum concurrency for 2,048 tokens per request: 60.28x"
@@ -51,12 +54,18 @@ def main():
     if args.pids:
         with args.pids.open("a") as file:
             print(*pids, file=file)
+    if args.seats:  # past them tokens come slowly. With 0 it fails to start, and below 0 it crashes.
+        tokens = dict(itertools.pairwise(others)).get("--max-num-batched-tokens", "default")
+        args.seats = args.seats.get(tokens, args.seats["other"]) or sys.exit("torch.OutOfMemoryError")
     if args.die_saying:
         sys.exit(args.die_saying)
     if args.never_ready:
         time.sleep(120)
 
     def pick_fault(engine):
+        if args.seats:
+            engine.args.itl_ms = 10 if engine.in_flight <= abs(args.seats) else 60
+            args.crash_above = -args.seats if args.seats < 0 else args.crash_above
         if engine.requests == args.freeze_at:
             os.kill(os.getpid(), signal.SIGSTOP)
         if engine.in_flight > args.crash_above:

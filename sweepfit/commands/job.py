@@ -1,7 +1,9 @@
 """What `--host` and `--sky` run on the other machine: python -m ... BUNDLE RESULTS OUTCOME BEGAN_AT."""
 
+import json
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from sweepfit.bench.campaign.machines import this_machine
@@ -13,6 +15,7 @@ from sweepfit.bench.remote.agent import Outcome, as_json
 from sweepfit.common.errors import SweepfitError
 from sweepfit.common.files import write_text
 from sweepfit.configs.campaign import load_campaign
+from sweepfit.configs.tuning import Tuning
 from sweepfit.results import store
 
 
@@ -22,8 +25,12 @@ def main(bundle: str, results: str, outcome: str, began_at: str) -> None:
         with unattended(run.folder, progress=True):
             merge_points(run.folder, at_home := store.read_points(Path(bundle)))
             run.finished, run.notes = finished_points(run.folder, elsewhere={point.point_id for point in at_home})
-            machine = this_machine(load_campaign(Path(bundle, "campaign.json")))
-            measure_here(run, machine, checked=Path(bundle, "checked").exists())
+            campaign, measure = load_campaign(Path(bundle, "campaign.json")), measure_here
+            if (path := Path(bundle, "tuning.json")).exists():
+                from sweepfit.tuning.starts import tune_here as measure
+
+                campaign = replace(campaign, tuning=Tuning(*json.loads(path.read_text())))
+            measure(run, this_machine(campaign), checked=Path(bundle, "checked").exists())
     except SweepfitError as error:
         run.errors.append(error)
     except KeyboardInterrupt:
