@@ -24,6 +24,7 @@ __all__ = [
     "report",
     "run",
     "size",
+    "tune",
     "ui",
     "watch",
 ]
@@ -40,6 +41,7 @@ predict: Callable[..., list[dict[str, Any]]]
 report: Callable[..., dict[str, Any]]
 run: Callable[..., dict[str, Any]]
 size: Callable[..., dict[str, Any]]
+tune: Callable[..., dict[str, Any]]
 ui: Callable[..., dict[str, str]]
 watch: Callable[..., list[dict[str, Any]]]
 

@@ -17,6 +17,7 @@ from sweepfit.common.errors import SweepfitError
 
 COMMANDS = {
     "run": "Start the engines of a campaign, measure, audit, fit and report.",
+    "tune": "Find the vLLM settings with the most throughput within latency targets.",
     "doctor": "Check that a machine can run a campaign, and download nothing.",
     "bench": "Measure a server at each level of load.",
     "check": "Audit results, ours or another tool's.",
