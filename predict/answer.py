@@ -129,6 +129,7 @@ def answers(
             limit=limit,
             assumed=_assumed(deployment, load, calibration, streaming_share, may_queue, notes),
             capacity_req_s=capacity_req_s,
+            gpus=deployment.gpus,
             cliff_users=cliff_users,
         )
         predictions.append(prediction)

@@ -33,6 +33,7 @@ class Prediction:
     limit: str | None = None  # what makes requests queue, or else takes the most of their time
     assumed: str | None = None
     capacity_req_s: float | None = None  # for an open load
+    gpus: int | None = None
     cliff_users: float | None = None  # for conversations; infinite where throughput peaks long before it
 
     @property

@@ -50,6 +50,11 @@ def release_note(deployment: Deployment) -> str:
     return note
 
 
+def uses_network(deployment: Deployment) -> bool:
+    ranks = deployment.gpus if deployment.prefill_gpus else max(deployment.tp, deployment.ep) * deployment.pp
+    return ranks > deployment.machine_gpus
+
+
 def vllm_caveats(deployment: Deployment) -> list[str]:
     if deployment.stands_in:  # it has run
         return []
@@ -60,12 +65,11 @@ def vllm_caveats(deployment: Deployment) -> list[str]:
         caveats.append(f"vLLM has no kv_dtype {deployment.kv_dtype}. Give auto or fp8.")
     if deployment.model.index_topk and gpu.family == "hopper" and deployment.kv_dtype in ("fp8", "fp8_e4m3"):
         caveats.append("On Hopper, vLLM stores this model's fp8 cache as kv_dtype fp8_ds_mla, which is 11% larger.")
-    ranks = max(deployment.tp, deployment.ep) * deployment.pp
-    if (deployment.gpus if deployment.prefill_gpus else ranks) > deployment.machine_gpus:
+    if uses_network(deployment):
         if not deployment.network_gb_s:
             speed = f"{deployment.network_speed_gb_s:g} GB/s for each GPU"
             caveats.append(f"Traffic across machines is taken to have {speed}, with RDMA. Give yours as network_gb_s.")
-    elif ranks > gpu.node_gpus:
+    elif max(deployment.tp, deployment.ep) * deployment.pp > gpu.node_gpus:
         caveats.append(f"Only {gpu.node_gpus} of these cards share a link, so a replica's ranks talk over PCIe.")
     if deployment.tp > 1 and not gpu.link_gb_s:
         caveats.append("With no link between the cards, tp runs over PCIe, whose speed depends on the host.")

@@ -48,14 +48,17 @@ class VllmHost:
         return self.calibration.settle(with_draft_counted(self.stated))[0]
 
     def devices(self, context: int, sequences: int) -> list[DeviceMemory]:
-        return stage_memory(self.deployment, context, sequences)
+        """The replicas share the sequences. A prefill pool comes last, and holds one prompt in each replica."""
+        pools = [(self.deployment, -(-sequences // self.deployment.dp)), (self.deployment.prefill_pool, 1)]
+        stages = ((pool, held) for pool, each in pools if pool for held in stage_memory(pool, context, each))
+        return [held._replace(copies=held.copies * pool.dp) for pool, held in stages]
 
     def speed(self, context: int, sequences: int) -> Speed:
         """Of decoding alone, with no prompt in the way."""
-        load = Load(max(1, context - 2), 2, concurrency=1)
         deployment = self.deployment
+        load = Load(max(1, context - 2), 2, concurrency=min(sequences, deployment.dp))
         case, coefficients = self.calibration.case(deployment, load)
-        decoding = step(case, coefficients, max(1, sequences / deployment.pp), 0).total
+        decoding = step(case, coefficients, max(1, sequences / deployment.pp / deployment.dp), 0).total
         token_ms = float(decoding * (1 + case.draft_share) / case.accepted_tokens)
         (prediction,) = answers(deployment, [load], self.calibration)
         tok_s, tpot = 1000 / token_ms, prediction.figures["tpot_mean_ms"]
@@ -66,6 +69,8 @@ class VllmHost:
     def with_another_card(self) -> tuple[Self, str] | None:
         """The larger host, and the words for it."""
         now = self.stated
+        if now.dp > 1 or now.ep > 1 or now.prefill_gpus:  # there is no one way to grow these
+            return None
         if tp := next((tp for tp in linked_tp_sizes(now) if tp > now.tp), None):
             return replace(self, stated=replace(now, tp=tp)), f"With tp {tp} ({tp * now.pp} GPUs)"
         if (pp := now.pp + 1) <= now.model.layers:
@@ -73,7 +78,10 @@ class VllmHost:
         return None
 
     def notes(self, context: int, sequences: int) -> list[str]:
+        shared = self.deployment.dp > 1 or self.deployment.prefill_gpus
+        pools = " The last row is the prefill pool's." * bool(self.deployment.prefill_gpus)
         return [
+            *([f"Each replica keeps its own sequences, and the KV pool is that of one.{pools}"] if shared else []),
             release_note(self.deployment),
             "The reserve is the driver, CUDA graphs, buffers, and what gpu_memory_utilization leaves.",
             "Tensor parallelism (tp) shares every layer's work, so it adds speed as well as room. "

@@ -1,6 +1,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sweepfit.cli.output import Format, cell, print_data, print_line, print_table, say
 from sweepfit.commands.predict import Answer, PredictOptions, predict
@@ -36,23 +37,41 @@ def command(options: PredictOptions, format: Format) -> None:
 
 def print_answers(answers: Sequence[Answer]) -> None:
     if len(answers) == 1 and isinstance(answers[0].prediction, Prediction):
-        return _print_one(answers[0].labels, answers[0].prediction)
+        _print_one(answers[0].labels, answers[0].prediction)
+        if cost := answers[0].cost:
+            print_line(f"{_ranged(cost.output_tokens_per_usd)} output tokens for a dollar. {_price(answers[0])}")
+        return
     subjects = [_subject(answer.labels) for answer in answers]
     header = ["deployment", "load", *(f"{_FIGURES[name]} (80%)" for name in _IN_BRIEF), "limit", "basis"]
-    table = [[_subject(labels), describe_load(labels), *_in_brief(prediction)] for labels, _, prediction in answers]
+    table = [[_subject(labels), describe_load(labels), *_in_brief(prediction)] for labels, _, prediction, _ in answers]
     if len(set(subjects)) == 1:
         print_line(f"{subjects[0]}\n")
         header, table = header[1:], [row[1:] for row in table]
+    elif len(but_gpu := {_subject(replace(answer.labels, gpu="each GPU")) for answer in answers}) == 1:
+        print_line(f"{but_gpu.pop()}\n")
+        header[0], table = "gpu", [[answer.labels.gpu, *row[1:]] for answer, row in zip(answers, table, strict=True)]
+    if priced := any(answer.cost for answer in answers):
+        header.insert(-2, "output tokens/$ (80%)")
+        for row, answer in zip(table, answers, strict=True):
+            row.insert(-2, _ranged(answer.cost and answer.cost.output_tokens_per_usd))
     predictions = [answer.prediction for answer in answers if isinstance(answer.prediction, Prediction)]
     if any(one.cliff_users for one in predictions):
         header.insert(-2, "cached (80%)")
-        for row, (_, _, one) in zip(table, answers, strict=True):
+        for row, (_, _, one, _) in zip(table, answers, strict=True):
             row.insert(-2, _hit(one) if isinstance(one, Prediction) else None)
     print_table(header, table)
     notes = [_cliff(one) for one in predictions if one.cliff_users and len(set(subjects)) == 1]
+    notes += [_price(answer) for answer in answers if priced and isinstance(answer.prediction, Prediction)]
     notes += [f"Basis ({one.basis}): {one.basis_note}." for one in predictions]
     notes += [sentence for one in predictions if one.assumed for sentence in re.split(r"(?<=\.) ", one.assumed)]
     print_line("\n".join(["", *dict.fromkeys(notes)]))
+
+
+def _price(answer: Answer) -> str:
+    if not answer.cost:
+        return f"No price is listed for {answer.labels.gpu}. Give yours in --prices."
+    usd, provider, as_of, _ = answer.cost.price
+    return f"{answer.labels.gpu} is taken at ${usd:,.2f} an hour ({', '.join(filter(None, (provider, as_of)))})."
 
 
 def _in_brief(prediction: Prediction | Unanswered) -> list[str | None]:
@@ -90,6 +109,8 @@ def _print_one(labels: Labels, prediction: Prediction) -> None:
 def _subject(labels: Labels) -> str:
     parts = [f"{labels.model or 'an unnamed model'} on {labels.gpu or 'an unnamed device'}"]
     parts += [f"{name.upper()} {n}" for name in ("tp", "pp", "ep", "dp") if (n := getattr(labels, name) or 1) > 1]
+    if labels.prefill_gpus:
+        parts.append(f"{labels.prefill_gpus} GPUs for prefill and {labels.decode_gpus or 'the rest'} for decode")
     if labels.weight_dtype:
         parts.append(labels.weight_dtype)
     if labels.turn_tokens and (talk := conversations_in(labels)):

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from sweepfit.commands.shared import CalibrationFile, Model, WeightDtype
+from sweepfit.commands.shared import CalibrationFile, LayoutOptions, Model, WeightDtype
 from sweepfit.commands.speculation import SpeculationOptions, warn_of_no_effect
 from sweepfit.common.errors import InputError
 from sweepfit.common.options import Option, Options
@@ -16,10 +16,11 @@ from sweepfit.common.validation import ANY_CASE, AS_GIVEN, Number, Share, Whole
 from sweepfit.common.values import Description
 from sweepfit.configs.accelerators import Accelerator, load_accelerator
 from sweepfit.configs.engine import Engine
+from sweepfit.configs.labels import LAYOUT, Labels
 from sweepfit.configs.models.lookup import load_model
 from sweepfit.configs.models.spec import GGUF_BITS, with_precision
 from sweepfit.predict.calibration.file import Calibration, load_calibration
-from sweepfit.predict.deployment import Deployment
+from sweepfit.predict.deployment import deployment_of
 from sweepfit.predict.memory.hosts import LlamaCppHost, VllmHost
 from sweepfit.predict.memory.llama_cpp import cpu_device
 from sweepfit.predict.memory.verdict import MAX_SEQUENCES, MemoryAnswer, on_host, without_host
@@ -59,7 +60,7 @@ class _Question(Options):
     ] = None
 
 
-class _Vllm(Options):
+class _Vllm(LayoutOptions):
     tp: Annotated[Setting, Option("vLLM: tensor parallelism.")] = 1
     pp: Annotated[Setting, Option("vLLM: pipeline parallelism.")] = 1
     gpu_memory_utilization: Annotated[Share | None, Field(ge=0.01), Option("vLLM: as its flag. [its default]")] = None
@@ -112,14 +113,14 @@ def memory(options: MemoryOptions) -> MemoryAnswer:
         raise InputError(
             f"{beyond_vllm}: vllm takes one kind of gpu, with tp and pp. Use engine llama.cpp.", beyond_vllm
         )
-    deployment = Deployment(
-        model,
-        cards[0],
+    layout = options.model_dump(include={"tp", "pp", "ep", "dp", *LAYOUT}, exclude_unset=True)
+    deployment = replace(
+        deployment_of(Labels(model=model, gpu=cards[0], **layout)),  # type: ignore[arg-type]
         kv_dtype=kv_dtype,
         speculation=speculation,
         draft=draft,
         engine=Engine(version=options.engine_version or None),
-        **options.model_dump(include=_Vllm.model_fields.keys() - {"engine_version", "calibration"}),
+        **options.model_dump(include={"gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens"}),
     )
     return on_host(answer, model, VllmHost(deployment, load_calibration(options.calibration)))
 

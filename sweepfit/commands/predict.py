@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -9,22 +10,37 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from sweepfit.commands.shared import AtLeastOne, CacheOptions, CalibrationFile, Gpu, Lengths, Model, WeightDtype
+from sweepfit.commands.shared import (
+    AtLeastOne,
+    CacheOptions,
+    CalibrationFile,
+    Gpu,
+    LayoutOptions,
+    Lengths,
+    Model,
+    PriceOptions,
+    Ranks,
+    WeightDtype,
+    split_gpus,
+)
 from sweepfit.commands.speculation import SpeculationOptions, warn_of_no_effect
 from sweepfit.commands.traced import Traced, traced
 from sweepfit.common.errors import InputError
 from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import AS_GIVEN, LISTED, Number, Share, Whole
-from sweepfit.configs.accelerators import Accelerator
+from sweepfit.common.values import number
+from sweepfit.configs.accelerators import Accelerator, load_accelerator
 from sweepfit.configs.conversations import SETTINGS, conversations_of
-from sweepfit.configs.labels import Labels
+from sweepfit.configs.labels import LAYOUT, Labels
 from sweepfit.configs.models.spec import ModelSpec
+from sweepfit.configs.prices import Price, load_prices
 from sweepfit.configs.traces import TraceOptions
 from sweepfit.predict.calibration.file import CURVE_LABELS, Calibration, load_calibration
-from sweepfit.predict.deployment import MAX_GPUS, Deployment, deployment_of
+from sweepfit.predict.deployment import Deployment, deployment_of
 from sweepfit.predict.load import MAX_RATE, MAX_TOKENS, MAX_USERS, MIN_RATE, conversations_in
 from sweepfit.predict.memory.budget import with_draft_counted
-from sweepfit.predict.prediction import Prediction, Unanswered
+from sweepfit.predict.memory.caveats import uses_network
+from sweepfit.predict.prediction import Estimate, Prediction, Unanswered
 from sweepfit.predict.rows import find_curve, find_stand_in, implied, predict_rows
 
 log = logging.getLogger(__name__)
@@ -33,7 +49,7 @@ DEFAULTS = {"input_tokens": 1000, "output_tokens": 1000, "kv_dtype": "auto"}
 MAX_LOADS = 1000
 # The options that are labels too, in the order of the answer's columns.
 _LABELS = (
-    *("model", "gpu", "weight_dtype", "kv_dtype", "tp", "pp", "ep", "dp", "spec_decode", "max_num_seqs"),
+    *("model", "gpu", "weight_dtype", "kv_dtype", "tp", "pp", "ep", "dp", *LAYOUT, "spec_decode", "max_num_seqs"),
     *("max_num_batched_tokens", "engine", "engine_version", "load_mode", "num_requests"),
     *("input_tokens", "output_tokens", "cache_hit", "workload", *SETTINGS, "kv_offload_gib", "routing"),
 )
@@ -43,14 +59,13 @@ _DRAFT = ("draft_model", "draft_tokens", "acceptance")
 Users = Annotated[Whole, Field(ge=1, le=MAX_USERS)]
 Rate = Annotated[Number, Field(ge=MIN_RATE, le=MAX_RATE)]
 Tokens = Annotated[Number, Field(ge=1, le=MAX_TOKENS)]
-Ranks = Annotated[Whole, Field(ge=1, le=MAX_GPUS)]
 
 
 class _Question(Options):
     """What is None may come from the calibration, or from a row of `points`."""
 
     model: Model = None
-    gpu: Gpu = None
+    gpu: Annotated[Gpu, Option("A name such as H100, several such as h100,h200, or your own file.")] = None
     concurrency: Annotated[tuple[Users, ...], LISTED, Option("Users in a closed loop, thinking ones included.")] = ()
     rate: Annotated[tuple[Rate, ...], LISTED, Option("Requests, or conversations, a second.")] = ()
     input_tokens: Annotated[Tokens | None, Option("Mean prompt length. [1000]")] = None
@@ -61,8 +76,6 @@ class _Question(Options):
     num_requests: Annotated[AtLeastOne | None, Option("How many are sent, in a closed run or at a rate.")] = None
     tp: Annotated[Ranks | None, Option("Tensor parallelism.")] = None
     pp: Annotated[Ranks | None, Option("Pipeline stages.")] = None
-    ep: Annotated[Ranks | None, Option("Ranks that the experts are spread over.")] = None
-    dp: Annotated[Ranks | None, Option("Replicas that share the load.")] = None
     weight_dtype: WeightDtype = None
     kv_dtype: Annotated[str | None, Option("auto or fp8.")] = None
     max_num_seqs: Annotated[AtLeastOne | None, Option("The scheduler's cap on running requests.")] = None
@@ -75,21 +88,34 @@ class _Question(Options):
     tails: Annotated[bool | None, Option("Percentiles. [not for --points]", "--tails/--no-tails")] = None
 
 
-class PredictOptions(SpeculationOptions, TraceOptions, CacheOptions, _Question):
+class PredictOptions(PriceOptions, SpeculationOptions, TraceOptions, CacheOptions, LayoutOptions, _Question):
     """The bases' flags are listed from last to first."""
 
     def stated(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if name in self.model_fields_set}
 
 
+class Cost(NamedTuple):
+    """Of all the GPUs, kept at this load."""
+
+    price: Price
+    output_tokens_per_usd: Estimate
+
+    def as_row(self) -> dict[str, object]:
+        ends = zip(("", "_lo", "_hi"), self.output_tokens_per_usd, strict=True)
+        tokens = {f"pred_output_tokens_per_usd{end}": value for end, value in ends}
+        return {"usd_per_gpu_hour": self.price.usd_per_gpu_hour, **tokens}
+
+
 class Answer(NamedTuple):
     labels: Labels  # what was asked
     cells: Mapping[str, object]  # the same, in the columns that it is echoed in
     prediction: Prediction | Unanswered
+    cost: Cost | None = None
 
     def as_row(self) -> dict[str, object]:
         cells = {name: v.name if isinstance(v, ModelSpec | Accelerator) else v for name, v in self.cells.items()}
-        return cells | self.prediction.as_row()
+        return cells | self.prediction.as_row() | (self.cost.as_row() if self.cost else {})
 
 
 def predict(options: PredictOptions) -> list[Answer]:
@@ -105,14 +131,52 @@ def predict(options: PredictOptions) -> list[Answer]:
     if (loads or options.trace) and options.points is not None:
         raise InputError("points has its own loads: leave out concurrency, rate and trace.", "points")
     calibration = load_calibration(options.calibration)
-    answers = (_for_loads if options.points is None else _for_points)(options, calibration)
+    gpus = split_gpus(options.gpu)
+    if gpus and gpus != [options.gpu]:
+        answers = _for_gpus(options, gpus, calibration)
+    else:
+        answers = (_for_loads if options.points is None else _for_points)(options, calibration)
+    if len(gpus) > 1 or options.usd_per_gpu_hour or options.prices:
+        prices = load_prices(options.prices)
+        answers = [answer._replace(cost=_cost(answer, options, prices)) for answer in answers]
+        if not any(answer.cost and answer.cost.price.source == str(options.prices) for answer in answers):
+            warn_of_no_effect(options, ["prices"], "beside another price, or without a gpu that it lists")
     _name_what_is_ignored(options, answers)
     if options.stated(_DRAFT) and any(find_stand_in(answer.labels, calibration) for answer in answers):
         raise InputError("a draft's effect cannot be worked out with no description. Measure it.", "draft_model")
     return answers
 
 
-def _for_loads(options: PredictOptions, calibration: Calibration) -> list[Answer]:
+def _for_gpus(options: PredictOptions, gpus: Sequence[object], calibration: Calibration) -> list[Answer]:
+    if options.points is not None:
+        raise InputError("with points, give one gpu, or a column of them.", "gpu")
+    if options.usd_per_gpu_hour:
+        raise InputError("usd_per_gpu_hour is one gpu's price. For several, give a file of prices.", "usd_per_gpu_hour")
+    answers = []
+    for one in (options.model_copy(update={"gpu": gpu}) for gpu in gpus):
+        try:
+            answers += _for_loads(one, calibration, among_others=True)
+        except InputError as error:
+            if not (options.trace and error.field == "tp"):  # a trace's hit rate needs a model that fits
+                raise
+            answers.append(Answer(Labels(**one.stated(_LABELS)), one.stated(_LABELS), Unanswered(str(error))))
+    return answers
+
+
+def _cost(answer: Answer, options: PredictOptions, prices: Mapping[str, Price]) -> Cost | None:
+    labels, prediction = answer.labels, answer.prediction
+    if isinstance(prediction, Unanswered) or not (tok_s := prediction.figures.get("output_tok_s")):
+        return None
+    price = Price(options.usd_per_gpu_hour) if options.usd_per_gpu_hour else None
+    with suppress(InputError):  # a row's own comes first
+        price = Price(number("usd_per_gpu_hour", answer.cells.get("usd_per_gpu_hour"), 1e-4, 1e4))
+    with suppress(InputError):
+        price = price or prices.get(load_accelerator(labels.gpu or "").name)
+    gpus = prediction.gpus or labels.gpu_count or (labels.tp or 1) * (labels.pp or 1) * (labels.dp or 1)
+    return price and Cost(price, Estimate(*(3600 * end / (gpus * price.usd_per_gpu_hour) for end in tok_s)))
+
+
+def _for_loads(options: PredictOptions, calibration: Calibration, among_others: bool = False) -> list[Answer]:
     stated, trace = options.stated(_LABELS), Traced({})
     if read := options.read_trace():
         trace = traced(read, Labels(**stated), calibration)
@@ -142,8 +206,9 @@ def _for_loads(options: PredictOptions, calibration: Calibration) -> list[Answer
     answers, predictions = [], _predictions(rows, options, calibration, tails=options.tails is not False)
     for row, load, prediction in zip(rows, loads, predictions, strict=True):
         if isinstance(prediction, Unanswered):
-            raise InputError(prediction.error, prediction.field)
-        if trace.notes:
+            if not among_others or prediction.field in ("model", "gpu"):
+                raise InputError(prediction.error, prediction.field)
+        elif trace.notes:
             hit = {"cache_hit": trace.hit} if trace.hit and options.cache_hit is None else {}
             assumed = " ".join(filter(None, [*trace.notes, prediction.assumed]))
             prediction = replace(prediction, figures=prediction.figures | hit, assumed=assumed)
@@ -182,7 +247,7 @@ def _predictions(
 
 
 def _name_what_is_ignored(options: PredictOptions, answers: list[Answer]) -> None:
-    answered = [(row, prediction) for row, _, prediction in answers if isinstance(prediction, Prediction)]
+    answered = [(row, prediction) for row, _, prediction, _ in answers if isinstance(prediction, Prediction)]
     rows = [row for row, prediction in answered if not prediction.from_curve]
     if not rows:
         unused = ["num_requests", "max_num_batched_tokens", "lengths", *_DRAFT, *(["tails"] if options.tails else [])]
@@ -207,8 +272,16 @@ def _name_what_is_ignored(options: PredictOptions, answers: list[Answer]) -> Non
         warn_of_no_effect(options, ["load_mode"], "with a rate, which is an open load")
     if all(row.concurrency and row.load_mode in (None, "steady") for row in rows):
         warn_of_no_effect(options, ["num_requests"], "on a steady load, which never ends. Give load_mode closed too")
+    if options.network_gb_s and not any(map(_uses_network, rows)):
+        warn_of_no_effect(options, ["network_gb_s"], "where nothing crosses machines")
     if 1 < (options.ep or 1) <= (options.tp or 1) and not any(map(_has_experts, rows)):
         warn_of_no_effect(options, ["ep"], "on a model with no experts")
+
+
+def _uses_network(row: Labels) -> bool:
+    with suppress(InputError):
+        return uses_network(deployment_of(row, offline=False))
+    return True
 
 
 def _has_experts(row: Labels) -> bool:

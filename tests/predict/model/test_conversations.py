@@ -18,7 +18,8 @@ TALKS = st.builds(
     st.integers(0, 20_000),
     st.integers(1, 3000),
     st.integers(1, 1000),
-    st.floats(0, 600), st.just(0),
+    st.floats(0, 600),
+    st.just(0),
 )
 MODELS = st.sampled_from(["Llama-3.1-8B", "gemma-3-12b-it", "gpt-oss-20b", "Qwen3.5-9B"])
 
