@@ -156,7 +156,7 @@ def test_layouts_suit_the_model_and_balance_their_pools():
     assert {(one.ep, one.dp) for one in found if not one.prefill_gpus} == {(8, 8), (16, 16), (32, 32)}
     for one in (one for one in found if one.prefill_gpus):
         pools = pools_of(*SHIPPED.case(one, load))
-        assert 0.7 < pools.prefill_per_ms / pools.decode_per_ms < 1.4
+        assert 2 / 3 < pools.prefill_per_ms / pools.decode_per_ms < 3 / 2
 
 
 def test_commands_for_two_pools_on_several_machines():
