@@ -26,6 +26,8 @@ DRAWS = 200
 # A draw that cannot keep up with an endless rate has no mean wait. It counts with that of a run this long.
 HORIZON_S = 600
 _GAP_WIDENING = 1.6  # of the spreads of the coefficients that no measurement bears on: a judgement, not a fit
+# In logs, on the fast side: the published runs with separate pools are tuned, and beat the draws. Set on those runs.
+_TUNED_POOLS = 0.4
 _FARTHEST = 3  # in logs: a load further than this from those measured is no less known
 _ANCHORS = 24  # of a deployment's points, those that each draw is held to
 _AS_METRICS = [0, 1, 2, 1]  # from FITTED_METRICS to METRICS: E2E is mostly TPOT
@@ -111,6 +113,8 @@ def drawn_noise(deployment: Deployment, loads: Sequence[Load], calibration: Cali
     noise: Array = (_standard_normals()[:, len(NAMES) :] * NOISE)[None, :, _AS_METRICS]
     if measured := calibration.find(deployment):
         noise = noise * (1 + _distances(loads, [point.load for point in measured.points]))[:, None, None]
+    elif deployment.prefill_gpus:
+        noise = noise + _TUNED_POOLS * np.maximum(noise[..., :1] / NOISE[0], 0) * [1, -1, 0, -1]
     return noise
 
 
