@@ -70,7 +70,9 @@ class Demand:
 
     @property
     def effective_tokens(self) -> float:
-        return round(self.input_tokens * (1 - self.cache_hit) + self.output_tokens, 9)
+        """What a user's own tokens_per_gpu_s counts."""
+        counted = self.tokens == "total" or not self.tokens_per_gpu_s
+        return round(self.input_tokens * (1 - self.cache_hit) * counted + self.output_tokens, 9)
 
     @property
     def level(self) -> float:

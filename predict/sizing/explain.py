@@ -1,13 +1,20 @@
 """The sentences of `size`: its working, and what to beware of."""
 
+import math
 from itertools import chain, combinations
 
 from sweepfit.configs.models.spec import ModelSpec
-from sweepfit.predict.memory.caveats import vllm_caveats
+from sweepfit.predict.calibration.gaps import gap_notes
+from sweepfit.predict.memory.caveats import model_caveats, vllm_caveats
+from sweepfit.predict.reuse import conversation_notes, replica_cache_tokens
 from sweepfit.predict.sizing.demand import PERIOD_S, Demand, arithmetic_gpus
 from sweepfit.predict.sizing.fleet import Fleet
 from sweepfit.predict.sizing.records import SizedFleet
 from sweepfit.predict.sizing.sized import TRUST
+from sweepfit.predict.sizing.variants import has_fp8_cache
+from sweepfit.predict.trace import TraceProfile
+
+_WRONG_CARD = 0.1  # of its ceiling
 
 
 def arithmetic_working(demand: Demand, replicas: int, each: int) -> list[str]:
@@ -16,7 +23,7 @@ def arithmetic_working(demand: Demand, replicas: int, each: int) -> list[str]:
     working = _demand_working(demand)
     if demand.kind == "concurrency":
         working.append(f"Served just within the targets, {demand.amount:,.0f} users send {req_s:,.4g} requests/s.")
-    if req_s:
+    if req_s and demand.tokens == "total":
         working.append(
             f"{demand.input_tokens:,.0f} x (1 - {demand.cache_hit:g}) + {demand.output_tokens:,.0f} = "
             f"{demand.effective_tokens:,.0f} effective tokens a request, or {effective_tok_s:,.0f} a second."
@@ -29,11 +36,10 @@ def arithmetic_working(demand: Demand, replicas: int, each: int) -> list[str]:
 
 
 def arithmetic_notes(demand: Demand) -> list[str]:
-    notes = ["Arithmetic takes your tokens_per_gpu_s as exact, and every effective token as equally costly."]
+    counted = "output tokens alone" if demand.tokens == "output" else "uncached prompt tokens and output tokens alike"
+    notes = [f"Arithmetic takes your tokens_per_gpu_s as exact, and as counting {counted}."]
     if demand.trace_hit:
         notes.append(f"The hit rate, {demand.cache_hit:.0%}, is that of a cache that forgets nothing.")
-    if demand.tokens == "output" and demand.input_tokens:
-        notes.append("Your tokens_per_gpu_s must count prompt tokens too. If it is output alone, give cache_hit 1.")
     if demand.kind != "concurrency" and (demand.ttft_target_ms or demand.tpot_target_ms):
         notes.append("Arithmetic cannot check a latency target: measure tokens_per_gpu_s within it.")
     return notes
@@ -42,8 +48,11 @@ def arithmetic_notes(demand: Demand) -> list[str]:
 def fleet_working(fleet: Fleet, replicas: int) -> list[str]:
     demand, replica, level = fleet.demand, fleet.deployment, fleet.highest_level(fleet.demand)
     unit = demand.unit
-    if level < fleet.ceiling(demand):
+    if level < fleet.ceiling(demand) and not (demand.ttft_target_ms or demand.tpot_target_ms):
+        bound = "before they start to queue"
+    elif level < fleet.ceiling(demand):
         bound = f"within the targets ({f'P{demand.percentile}' if demand.percentile else 'means'})"
+        bound += " and with no queue" * (fleet.unqueued_ttft_ms(demand) < math.inf)
     elif fleet.closed and demand.turns:
         bound = "before more of them stop adding throughput"
     else:
@@ -87,12 +96,45 @@ def _rounded(demand: Demand, replicas: int, each: int) -> str:
     return f"{count} x {each} = {replicas * each:,} GPUs" if each > 1 else count
 
 
-def fleet_notes(demand: Demand, best: SizedFleet) -> list[str]:
-    notes = []
-    if not (demand.ttft_target_ms or demand.tpot_target_ms) and demand.utilization == 1:
-        notes.append("No latency target was given, so replicas are filled up. If people wait on them, give one.")
+def fleet_warnings(fleet: Fleet, best: SizedFleet, checkpoint: ModelSpec) -> list[str]:
+    """What could void the answer."""
+    demand, deployment, warnings = fleet.demand, fleet.deployment, []
+    share = fleet.highest_level(demand) / fleet.ceiling(demand)
+    if share < _WRONG_CARD and best.replicas > 1 + demand.spares:
+        warnings.append(
+            f"The targets leave each replica at {share:.0%} of what it could carry, so this is the wrong GPU for them, "
+            "or they are barely possible. Loosen them a little, or let the search choose the GPU and the layout."
+        )
     if best.gpus_hi is None:
-        notes.append("At the slow end of the interval the targets are out of reach: measure before you buy.")
+        warnings.append("At the slow end of the interval the targets are out of reach: measure before you buy.")
+    if best.changes_answers:
+        narrowed = [f"{best.weight_dtype} weights"] * (best.weight_dtype != checkpoint.weight_dtype)
+        narrowed += ["an fp8 cache"] * has_fp8_cache(deployment)
+        warnings.append(f"With {' and '.join(narrowed)}, the model's answers can change: check their quality.")
+    warnings += [*model_caveats(checkpoint, deployment.speculation, deployment.draft), *vllm_caveats(deployment)]
+    return [*warnings, *_unmeasured([fleet]), *gap_notes(deployment, fleet.calibration)]
+
+
+def _unmeasured(fleets: list[Fleet]) -> list[str]:
+    calibration, gpus = fleets[0].calibration, dict.fromkeys(fleet.deployment.gpu.name for fleet in fleets)
+    # A version-1 calibration has an offset for each card that was measured.
+    measured = {*calibration.about.get("gpus", ()), *calibration.offsets.get("gpu", ())}
+    measured |= {name for name in gpus for one in calibration.measured if f"| {name} " in f"{one.hardware} "}
+    names = ", ".join(name for name in gpus if name not in measured)
+    return [f"No measurement at all covers {names}: only the data sheet does."] if names else []
+
+
+def fleet_notes(fleet: Fleet, best: SizedFleet, trace: TraceProfile | None) -> list[str]:
+    demand, deployment, notes = fleet.demand, fleet.deployment, []
+    if demand.turns:
+        load = fleet.load(demand, 1)
+        notes += conversation_notes(deployment, load, fleet.calibration.case(deployment, load)[0])
+    if trace and demand.trace_hit:
+        held = best.replicas * replica_cache_tokens(deployment, demand.input_tokens, demand.kv_offload_gib)
+        notes.append(f"Its caches give {demand.cache_hit:.0%} hits, and endless ones {trace.hit(math.inf):.0%}.")
+        notes += filter(None, [trace.cold_cache_note(held * trace.req_s / demand.amount)])
+    if not demand.tpot_target_ms and demand.utilization == 1:
+        notes.append("With no TPOT target, batches are as large as they can be. If people read along, give one.")
     if (demand.turns or demand.trace_hit) and demand.routing == "affinity" and best.replicas > 1:
         notes.append("Each conversation is taken to stay on one replica. That needs a router that keeps it there.")
     if best.price is None:
@@ -100,16 +142,16 @@ def fleet_notes(demand: Demand, best: SizedFleet) -> list[str]:
     return notes
 
 
-def search_notes(fleets: list[Fleet], options: list[SizedFleet], checkpoint: ModelSpec) -> list[str]:
+def search_notes(fleets: list[Fleet], options: list[SizedFleet]) -> list[str]:
     notes = []
-    caveats = [vllm_caveats(fleet.deployment) for fleet in fleets]
+    caveats = [[], *(vllm_caveats(fleet.deployment) for fleet in fleets[1:])]
     for caveat in dict.fromkeys(chain(*caveats)):
         ranks = [str(rank) for rank, own in enumerate(caveats, 1) if caveat in own]
         notes.append(f"{'Options' if len(ranks) > 1 else 'Option'} {', '.join(ranks)}: {caveat}")
-    if any(option.weight_dtype != checkpoint.weight_dtype for option in options):
-        notes.append(
-            f"Quantised options change the model's answers. To keep them, give weight_dtype {checkpoint.weight_dtype}."
-        )
+    if others := [fleet for fleet in fleets if fleet.deployment.gpu != fleets[0].deployment.gpu]:
+        notes += _unmeasured(others)
+    if any(option.changes_answers or "draft_model" in option.settings for option in options):
+        notes.append("For the model as it is, name one gpu, or give weight_dtype, kv_dtype auto and spec_decode none.")
     for (rank, above), (lower_rank, below) in combinations(enumerate(options, 1), 2):
         if TRUST.index(above.basis) > TRUST.index(below.basis):
             return [

@@ -26,6 +26,8 @@ IDLE_SHARE = 1e-3
 TAIL_SHARES = (IDLE_SHARE, 0.02, 0.05, 0.15, 0.35, 0.6, 0.85, 1.0)
 CONVERSATION_SHARES = (IDLE_SHARE, 0.15, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)  # their tails leap near the cliff
 _MAX_REPLICAS = 10**6
+_UNQUEUED_MS = 500  # with no target, load may add this to the mean TTFT, or else double it
+_MATTERS = 1.005
 TAIL_EFFORT = 0.4  # of one prediction's, as a search takes dozens
 
 
@@ -61,7 +63,7 @@ class Fleet:
 
     def simulate_tails(self) -> None:
         """Until this is called, the targets apply to means. Each load is simulated when it is first needed."""
-        if self._asked.percentile and not self._tail_loads:
+        if self._asked.percentile and not self._tail_loads and self.takes(self._asked.context):
             ceiling = self.ceiling(self.demand)
             self._tail_loads = {level / ceiling: self.load(self.demand, level) for level in self._steps(ceiling)}
             self._levels.clear()
@@ -90,6 +92,20 @@ class Fleet:
         if key not in self._levels:
             self._levels[key] = self._solve(demand)
         return self._levels[key]
+
+    def carries_more(self, other: "Fleet") -> bool:
+        """On means, by enough to matter, and quicker than finding how much."""
+        demand = other.demand
+        level = other.highest_level(demand) * _MATTERS
+        level = math.ceil(level) if self.closed else level
+        return self.takes(demand.context) and level <= self.ceiling(demand) and self._excess(demand)(level) <= 0
+
+    def unqueued_ttft_ms(self, demand: Demand) -> float:
+        """What stands for a TTFT target where a rate comes with none. Users have their ceiling instead."""
+        if self.closed or demand.ttft_target_ms:
+            return math.inf
+        idle_ms = self.means(demand, MIN_RATE).ttft_ms
+        return idle_ms + max(idle_ms, _UNQUEUED_MS)
 
     def worst_miss(self) -> Miss:
         demand, ceiling = self.demand, self.ceiling(self.demand)
@@ -143,20 +159,27 @@ class Fleet:
     def _solve(self, demand: Demand) -> float:
         if not self.takes(demand.context):
             return 0
-        ceiling, targets = self.ceiling(demand), (demand.ttft_target_ms, demand.tpot_target_ms)
-        if not any(targets):
+        ceiling = self.ceiling(demand)
+        if not demand.tpot_target_ms and demand.ttft_target_ms in (math.inf, None if self.closed else math.inf):
             return ceiling
-
-        def excess(level: float) -> float:
-            pairs = zip(self.latencies_ms(demand, level, ceiling), targets, strict=True)
-            return math.log(max(1e-9, *(latency / target for latency, target in pairs if target)))
-
-        steps = self._steps(ceiling)
+        steps, excess = self._steps(ceiling), self._excess(demand)
         if not self._tail_loads:
             return _highest(excess, steps[0], ceiling, whole=self.closed)
         first_miss = bisect_left(steps, True, key=lambda level: excess(level) > 0)
         low, high = steps[max(first_miss - 1, 0)], steps[min(first_miss, len(steps) - 1)]
         return _highest(excess, low, high, whole=self.closed)
+
+    def _excess(self, demand: Demand) -> Callable[[float], float]:
+        """For a level, the log of the latency that is furthest over its target."""
+        ceiling, ttft_ms = self.ceiling(demand), demand.ttft_target_ms or self.unqueued_ttft_ms(demand)
+
+        def excess(level: float) -> float:
+            found, (ttft_ratio, tpot_ratio) = self.means(demand, level), self._tail_ratios(level / ceiling)
+            ttft = found.ttft_ms * (ttft_ratio if demand.ttft_target_ms else 1) / ttft_ms
+            tpot = found.tpot_ms * tpot_ratio * (demand.output_tokens > 1) / (demand.tpot_target_ms or math.inf)
+            return math.log(max(1e-9, ttft, tpot))
+
+        return excess
 
     def _steps(self, ceiling: float) -> list[float]:
         """Levels from idle up to the ceiling."""

@@ -14,8 +14,20 @@ _KEYS = (
     *("feasible", "method", "gpus", "gpus_lo", "gpus_hi", "replicas", "gpu", "tp", "pp", "weight_dtype", "basis"),
     *("basis_note", "limit", "obstacle", "effective_tokens_per_request", "demand", "operating_point", *_PRICE_KEYS),
     *(*Cost._fields[1:], "command", "cache_saves_gpus", "cache_saves_usd_per_month", "calibrated", "gpus_if_unshared"),
+    *("changes_answers", "settings"),
 )
-_LISTS = ("cache", "sensitivity", "options", "working", "notes", "levers", "headroom", "gpus_by_hour")
+_LISTS = (
+    "cache",
+    "sensitivity",
+    "options",
+    "working",
+    "notes",
+    "levers",
+    "headroom",
+    "gpus_by_hour",
+    "warnings",
+    "frontier",
+)
 
 
 class OperatingPoint(NamedTuple):
@@ -35,16 +47,30 @@ class OperatingPoint(NamedTuple):
 
 
 class Lever(NamedTuple):
-    """A way to keep more of the history, and the fleet with and without it on the same GPUs and layout."""
+    """A choice that may save GPUs, and the cheapest fleet of the same GPU with and without it."""
 
     lever: str
     in_use: bool
     gpus_with: int | None  # None where the targets are then out of reach
     gpus_without: int | None
+    caveat: str | None
+
+
+class FrontierPoint(NamedTuple):
+    """The cheapest fleet that gives each user so many tokens a second, on average."""
+
+    request_tok_s: float
+    gpu: str
+    weight_dtype: str
+    tp: int
+    pp: int
+    settings: dict[str, object]
+    gpus: int
+    usd_per_month: float | None
 
 
 class Headroom(NamedTuple):
-    """Of the fleet that serves the production traffic today."""
+    """Of the fleet that served production at its peak."""
 
     replicas: int
     gpus: int
@@ -62,6 +88,8 @@ class SizedFleet:
     tp: int
     pp: int
     weight_dtype: str | None = None
+    settings: dict[str, object] = field(default_factory=dict)  # the other flags that fix this replica
+    changes_answers: bool = False  # its weights or its cache are narrower than the checkpoint's
     feasible: bool = True
     gpus: int
     gpus_lo: int | None
@@ -103,6 +131,8 @@ class Sizing:
     levers: Sequence[Lever] = ()
     headroom: Headroom | None = None
     gpus_by_hour: Sequence[int | None] = ()  # of the day, in UTC
+    warnings: Sequence[str] = ()  # of the notes, those that could void the answer
+    frontier: Sequence[FrontierPoint] = ()
 
     def as_row(self) -> dict[str, object]:
         outcome = self.outcome.as_row() if isinstance(self.outcome, SizedFleet) else self.outcome._asdict()

@@ -11,7 +11,9 @@ from sweepfit.configs.prices import Price
 from sweepfit.predict.answer import answers
 from sweepfit.predict.calibration.coefficients import Coefficients, values_at
 from sweepfit.predict.calibration.intervals import belief_about, drawn_noise, interval_ranks
+from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import MAX_USERS
+from sweepfit.predict.memory.draft import MTP
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.conversations import FLAT, for_users
 from sweepfit.predict.model.number import Array
@@ -22,7 +24,9 @@ from sweepfit.predict.sizing.demand import cost_of
 from sweepfit.predict.sizing.fleet import Fleet
 from sweepfit.predict.sizing.records import OperatingPoint, SizedFleet
 from sweepfit.predict.sizing.serve import serve_command
+from sweepfit.predict.sizing.variants import changes_answers
 
+_SETTINGS = ("ep", "dp", "kv_dtype", "max_num_seqs", "max_num_batched_tokens")
 TRUST = list(BASES)  # the best first
 # The levels that each draw is tried at, over the usual highest one: the closest together around it. A target that
 # leaves less than the lowest is as good as out of reach.
@@ -55,6 +59,8 @@ def sized(fleet: Fleet, price: Price | None, checkpoint: ModelSpec) -> SizedFlee
         tp=deployment.tp,
         pp=deployment.pp,
         weight_dtype=deployment.model.weight_dtype,
+        settings=settings_of(deployment),
+        changes_answers=changes_answers(deployment, checkpoint),
         gpus=count * deployment.gpus,
         gpus_lo=deployment.gpus * demand.whole_replicas(exact / fast),
         gpus_hi=deployment.gpus * demand.whole_replicas(exact / slow) if slow else None,
@@ -79,6 +85,16 @@ def sized(fleet: Fleet, price: Price | None, checkpoint: ModelSpec) -> SizedFlee
         price=price,
         command=serve_command(deployment, checkpoint, demand.context, demand.kv_offload_gib),
     )
+
+
+def settings_of(deployment: Deployment) -> dict[str, object]:
+    """As `size` and `predict` take them: those beside tp, pp and the weights that are not the default."""
+    found = {name: getattr(deployment, name) for name in _SETTINGS}
+    if deployment.draft:
+        found["draft_model"] = "mtp" if deployment.draft.model.name == MTP else deployment.draft.model.name
+    elif deployment.speculation:
+        found["spec_decode"] = str(deployment.speculation)
+    return {name: value for name, value in found.items() if value not in (None, 1, "auto")}
 
 
 def level_factors(fleet: Fleet) -> tuple[float, float]:
@@ -111,6 +127,8 @@ def level_factors(fleet: Fleet) -> tuple[float, float]:
 
     ttft_ratio, tpot_ratio = fleet.known_tail_ratios(levels / ceilings)
     met = outcome.ttft_ms * ttft_ratio * ttft_noise <= (demand.ttft_target_ms or math.inf)
+    slowness = outcome.ttft_ms[0] / fleet.means(demand, highest * _TRIED[0, 0]).ttft_ms
+    met &= outcome.ttft_ms <= fleet.unqueued_ttft_ms(demand) * slowness
     met &= outcome.tpot_ms * tpot_ratio * tpot_noise * (demand.output_tokens > 1) <= (demand.tpot_target_ms or math.inf)
     reached = (np.minimum(levels, ceilings) * met).max(axis=0) * (1 if fleet.closed else speed)
     slow, fast = (np.sort(reached)[interval_ranks(deployment, calibration)[0]] / highest).tolist()

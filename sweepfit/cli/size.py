@@ -3,7 +3,9 @@ from collections.abc import Iterator, Sequence
 from sweepfit.cli.output import Format, cell, print_data, print_line, print_table, say
 from sweepfit.commands.size import SizeOptions, size
 from sweepfit.configs.prices import Price
-from sweepfit.predict.sizing.records import Headroom, Lever, Obstacle, SizedFleet, Sizing
+from sweepfit.predict.sizing.records import FrontierPoint, Headroom, Lever, Obstacle, SizedFleet, Sizing
+
+_SHORT = {"kv_dtype": "KV", "draft_model": "draft", "max_num_seqs": "seqs", "max_num_batched_tokens": "tokens"}
 
 
 def command(options: SizeOptions, format: Format) -> None:
@@ -23,7 +25,7 @@ def _print(answer: Sizing) -> None:
         print_line(f"No deployment meets this. {answer.outcome.obstacle}")
     else:
         _print_fleet(answer.outcome, answer)
-    for note in answer.notes:
+    for note in (note for note in answer.notes if note not in answer.warnings):
         print_line(f"- {note}")
     if answer.calibrated:
         print_line("\nThe calibrated model, in which a prompt token and an output token differ in cost:\n")
@@ -35,17 +37,21 @@ def _print_fleet(fleet: SizedFleet, answer: Sizing) -> None:
     if answer.method == "arithmetic":
         print_line(f"{headline}, by arithmetic.\n")
     else:
-        layout = f"tp {fleet.tp}, pp {fleet.pp}" if fleet.pp > 1 else f"tp {fleet.tp}"
-        print_line(
-            f"{headline} (80% range: {_range(fleet)}), as {fleet.replicas:,} x ({layout}, {fleet.weight_dtype})."
-        )
+        print_line(f"{headline} (80% range: {_range(fleet)}), as {fleet.replicas:,} x ({_replica(fleet)}).")
         print_line("\n".join([*_beside_headline(fleet, answer), ""]))
     print_line("\n".join([*answer.working, ""]))
     for label, fact in _facts(fleet, answer).items():
         if fact:
             print_line(f"{label:19} {fact}")
+    if answer.levers:
+        print_line()
+        print_table(("choice", "in use", "GPUs with", "without", "saves", ""), list(map(_lever, answer.levers)))
     if answer.options:
         _print_options(answer.options)
+    if answer.frontier:
+        print_line()
+        points = [(at.request_tok_s, at.gpus, at.gpu, _replica(at), at.usd_per_month) for at in answer.frontier]
+        print_table(("tokens/s a user", "GPUs", "gpu", "replica", "$ a month"), points)
     print_line()
     moves = [
         (row.input, row.low, row.gpus_at_low or "none", row.high, row.gpus_at_high or "none")
@@ -57,6 +63,7 @@ def _print_fleet(fleet: SizedFleet, answer: Sizing) -> None:
 
 def _beside_headline(fleet: SizedFleet, answer: Sizing) -> Iterator[str]:
     point = fleet.operating_point
+    yield from (f"! {warning}" for warning in answer.warnings)
     if answer.gpus_if_unshared is not None:
         count = _gpus(answer.gpus_if_unshared) if answer.gpus_if_unshared else "no number of them"
         yield (
@@ -82,15 +89,15 @@ def _print_headroom(today: Headroom) -> None:
     print_line(f"{fleet} can carry {carried} (80% range: {today.growth_lo:.2f} to {today.growth_hi:.2f}).\n")
 
 
-def _lever(lever: Lever) -> str:
-    on, off = (_gpus(count) if count else "out of reach" for count in (lever.gpus_with, lever.gpus_without))
-    saved = lever.gpus_without - lever.gpus_with if lever.gpus_with and lever.gpus_without else None
-    verdict = (
-        ""
-        if saved is None
-        else f": {'saves' if lever.in_use else 'would save'} {f'{saved:,}' if saved > 0 else 'none'}"
-    )
-    return f"{on} with, {off} without{verdict}"
+def _lever(lever: Lever) -> tuple[object, ...]:
+    name, in_use, on, off, caveat = lever
+    return name, in_use, on or "none", off or "none", max(off - on, 0) if on and off else None, caveat or ""
+
+
+def _replica(fleet: SizedFleet | FrontierPoint) -> str:
+    layout = f"tp {fleet.tp}, pp {fleet.pp}" if fleet.pp > 1 else f"tp {fleet.tp}"
+    settings = (f"{_SHORT.get(name, name)} {value}" for name, value in fleet.settings.items())
+    return ", ".join([layout, str(fleet.weight_dtype), *settings])
 
 
 def _facts(fleet: SizedFleet, answer: Sizing) -> dict[str, str | None]:
@@ -116,27 +123,25 @@ def _facts(fleet: SizedFleet, answer: Sizing) -> dict[str, str | None]:
     facts["GPUs by cache hit"] = ", ".join(f"{cell(at.gpus or 'none')} at {at.cache_hit:.0%}" for at in what_ifs.cache)
     if what_ifs.cache_saves_gpus:
         monthly = f", ${cell(what_ifs.cache_saves_usd_per_month)} a month" if fleet.price else ""
-        facts["the cache saves"] = _gpus(what_ifs.cache_saves_gpus) + monthly
-    facts |= {lever.lever: _lever(lever) for lever in answer.levers}
+        facts["the cache saves"] = f"{_gpus(what_ifs.cache_saves_gpus)}{monthly}, with the same GPU and layout"
     facts["GPUs by hour, UTC"] = " ".join(f"{count or '-'}" for count in answer.gpus_by_hour)
-    facts["command"] = None if answer.options else fleet.command
+    facts["command"] = fleet.command
     return facts
 
 
 def _print_options(options: Sequence[SizedFleet]) -> None:
-    header = ["#", "gpu", "weights", "tp", "pp", "GPUs", "80% range", "$ a month", "$ a million", "TTFT ms", "TPOT ms"]
+    header = ["#", "gpu", "replica", "GPUs", "80% range", "$ a GPU-hour", "$ a month", "TTFT ms", "TPOT ms", "basis"]
     rows = []
     for rank, fleet in enumerate(options, 1):
-        cost, point = fleet.cost, fleet.operating_point
+        point, price = fleet.operating_point, fleet.price and fleet.price.usd_per_gpu_hour
         assert point, "only the model lists options"
-        layout = rank, fleet.gpu, fleet.weight_dtype, fleet.tp, fleet.pp, fleet.gpus, _range(fleet)
-        figures = cost.usd_per_month, cost.usd_per_million_tokens, point.ttft_ms, point.tpot_ms
-        rows.append((*layout, *figures, fleet.basis, fleet.price and _price(fleet.price)))
+        replica = _replica(fleet) + " *" * fleet.changes_answers
+        figures = fleet.gpus, _range(fleet), price, fleet.cost.usd_per_month, point.ttft_ms, point.tpot_ms
+        rows.append((rank, fleet.gpu, replica, *figures, fleet.basis))
     print_line()
-    print_table([*header, "basis", "a GPU-hour"], rows)
-    print_line()
-    for rank, fleet in enumerate(options, 1):
-        print_line(f"{rank}  {fleet.command}")
+    print_table(header, rows)
+    marked = "* can change the model's answers. " * any(fleet.changes_answers for fleet in options)
+    print_line(f"{marked}--format csv has each option's command, and the source of its price.")
 
 
 def _gpus(count: int) -> str:

@@ -1,0 +1,98 @@
+"""What other choices than the answer's would cost: each lever, and each speed for one user."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sweepfit.configs.models.spec import BITS
+from sweepfit.predict.deployment import Deployment
+from sweepfit.predict.load import Load
+from sweepfit.predict.memory.caveats import has_kernels
+from sweepfit.predict.model.arrays import log_metrics, stack
+from sweepfit.predict.model.case import case_of
+from sweepfit.predict.model.step import Case
+from sweepfit.predict.sizing.demand import MONTH_HOURS, Demand
+from sweepfit.predict.sizing.fleet import Fleet
+from sweepfit.predict.sizing.records import FrontierPoint, Lever
+from sweepfit.predict.sizing.search import Search
+from sweepfit.predict.sizing.sized import settings_of
+from sweepfit.predict.sizing.variants import has_fp8_cache, variants, with_fp8_cache, with_mtp
+
+HOST_GIB_FOR_EACH_GPU = 192  # three quarters of what a server of eight with 2 TiB has
+SPEEDS_TOK_S = (10, 20, 50, 100, 200)
+_CHANGES = "can change the model's answers"
+_BATCHES = 2.0 ** np.arange(11)
+_TRIED_FOR_EACH_SPEED = 4
+
+
+def gpus_of(fleet: Fleet, demand: Demand) -> int | None:
+    fleet.simulate_tails()
+    exact = fleet.replicas(demand)
+    return None if exact is None else fleet.deployment.gpus * demand.whole_replicas(exact)
+
+
+def levers(search: Search, fleet: Fleet, demand: Demand) -> Iterator[Lever]:
+    ours, gpus = fleet.deployment, gpus_of(fleet, demand)
+
+    def lever(name: str, in_use: bool, otherwise: int | None, caveat: str | None = None) -> Lever:
+        return Lever(name, in_use, *((gpus, otherwise) if in_use else (otherwise, gpus)), caveat)
+
+    def searched(other: Deployment) -> int | None:
+        found = search.cheapest(search.layouts([other], demand), demand)
+        return gpus_of(found[0], demand) if found else None
+
+    def asked(**changes: Any) -> int | None:
+        return gpus_of(Fleet(ours, other := replace(demand, **changes), search.calibration), other)
+
+    plain = next(base for base in search.bases if base.gpu.name == ours.gpu.name)
+    base = replace(plain, model=ours.model, kv_dtype=ours.kv_dtype, speculation=ours.speculation, draft=ours.draft)
+    if BITS[ours.model.weight_dtype] < BITS[plain.model.weight_dtype]:
+        yield lever(
+            f"weight_dtype {ours.model.weight_dtype}", True, searched(replace(base, model=plain.model)), _CHANGES
+        )
+    else:
+        for other in filter(has_kernels, variants(base, search.choices & {"weight_dtype"})[1:]):
+            yield lever(f"weight_dtype {other.model.weight_dtype}", False, searched(other), _CHANGES)
+    if not ours.stands_in:  # whose bytes are made up
+        fp8 = has_fp8_cache(ours)
+        yield lever(
+            "kv_dtype fp8", fp8, searched(replace(base, kv_dtype="auto") if fp8 else with_fp8_cache(base)), _CHANGES
+        )
+    if "draft_model" in search.choices and ours.model.mtp_layers:
+        other = replace(base, speculation=None, draft=None) if ours.draft else with_mtp(base)
+        yield lever("draft_model mtp", bool(ours.draft), searched(other), "rests on an assumed acceptance")
+    if demand.turns or demand.trace_hit:
+        gib, sticky = demand.kv_offload_gib or HOST_GIB_FOR_EACH_GPU * ours.gpus, demand.routing != "random"
+        if not ours.stands_in:
+            otherwise = asked(kv_offload_gib=gib - demand.kv_offload_gib)
+            yield lever(f"kv_offload_gib {gib:g}", bool(demand.kv_offload_gib), otherwise, "no measurement checks it")
+        yield lever("routing affinity", sticky, asked(routing="random" if sticky else "affinity"))
+
+
+def frontier(search: Search, deployments: Sequence[Deployment], chosen: Fleet, demand: Demand) -> list[FrontierPoint]:
+    """Sizes only the few that are cheapest for a token at each speed, which one pass over batches of users finds."""
+    asked = chosen.demand
+    load = Load(asked.input_tokens, asked.output_tokens, 1, cache_hit=chosen.means(asked, 0).cache_hit)
+    load = replace(load, shared_tokens=asked.system_tokens if asked.turns else asked.shared_tokens)
+    able = [one for one in deployments if Fleet(one, demand, search.calibration).takes(demand.context)]
+    able = able or [chosen.deployment]
+    cases = stack([case_of(one, replace(load, concurrency=one.gpus)) for one in able]).repeat(len(_BATCHES), axis=0)
+    cases[:, Case._fields.index("users")] = np.tile(_BATCHES, len(able))
+    offsets = np.array([search.calibration.total_offsets(one) for one in able]).repeat(len(_BATCHES), axis=0)
+    tok_s, tpot_ms = np.exp(log_metrics(cases, offsets[:, None])[:, 0, :2]).T.reshape(2, len(able), -1)
+    usd_per_token = np.array([search.hourly_usd(one) for one in able])[:, None] / tok_s
+    points: list[FrontierPoint] = []
+    for speed in SPEEDS_TOK_S:
+        costs = np.where(tpot_ms <= 1000 / speed, usd_per_token, math.inf).min(axis=1)
+        tried = [able[index] for index in costs.argsort()[:_TRIED_FOR_EACH_SPEED] if costs[index] < math.inf]
+        wanted = replace(demand, tpot_target_ms=1000 / speed, percentile=None)
+        for fleet in search.cheapest(dict.fromkeys([*tried, chosen.deployment]), wanted):
+            one, gpus = fleet.deployment, gpus_of(fleet, wanted) or 0
+            usd = gpus * price.usd_per_gpu_hour * MONTH_HOURS if (price := search.prices.get(one.gpu.name)) else None
+            points = [slower for slower in points if (slower.usd_per_month or slower.gpus) < (usd or gpus)]
+            replica = one.gpu.name, one.model.weight_dtype, one.tp, one.pp, settings_of(one)
+            points.append(FrontierPoint(speed, *replica, gpus, usd))
+    return points
