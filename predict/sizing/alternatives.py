@@ -35,7 +35,8 @@ def gpus_of(fleet: Fleet, demand: Demand) -> int | None:
 
 
 def levers(search: Search, fleet: Fleet, demand: Demand) -> Iterator[Lever]:
-    ours, gpus = fleet.deployment, gpus_of(fleet, demand)
+    """Another format may suit another layout, which is searched for, but with the same caps."""
+    ours, gpus, search = fleet.deployment, gpus_of(fleet, demand), replace(search, tunes=False)
 
     def lever(name: str, in_use: bool, otherwise: int | None, caveat: str | None = None) -> Lever:
         return Lever(name, in_use, *((gpus, otherwise) if in_use else (otherwise, gpus)), caveat)
@@ -49,6 +50,7 @@ def levers(search: Search, fleet: Fleet, demand: Demand) -> Iterator[Lever]:
 
     plain = next(base for base in search.bases if base.gpu.name == ours.gpu.name)
     base = replace(plain, model=ours.model, kv_dtype=ours.kv_dtype, speculation=ours.speculation, draft=ours.draft)
+    base = replace(base, max_num_seqs=ours.max_num_seqs, max_num_batched_tokens=ours.max_num_batched_tokens)
     if BITS[ours.model.weight_dtype] < BITS[plain.model.weight_dtype]:
         yield lever(
             f"weight_dtype {ours.model.weight_dtype}", True, searched(replace(base, model=plain.model)), _CHANGES
@@ -74,7 +76,7 @@ def levers(search: Search, fleet: Fleet, demand: Demand) -> Iterator[Lever]:
 
 def frontier(search: Search, deployments: Sequence[Deployment], chosen: Fleet, demand: Demand) -> list[FrontierPoint]:
     """Sizes only the few that are cheapest for a token at each speed, which one pass over batches of users finds."""
-    asked = chosen.demand
+    asked, search = chosen.demand, replace(search, tunes=search.tunes and not demand.turns)
     load = Load(asked.input_tokens, asked.output_tokens, 1, cache_hit=chosen.means(asked, 0).cache_hit)
     load = replace(load, shared_tokens=asked.system_tokens if asked.turns else asked.shared_tokens)
     able = [one for one in deployments if Fleet(one, demand, search.calibration).takes(demand.context)]

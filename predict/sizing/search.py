@@ -18,6 +18,7 @@ from sweepfit.predict.memory.caveats import has_kernels, linked_tp_sizes
 from sweepfit.predict.memory.defaults import scheduler_limits
 from sweepfit.predict.sizing.demand import Demand
 from sweepfit.predict.sizing.fleet import Fleet
+from sweepfit.predict.sizing.layouts import layouts_for
 from sweepfit.predict.sizing.variants import changes_answers, variants
 
 PP_SIZES = (1, 2, 4, 8)
@@ -69,6 +70,8 @@ class Search:
 
     def _layouts_of(self, base: Deployment, demand: Demand) -> list[Deployment]:
         """Those that hold a request; or else the largest. A stated tp is the whole layout."""
+        if base.gpus > 1 or base.ep > 1:  # the user's own layout
+            return [self.calibration.settle(with_draft_counted(base))[0]]
         pp_sizes = [self.pp] if self.pp else [1] if self.tp else [pp for pp in PP_SIZES if pp <= base.model.layers]
         shapes = [(tp, pp) for pp in pp_sizes for tp in ([self.tp] if self.tp else linked_tp_sizes(base))]
         found: list[Deployment] = []
@@ -78,6 +81,11 @@ class Search:
             layout = self.calibration.settle(with_draft_counted(replace(base, tp=tp, pp=pp)))[0]
             if not missing_for_one(layout, demand.context):
                 found.append(layout)
+        if not (self.tp or self.pp):
+            load = Fleet(layout, demand, self.calibration).load(demand, 1)
+            large = layouts_for(with_draft_counted(base), load, self.calibration, demand.tpot_target_ms)
+            large = [self.calibration.settle(with_draft_counted(one))[0] for one in large]
+            found += [one for one in large if not missing_for_one(one, demand.context)]
         return found or [layout]
 
     def hourly_usd(self, deployment: Deployment) -> float:
@@ -87,7 +95,11 @@ class Search:
     def cost(self, fleet: Fleet, demand: Demand, share: float = 1) -> tuple[float, int, float]:
         """Of whole replicas. Ties go to the plainer, and then by the part of them that is needed."""
         deployment, exact = fleet.deployment, (fleet.replicas(demand) or math.inf) * share
-        marks = changes_answers(deployment, self.checkpoint) + bool(deployment.speculation) + (deployment.pp > 1)
+        marks = (
+            changes_answers(deployment, self.checkpoint)
+            + bool(deployment.speculation)
+            + (deployment.gpus > deployment.tp)
+        )
         each = self.hourly_usd(deployment)
         return round(each * demand.whole_replicas(exact), 6) if exact < math.inf else exact, marks, each * exact
 
@@ -153,7 +165,7 @@ class Search:
         for _ in range(2):
             before = fleet
             for name in self._open_caps():
-                for cap in CAPS[name]:
+                for cap in CAPS[name][:: 2 if demand.turns else 1]:  # conversations take longer to work out
                     trial = Fleet(replace(fleet.deployment, **{name: cap}), demand, self.calibration)
                     seqs, tokens = scheduler_limits(trial.deployment)
                     if seqs <= tokens and trial.carries_more(fleet):  # vLLM refuses more sequences than tokens

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sweepfit.configs.labels import LAYOUT
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.configs.prices import Price
 from sweepfit.predict.answer import answers
@@ -26,7 +27,7 @@ from sweepfit.predict.sizing.records import OperatingPoint, SizedFleet
 from sweepfit.predict.sizing.serve import serve_command
 from sweepfit.predict.sizing.variants import changes_answers
 
-_SETTINGS = ("ep", "dp", "kv_dtype", "max_num_seqs", "max_num_batched_tokens")
+_SETTINGS = ("ep", "dp", *LAYOUT, "kv_dtype", "max_num_seqs", "max_num_batched_tokens")
 TRUST = list(BASES)  # the best first
 # The levels that each draw is tried at, over the usual highest one: the closest together around it. A target that
 # leaves less than the lowest is as good as out of reach.
@@ -94,7 +95,9 @@ def settings_of(deployment: Deployment) -> dict[str, object]:
         found["draft_model"] = "mtp" if deployment.draft.model.name == MTP else deployment.draft.model.name
     elif deployment.speculation:
         found["spec_decode"] = str(deployment.speculation)
-    return {name: value for name, value in found.items() if value not in (None, 1, "auto")}
+    return {
+        name: value for name, value in found.items() if value not in (None, 0, "auto") and (value != 1 or "_" in name)
+    }
 
 
 def level_factors(fleet: Fleet) -> tuple[float, float]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field
 
 from sweepfit.commands.demand import DemandOptions, demand_of
-from sweepfit.commands.shared import CalibrationFile, Gpu, Model, PriceOptions, WeightDtype, split_gpus
+from sweepfit.commands.shared import CalibrationFile, Gpu, LayoutOptions, Model, PriceOptions, WeightDtype, split_gpus
 from sweepfit.commands.speculation import SpeculationOptions, warn_of_no_effect
 from sweepfit.common.errors import InputError
 from sweepfit.common.options import Option, Options
@@ -54,7 +54,7 @@ class _Supply(Options):
     calibration: CalibrationFile = None
 
 
-class SizeOptions(SpeculationOptions, PriceOptions, _Supply, DemandOptions):
+class SizeOptions(SpeculationOptions, PriceOptions, LayoutOptions, _Supply, DemandOptions):
     """The bases' flags are listed from last to first."""
 
 
@@ -87,7 +87,7 @@ def size(options: SizeOptions) -> Sizing:
         answer = replace(size_by_arithmetic(demand, tp, pp, gpu, price), calibrated=modelled)
     if not modelled:
         unused = ["model", "weight_dtype", "kv_dtype", "max_num_seqs", "percentile", "spec_decode", "draft_model"]
-        unused += ["lengths", "max_num_batched_tokens", "kv_offload_gib", "routing"]
+        unused += ["lengths", "max_num_batched_tokens", "kv_offload_gib", "routing", *LayoutOptions.model_fields]
         if not isinstance(options.calibration, Calibration):  # one that is loaded serves a whole session
             unused.append("calibration")
         warn_of_no_effect(options, unused, "on arithmetic. With both model and gpu, a calibrated answer uses it")
@@ -161,9 +161,12 @@ def _search(
     if draft and abs(draft.model.vocab - model.vocab) > VOCAB_PADDING:
         log.warning(f"draft_model is left out: engines refuse {draft.model.name}, which has another vocabulary.")
         speculation = draft = None
-    fixed = options.model_dump(include={"max_num_seqs", "max_num_batched_tokens"})
+    fixed = options.model_dump(include={"max_num_seqs", "max_num_batched_tokens", *LayoutOptions.model_fields})
+    if any(fixed[name] for name in LayoutOptions.model_fields if name != "network_gb_s"):
+        fixed |= {"tp": options.tp, "pp": options.pp}
+    labels = Labels(**fixed, kv_dtype=options.kv_dtype or "auto")
     bases = [
-        Deployment(model, gpu, kv_dtype=options.kv_dtype or "auto", speculation=speculation, draft=draft, **fixed)
+        replace(deployment_of(replace(labels, model=model, gpu=gpu)), speculation=speculation, draft=draft)  # type: ignore[arg-type]
         for gpu in gpus or [load_accelerator(name, files=False) for name in prices]
     ]
     stated = vars(options) | {"draft_model": options.draft_model or options.spec_decode}

@@ -14,11 +14,14 @@ from sweepfit.predict.load import Load
 
 CHAT = {"rate": 25, "input_tokens": 2500, "output_tokens": 300, "cache_hit": 0.7}
 LLAMA = {"model": "Llama-3.1-8B", "gpu": "h100", "input_tokens": 1000, "output_tokens": 300}
+DEFAULT_CAPS = {"max_num_seqs": 1024, "max_num_batched_tokens": 8192}
 TARGETS = {"ttft_target_ms": 500, "tpot_target_ms": 15}
 
 
 def replica(answer):
-    return Deployment(load_model("Llama-3.1-8B"), load_accelerator("h100"), tp=answer["tp"])
+    return Deployment(
+        load_model("Llama-3.1-8B"), load_accelerator("h100"), tp=answer["tp"], **answer.get("settings", {})
+    )
 
 
 def test_the_worked_arithmetic(cli):
@@ -48,7 +51,7 @@ def test_counts_and_shares_are_typed_alike_in_every_flag(cli):
 
 @pytest.mark.slow
 def test_any_percentile_that_the_simulation_resolves():
-    asked = LLAMA | {"rate": 2000, "tp": 1, "ttft_target_ms": 150}
+    asked = LLAMA | DEFAULT_CAPS | {"rate": 2000, "tp": 1, "ttft_target_ms": 150}
     found = [size(**asked, percentile=percentile) for percentile in (50, "90", "p95", "99%", 99.9)]
     assert [answer["operating_point"]["percentile"] for answer in found] == [50, 90, 95, 99, 99.9]
     gpus = [answer["gpus"] for answer in found]
@@ -141,7 +144,7 @@ def test_a_percentile_is_met_in_the_simulation_and_costs_more():
 
 @pytest.mark.slow
 def test_a_tight_percentile_takes_more_gpus_and_is_refused_only_below_the_idle_latency():
-    asked = LLAMA | {"tp": 1, "input_tokens": 4000, "rate": 1000, "percentile": 99}
+    asked = LLAMA | DEFAULT_CAPS | {"tp": 1, "input_tokens": 4000, "rate": 1000, "percentile": 99}
     idle_ms = means(replica(asked), Load(4000, 300, rate=0.001), load_calibration(None)).ttft_ms
     gpus = [size(**asked, ttft_target_ms=times * idle_ms)["gpus"] for times in (1.2, 1.6, 2, 3, 5)]
     assert gpus == sorted(set(gpus), reverse=True)
@@ -183,7 +186,7 @@ def test_speculation_can_lift_a_tpot_target():
 @pytest.mark.slow
 def test_the_search_finds_what_trying_every_gpu_finds(cli, tmp_path):
     asked = {"model": "Qwen3-32B", "weight_dtype": "bf16", "rate": 30, "input_tokens": 2000, "output_tokens": 300}
-    asked["tpot_target_ms"] = 40
+    asked |= {"tpot_target_ms": 40, "kv_dtype": "auto", "tp": 2, "max_num_seqs": 256, "max_num_batched_tokens": 4096}
     each = sorted(filter(None, (size(**asked, gpu=name)["usd_per_month"] for name in load_prices())))
     assert [option["usd_per_month"] for option in size(**asked)["options"]] == each[:8]
     (tmp_path / "prices.csv").write_text("gpu,usd_per_gpu_hour\nh200,0.01\n")
