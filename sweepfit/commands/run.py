@@ -89,8 +89,9 @@ def run(options: RunOptions) -> "RunResult | Plan":
 
 
 def carry_out(
-    options: MachineOptions, campaign: "Campaign", folder: Path, began: float, measure_here: Callable[..., None]
+    options: MachineOptions, campaign: "Campaign", folder: Path, began: float, measure_here: Callable[..., None] | None
 ) -> RunResult:
+    """With no `measure_here` the measuring is over, and no machine is reached or rented."""
     from sweepfit.bench.campaign.machines import machines_by_gpu, this_machine
     from sweepfit.bench.campaign.run import CampaignRun
     from sweepfit.bench.campaign.unattended import finish, unattended
@@ -101,7 +102,9 @@ def carry_out(
     host, sky = options.host, options.sky
     # Whatever is wrong with the request is raised now, while nothing has been started.
     work = CampaignRun(folder, began, options.progress)
-    if host:
+    if not measure_here:
+        measure = None
+    elif host:
         measure = partial(dispatch.measure_on_host, work, campaign, host)
     elif sky:
         skypilot.find_sky()
@@ -112,7 +115,8 @@ def carry_out(
     with unattended(folder, options.progress):
         work.resume(campaign)
         try:
-            measure()
+            if measure:
+                measure()
         except SweepfitError as error:
             if host:  # the machine may hold results that did not get here, so on_finish must not end it
                 kind = InputError if isinstance(error, InputError) else SweepfitError

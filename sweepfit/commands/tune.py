@@ -37,8 +37,8 @@ class _Engine(Options):
     gpu: Annotated[str | None, Option("The card, for --sky or a dry run; or CPU.")] = None
     gpus: Annotated[Gpus | None, Option("GPUs to lay it out on. [--tp, or all here; 1 elsewhere]")] = None
     tp: Annotated[Gpus | None, Option("Tensor-parallel size of the defaults. [--gpus]")] = None
-    flags: Annotated[str, Option("Your flags for vllm serve: the defaults to beat.", metavar="FLAGS")] = ""
-    command: Annotated[str, Option("What starts the engine, as in a campaign.", metavar="COMMAND")] = ""
+    flags: Annotated[str | None, Option("Your flags for vllm serve: the defaults to beat.", metavar="FLAGS")] = None
+    command: Annotated[str | None, Option("What starts the engine, as in a campaign.", metavar="COMMAND")] = None
     allow_fp8_cache: Annotated[bool, Option("Try an FP8 KV cache, which can change the model's answers.")] = False
     starts: Annotated[Whole, Field(ge=2, le=50), Option("Settings to measure, before the best is confirmed.")] = 5
     percentile: Annotated[Percentile | None, Option("Of the targets: 50, 95 or 99. [the mean]")] = None
@@ -95,10 +95,8 @@ def tune(options: TuneOptions) -> "TuneResult | Plan":
         search.take(store.read_points(folder))
     if options.dry_run:
         return _plan(search, folder, here=not (options.host or options.sky))
-    if options.sky and search.points and not search.next_start():  # no machine is rented for nothing
-        result = carry_out(options.model_copy(update={"sky": None}), campaign, folder, began, lambda *_: None)
-    else:
-        result = carry_out(options, campaign, folder, began, tune_here)
+    finished = search.points and not search.next_start()
+    result = carry_out(options, campaign, folder, began, None if finished else tune_here)
     search.take(result.points)
     return _conclude(search, result)
 
@@ -114,8 +112,8 @@ def _campaign(options: TuneOptions) -> Campaign:
         raise InputError("tune needs a budget. Give --budget-minutes or --budget-usd.", "budget_minutes")
     budgets = options.model_dump(include={"budget_minutes", "budget_usd"})
     file = validated(CampaignFile, budgets | {"skip_checks": options.skips})
-    keys = options.model_dump(include={"model", "gpu", "flags", "command", "random_weights", "usd_per_gpu_hour"})
-    defaults = validated(ServerSpec, keys)
+    keys = {"model", "gpu", "flags", "command", "random_weights", "usd_per_gpu_hour"}
+    defaults = validated(ServerSpec, options.model_dump(include=keys, exclude_none=True))
     if defaults.gpu_count > 1 or defaults.engine_name != "vllm":
         raise InputError("tune starts vLLM, and chooses its layout. Give that with --gpus and --tp.", "flags")
     here = not (options.host or options.sky or defaults.gpu == CPU)

@@ -52,7 +52,8 @@ class Search:
         """All that there are."""
         self.points: dict[Start, list[Point]] = {}
         for point in points:
-            self.points.setdefault(Start(self._by_sweep[str(point.sweep_id)], point.repeat or 0), []).append(point)
+            if setting := self._by_sweep.get(str(point.sweep_id)):  # a machine may still hold an earlier campaign's
+                self.points.setdefault(Start(setting, point.repeat or 0), []).append(point)
         self.edges = {start: edge_of(own, self.targets_ms) for start, own in self.points.items()}
         self.crashed = {start.setting for start, own in self.points.items() if any(p.engine_crashed for p in own)}
         self.searched = {start.setting: edge for start, edge in self.edges.items() if not start.repeat}

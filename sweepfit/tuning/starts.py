@@ -9,6 +9,7 @@ from sweepfit.bench.campaign.machines import Machine, needs_gpu
 from sweepfit.bench.campaign.resume import check_same_gpu
 from sweepfit.bench.campaign.run import CampaignRun
 from sweepfit.bench.campaign.runner import DeploymentRunner
+from sweepfit.bench.client.server import Server
 from sweepfit.configs.workload import Level
 from sweepfit.results import store
 from sweepfit.tuning.search import Search, Start
@@ -27,6 +28,9 @@ class _StartRunner(DeploymentRunner):
         if not users or self._given_up:
             return [], 0
         return [SweepLevel(self.levels[0].sweep, Level(users, repeat=self.start.repeat))], 1
+
+    def _pick(self, server: Server) -> list[SweepLevel]:
+        return self.left()[0]
 
 
 def tune_here(run: CampaignRun, machine: Machine, checked: bool = False) -> None:

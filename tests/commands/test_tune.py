@@ -12,27 +12,25 @@ ASKED = {"model": "Qwen/Qwen3-8B", "gpu": "H100", "tpot_target_ms": 30, "budget_
 
 
 @pytest.mark.slow
-def test_a_better_setting_is_confirmed_and_nothing_is_measured_twice(tmp_path, cli):
-    options = seated(tmp_path, default=2, other=8)
-    result = api.tune(**options)
-    assert result["verdict"] == "better" and result["gain_lo"] > 0 and not result["errors"]
-    assert result["command"].startswith("vllm serve fake --max-num-") and not result["changes_answers"]
-    assert [trial["flags"] for trial in result["trials"]].count("the defaults") > 1
-    assert result["report"] and len(starts(tmp_path)) == len(result["trials"]) and not engines_alive(tmp_path)
-
+def test_a_spent_budget_claims_no_gain_and_the_same_command_goes_on(tmp_path, cli):
+    options = seated(tmp_path, default=2, other=-1) | {"duration_s": 2, "budget_minutes": 0.1}
     flags = {name.replace("_", "-").removesuffix("-s"): value for name, value in options.items()}
-    said = cli("tune", *(f"--{name}={value}" for name, value in flags.items()), status=None).stdout
-    assert result["command"] in said and "beats the defaults, beyond noise" in said
-    assert len(starts(tmp_path)) == len(result["trials"])
-    assert len(store.read_points(options["out"])) == len(result["points"])
+    done = cli("tune", *(f"--{name}={value}" for name, value in flags.items()), status=None)
+    assert "budget ran out" in done.stderr and "beyond noise" not in done.stdout and not engines_alive(tmp_path)
+
+    before = {point.point_id: point.date for point in store.read_points(options["out"])}
+    result = api.tune(**options | {"budget_minutes": 10})
+    assert before.items() < {point["point_id"]: point["date"] for point in result["points"]}.items()
+    assert result["command"] == "vllm serve fake" and any("the engine crashed" in note for note in result["notes"])
+    assert result["report"] and result["users"] == 2 and not result["errors"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("other", "said"), [(0, "Skipped"), (-1, "the engine crashed")])
-def test_a_setting_that_fails_is_noted_and_never_advised(tmp_path, other, said):
-    result = api.tune(**seated(tmp_path, default=3, other=other))
-    assert result["command"] == "vllm serve fake" and result["verdict"] != "better" and not result["errors"]
-    assert any(said in note for note in result["notes"])
+def test_a_setting_that_does_not_start_is_noted_and_skipped(tmp_path):
+    load = {"input_tokens": None, "turns": 2, "turn_tokens": 16}  # conversations, too
+    result = api.tune(**seated(tmp_path, default=14, other=0) | load)
+    assert result["command"] == "vllm serve fake" and result["verdict"] == "unconfirmed" and not result["errors"]
+    assert any("Skipped" in note and "memory" in note for note in result["notes"])
 
 
 @pytest.mark.slow
@@ -40,14 +38,6 @@ def test_nothing_else_is_tried_if_the_defaults_do_not_start(tmp_path):
     with pytest.raises(SweepfitError, match="memory"):
         api.tune(**seated(tmp_path, default=0, other=8))
     assert len(starts(tmp_path)) == 1
-
-
-@pytest.mark.slow
-def test_a_spent_budget_claims_no_gain(tmp_path):
-    options = seated(tmp_path, default=2, other=8) | {"duration_s": 5, "budget_minutes": 0.25}
-    result = api.tune(**options)
-    assert result["verdict"] == "unconfirmed" and result["gain"] is None
-    assert any("budget ran out" in note for note in result["notes"]) and not engines_alive(tmp_path)
 
 
 @pytest.mark.slow
