@@ -16,13 +16,15 @@ from sweepfit.results.sweeps import sweeps
 log = logging.getLogger(__name__)
 
 
-def analyse(run: CampaignRun, points: list[Point]) -> tuple[str | None, Answer | None, str | None]:
+def analyse(
+    run: CampaignRun, points: list[Point], predicts: bool = True
+) -> tuple[str | None, Answer | None, str | None]:
     """The results are safe by now, and no failure here may hide them or keep `on_finish` from running."""
     calibration = prediction = page = None
     if points:
         with _attempt(run, "calibration"):
             calibration = _fit(run.folder)
-        if calibration:
+        if calibration and predicts:
             with _attempt(run, "prediction"):
                 prediction = _predict_between(points, calibration)
         with _attempt(run, "report"):
