@@ -2,7 +2,7 @@
 
     python -m benchmarks.layouts ../shared/data [AICONFIGURATOR.csv]
 
-No row of disaggregated.csv is in any fit. docs/layouts.md has the results.
+The shipped calibration has seen no row of disaggregated.csv. docs/layouts.md has the results.
 """
 
 import sys
@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.reference import reference_points
-from benchmarks.ship import Recipe, Reference, fit_shared
+from benchmarks.ship import Recipe, Reference, fit_shared, sample
 from sweepfit.fit.observations import sort_points
+from sweepfit.fit.pooled import fit_offsets
 from sweepfit.fit.validate import errors_of
 from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.calibration.pooling import shape_name
@@ -21,7 +22,8 @@ from sweepfit.results.point import Point
 
 METRICS = ["tokens/s", "TPOT", "TTFT"]
 STATED, UNSTATED = "separate pools", "separate pools of unstated size"
-UNSTATED_SAMPLE = 200
+TRANSFERRED = "separate pools, after a fit on other models' rows"
+UNSTATED_SAMPLE, TRANSFERRED_SAMPLE = 200, 40
 SAME_SHAPE = {"nvidia/Qwen3-32B-NVFP4": "Qwen/Qwen3-32B", "zhipuai/GLM-5": "zai-org/GLM-5.1-FP8"}
 
 
@@ -65,9 +67,13 @@ def held_out(data):
     for shape in sorted({shape_name(one.deployment.model) for rows in sets.values() for one in rows}):
         others = [one for one in fitted if shape_name(one.deployment.model) != shape]
         fit = fit_shared(others, Recipe(**shipped.about["recipe"]))
-        for name, rows in sets.items():
+        cases = [(name, rows, fit) for name, rows in sets.items()]
+        if any(shape_name(one.deployment.model) == shape for one in sets[STATED]):
+            seen = [one for one in sets[STATED] if shape_name(one.deployment.model) != shape]
+            cases.append((TRANSFERRED, sets[STATED], fit_offsets(sample(seen, TRANSFERRED_SAMPLE), fit)))
+        for name, rows, calibration in cases:
             if own := [one for one in rows if shape_name(one.deployment.model) == shape]:
-                errors, scores = errors_of(own, fit)
+                errors, scores = errors_of(own, calibration)
                 table = pd.DataFrame(errors, columns=METRICS)
                 table[[f"{one} in" for one in METRICS]] = np.where(
                     np.isfinite(errors), (low <= scores) & (scores <= high), np.nan
@@ -91,7 +97,9 @@ if __name__ == "__main__":
     scores = pd.concat(held_out(data))
     stated = scores[scores.rows == STATED]
     print(f"| rows | points | {' | '.join(METRICS)} |\n|---|--:|---|---|---|")
-    for name, rows in (*scores.groupby("rows"), *stated.groupby("model"), *stated.groupby("engine")):
+    after = scores[scores.rows == TRANSFERRED].groupby("model")
+    by_model = [*stated.groupby("model"), *((f"{model}, after that fit", rows) for model, rows in after)]
+    for name, rows in (*scores.groupby("rows"), *by_model, *stated.groupby("engine")):
         line(name, rows)
     if sys.argv[2:]:
         peer = pd.read_csv(sys.argv[2]).set_index("row")

@@ -71,6 +71,8 @@ def vllm_caveats(deployment: Deployment) -> list[str]:
             caveats.append(f"Traffic across machines is taken to have {speed}, with RDMA. Give yours as network_gb_s.")
     elif max(deployment.tp, deployment.ep) * deployment.pp > gpu.node_gpus:
         caveats.append(f"Only {gpu.node_gpus} of these cards share a link, so a replica's ranks talk over PCIe.")
+    if deployment.ep > max(deployment.tp, deployment.machine_gpus) and not deployment.prefill_gpus:
+        caveats.append("Across machines, vLLM's kernels for experts suit prompts or decoding, not both: expect worse.")
     if deployment.tp > 1 and not gpu.link_gb_s:
         caveats.append("With no link between the cards, tp runs over PCIe, whose speed depends on the host.")
     return caveats

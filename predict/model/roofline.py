@@ -36,8 +36,9 @@ def ideal_ms(case: Case, running: float, experts_touched: float) -> tuple[float,
     kv = case.kv_read_ms * (1 - case.kv_dtype_is_guess / 2) * shortest - case.shared_kv_read_ms
     steps = (1 + (case.output_tokens - 1) / case.accepted_tokens) / case.output_tokens
     reading = weights / running * steps + max(kv, 0) * (steps - 1 / case.output_tokens)
-    tokens = (case.prefill_tokens * shortest * (not case.pool_replicas) + case.output_tokens - 1) / case.output_tokens
-    return reading / case.stages, tokens * (case.dense_math_ms + case.expert_math_ms) / case.stages
+    tokens = (case.prefill_tokens * shortest + case.output_tokens - 1) / case.output_tokens
+    sharing = case.stages + case.pool_replicas / (case.pool_scale or 1)  # a prefill pool's GPUs do their part
+    return reading / sharing, tokens * (case.dense_math_ms + case.expert_math_ms) / sharing
 
 
 def ceiling_tok_s(case: Case) -> float:

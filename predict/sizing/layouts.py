@@ -41,7 +41,9 @@ def layouts_for(
         expert = expert or fitting(*((tp, ep) for ep in _EXPERT_RANKS if ep > tp and model.experts % ep == 0))[:3]
     # Prefill gains nothing from a larger server than holds the weights. Decode gains room, or speed.
     pairs = [] if load.conversations else [(kind[0], one) for kind in (tensor, expert) for one in kind]
-    return [*wide, *expert, *(_balanced(*pair, load, calibration, tpot_target_ms) for pair in pairs)]
+    # One pool spans machines only if it must, as vLLM's kernels for that suit either prompts or decoding.
+    together = [one for one in expert if one.ep <= base.machine_gpus] or expert[:1]
+    return [*wide, *together, *(_balanced(*pair, load, calibration, tpot_target_ms) for pair in pairs)]
 
 
 def _balanced(

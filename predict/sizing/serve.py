@@ -9,6 +9,7 @@ from pathlib import Path
 from sweepfit.configs.models.spec import BITS, ModelSpec
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.memory.budget import longest_context, max_num_seqs_to_start
+from sweepfit.predict.memory.defaults import scheduler_limits
 from sweepfit.predict.memory.draft import MTP
 from sweepfit.predict.model.traffic import lockstep
 
@@ -63,6 +64,9 @@ def _flags(deployment: Deployment, longest: float, kv_offload_gib: float, role: 
     model, draft, sharing = deployment.model, deployment.draft, round(lockstep(deployment))
     # vLLM's default sends every token to every rank, which a network cannot bear.
     far = sharing > 1 and deployment.ep > deployment.machine_gpus
+    # Its kernels for decoding would cut a step to 256 tokens, and with it the batch.
+    verified = 1 + (deployment.speculation.tokens if deployment.speculation else 0)
+    decoded = far and role == "decode" and scheduler_limits(deployment)[0] * verified
     flags: dict[str, object] = {
         "--tensor-parallel-size": deployment.tp > 1 and deployment.tp,
         "--pipeline-parallel-size": deployment.pp > 1 and deployment.pp,
@@ -71,7 +75,7 @@ def _flags(deployment: Deployment, longest: float, kv_offload_gib: float, role: 
         "--all2all-backend": far and ("deepep_high_throughput" if role == "prefill" else "deepep_low_latency"),
         "--kv-cache-dtype": str(deployment.kv_dtype).startswith("fp8") and deployment.kv_dtype,
         "--max-num-seqs": deployment.max_num_seqs or max_num_seqs_to_start(deployment),
-        "--max-num-batched-tokens": deployment.max_num_batched_tokens,
+        "--max-num-batched-tokens": deployment.max_num_batched_tokens or decoded,
         "--kv-offloading-size": kv_offload_gib and f"{kv_offload_gib:g}",
         "--kv-transfer-config": role and json.dumps({"kv_connector": "NixlConnector", "kv_role": _KV_ROLES[role]}),
         # A figure beyond the model's own limit is refused too, so where that is unknown, vLLM chooses.

@@ -20,7 +20,9 @@ _KINDS = {int: (4, "<I"), float: (6, "<f"), str: (8, None)}
 
 def _packed(value):
     if isinstance(value, list):
-        return struct.pack("<IQ", {int: 5, float: 6, str: 8}[type(value[0])], len(value)) + b"".join(map(_packed, value))
+        return struct.pack("<IQ", {int: 5, float: 6, str: 8}[type(value[0])], len(value)) + b"".join(
+            map(_packed, value)
+        )
     if isinstance(value, str):
         return struct.pack("<Q", len(value.encode())) + value.encode()
     return struct.pack(_KINDS[type(value)][1], value)

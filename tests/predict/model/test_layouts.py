@@ -97,6 +97,12 @@ def test_pools_obey_littles_law_and_their_capacity(prefill_gpus, decode_gpus, pr
     assert found[-1].req_s <= capacity(one, Load(prompt, output, rate=1), SHIPPED) * 1.001
 
 
+@pytest.mark.parametrize("load", [Load(1000, 1, rate=1, cache_hit=1), Load(1, 1, 1), Load(9000, 9, 1, mode="closed")])
+def test_pools_answer_extreme_requests_in_full(load):
+    figures = answers(apart(2, 6), [load], SHIPPED, tails=True)[0].figures
+    assert 0 < figures["ttft_p50_ms"].value <= figures["ttft_p99_ms"].value < 2000
+
+
 def test_arrays_of_mixed_loads_agree_with_single_answers():
     loads = [Load(2000, 300, 64), Load(2000, 300, rate=2), Load(2000, 300, 64, mode="closed")]
     loads.append(Load(2000, 300, rate=50, num_requests=200))
@@ -153,7 +159,12 @@ def test_layouts_suit_the_model_and_balance_their_pools():
     assert share_for_prefill(8000, 100) > 0.5 > share_for_prefill(500, 2000)
     found = layouts_for(deployment(**R1), load := Load(4000, 500, rate=1), SHIPPED)
     assert len(found) <= 8
-    assert {(one.ep, one.dp) for one in found if not one.prefill_gpus} == {(8, 8), (16, 16), (32, 32)}
+    assert [(one.ep, bool(one.prefill_gpus)) for one in found if one.ep > 1] == [
+        (8, False),
+        (8, True),
+        (16, True),
+        (32, True),
+    ]
     for one in (one for one in found if one.prefill_gpus):
         pools = pools_of(*SHIPPED.case(one, load))
         assert 2 / 3 < pools.prefill_per_ms / pools.decode_per_ms < 3 / 2
