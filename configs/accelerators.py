@@ -31,6 +31,9 @@ class Accelerator:
     vendor: str = ""
     family: str = ""  # the architecture, such as hopper
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # all the fields would slow a search
+
     @property
     def memory_bytes(self) -> float:
         return self.memory_gib * GIB

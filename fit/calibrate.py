@@ -12,6 +12,7 @@ from sweepfit.common.records import plain
 from sweepfit.configs.engine import engine_of
 from sweepfit.configs.labels import Labels
 from sweepfit.fit.observations import Observation, left_out, sort_points
+from sweepfit.fit.pool_from_hits import with_pools_from_hits
 from sweepfit.fit.pooled import fit_offsets
 from sweepfit.fit.report import Findings
 from sweepfit.fit.stand_ins import with_stand_in
@@ -43,6 +44,7 @@ def fit_points(points: Iterable[Point], validate: bool = False, offline: bool = 
     described, undescribed, unusable = sort_points(points, OWN_SOURCE, offline)
     if len(described) + len(undescribed) > MAX_POINTS:
         raise InputError(f"a fit takes at most {MAX_POINTS:,} points. Fit fewer deployments at once.", "paths")
+    described = with_pools_from_hits(described, shipped)
     calibration = fit_offsets(described, shipped) if described else shipped
     seen = not {hardware_name(one.deployment) for one in described}.isdisjoint(shipped.about.get("hardware", ()))
     findings = Findings(shipped_has_seen=seen, left_out=unusable)

@@ -71,6 +71,9 @@ class ModelSpec:
     embedding_bits: float = 0.0  # of the embeddings and the head; 0 is usual for weight_dtype
     note: str = ""  # what had to be assumed
 
+    def __hash__(self) -> int:
+        return hash((self.name, self.params, self.weight_dtype))  # all the fields would slow a search
+
     @property
     def full_layers(self) -> int:
         return self.layers - self.window_layers - self.state_layers

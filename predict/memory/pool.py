@@ -35,10 +35,9 @@ class KvCache(NamedTuple):
     read: KvLayout  # what attention reads
     stored: KvLayout  # what it takes up, in pages
     pool_bytes: float  # as vLLM would make it
-    max_bytes: float  # the most that one request may take
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def kv_cache(deployment: Deployment) -> KvCache:
     """Raises InputError for what `memory` and `size` would find no room for."""
     model, gpu, stored = deployment.model, deployment.gpu, stored_layout(deployment)
@@ -54,7 +53,7 @@ def kv_cache(deployment: Deployment) -> KvCache:
     pool = kv_pool_bytes(budgets) * own_share
     read = kv_layout(model, deployment.kv_dtype, deployment.tp)
     if deployment.measured:
-        return KvCache(read, stored, pool, max(pool, most))
+        return KvCache(read, stored, pool)
     if 0 < (blocks := state_blocks(deployment) or 0) < (deployment.max_num_seqs or 0):
         raise InputError(
             f"max_num_seqs {deployment.max_num_seqs:,} does not fit: vLLM needs a block of recurrent state for each "
@@ -68,7 +67,20 @@ def kv_cache(deployment: Deployment) -> KvCache:
             f"{scheduler_limits(deployment)[0]:,}. Raise tp or pp, lower max_num_seqs, or use a smaller weight_dtype.",
             "tp",
         )
-    return KvCache(read, stored, pool, stored.at(longest_context(replace(deployment, prefill_gpus=0))))
+    return KvCache(read, stored, pool)
+
+
+def max_request_bytes(deployment: Deployment, tokens: float) -> float:
+    """The most that one request may take. It takes a search, which is spared where so many tokens clearly fit."""
+    _, stored, pool_bytes = kv_cache(deployment)
+    if deployment.measured:
+        return max(pool_bytes, max_pool_bytes(deployment))
+    if peak_sequence_bytes(deployment, round(tokens)) < pool_bytes / 2:
+        return pool_bytes
+    return stored.at(_longest_context(replace(deployment, prefill_gpus=0)))
+
+
+_longest_context = lru_cache(maxsize=4096)(longest_context)
 
 
 class CheckedPool(NamedTuple):

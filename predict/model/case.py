@@ -9,7 +9,7 @@ from sweepfit.configs.models.spec import BITS, ModelSpec
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import WIDEST_UNIFORM, Load
 from sweepfit.predict.memory.defaults import scheduler_limits
-from sweepfit.predict.memory.pool import kv_cache
+from sweepfit.predict.memory.pool import kv_cache, max_request_bytes
 from sweepfit.predict.memory.vllm import weight_bytes
 from sweepfit.predict.model.attention import attention
 from sweepfit.predict.model.batch import ENDLESS
@@ -37,7 +37,7 @@ def _synchronous(deployment: Deployment) -> float:
     return 2 if release < (0, 8) else 1 if release < (0, 14) else 0
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def _unloaded(deployment: Deployment) -> Case:
     """The fields that do not depend on the load. The rest are NaN."""
     model, gpu, tp, ep = deployment.model, deployment.gpu, deployment.tp, deployment.ep
@@ -118,8 +118,9 @@ def case_of(deployment: Deployment, load: Load) -> Case:
             )
         talk = conversations_on(deployment, load.conversations)
         return with_conversations(case_of(deployment, mean_turn(deployment, load, talk)), deployment, load, talk)
-    unloaded, (_, stored, pool_bytes, max_bytes) = _unloaded(deployment), kv_cache(deployment)
+    unloaded, (_, stored, pool_bytes) = _unloaded(deployment), kv_cache(deployment)
     prompt, output = load.input_tokens, load.output_tokens
+    max_bytes = max_request_bytes(deployment, prompt + output)
     # A cache that went unrecorded may have been in FP8, and so held twice as much.
     if stored.at(prompt + output) > max_bytes * (1 + unloaded.kv_dtype_is_guess):
         raise InputError(

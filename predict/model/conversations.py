@@ -4,11 +4,12 @@ Misses lengthen requests, longer requests crowd the cache, and a crowded cache m
 going round that loop. It is done for several totals of the users' histories at once, as that total wanders slowly.
 """
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sweepfit.predict.calibration.coefficients import Coefficients
+from sweepfit.predict.calibration.coefficients import NAMES, Coefficients
 from sweepfit.predict.model.batch import (
     TINY,
     Batch,
@@ -40,7 +41,6 @@ class Limits(NamedTuple):
     """Of one replica."""
 
     peak_users: float  # more of them get no more throughput
-    requests_per_ms: float  # the most
     cliff_users: float  # infinite if throughput peaks long before the histories are lost
 
 
@@ -48,8 +48,8 @@ def converse(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]:
     if not np.all(case.requests_per_ms > 0):
         return for_users(case, coef, case.users)
     # By Little's law, an open load is a closed one with rate x cycle users: the fewest who send that much.
-    users = _most_users(case, coef) ** _on_new_axis(_GRID, case, coef)
-    spare = _per_ms(case, for_users(case, coef, users)) / case.requests_per_ms - 1
+    users, per_ms = _curve(case, coef)
+    spare = per_ms / case.requests_per_ms - 1
     crossing = np.maximum((spare > 0).argmax(axis=0), 1)
     pair, grid = np.array([crossing - 1, crossing]), np.broadcast_to(users, spare.shape)
     (low, high), (below, above) = np.take_along_axis(grid, pair, 0), np.take_along_axis(spare, pair, 0)
@@ -62,21 +62,40 @@ def converse(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]:
     return outcome._replace(output_tok_s=tok_s if tok_s.ndim else tok_s.item())
 
 
+def capacity_of(case: Case[Any], coef: Coefficients[Any]) -> Any:
+    """The most requests a millisecond."""
+    return _curve(case, coef)[1].max(axis=0).tolist()
+
+
+def _curve(case: Case[Any], coef: Coefficients[Any]) -> tuple[Array, Array]:
+    """Users, and the requests a millisecond that they get. Sizing asks for the same one at rate after rate."""
+    if np.broadcast(case.users, coef.kv_pool).ndim:
+        return _sweep(case, coef)
+    values = tuple(getattr(coef, name) for name in NAMES)
+    return _kept_sweep(case._replace(requests_per_ms=float(case.requests_per_ms > 0)), values)
+
+
+@lru_cache(maxsize=64)
+def _kept_sweep(case: Case, values: tuple[float, ...]) -> tuple[Array, Array]:
+    return _sweep(case, Coefficients(*values))
+
+
+def _sweep(case: Case[Any], coef: Coefficients[Any]) -> tuple[Array, Array]:
+    users = _most_users(case, coef) ** _on_new_axis(_GRID, case, coef)
+    return users, _per_ms(case, for_users(case, coef, users))
+
+
 def limits(case: Case[Any], coef: Coefficients[Any]) -> Limits:
     """Of one case. On a coarse grid of users, and then on a fine one around the peak and around the cliff."""
 
-    def marks(users: Array) -> tuple[int, int, Array, Array]:
+    def marks(users: Array) -> tuple[int, Array]:
         outcome = for_users(case, coef, users)
-        per_ms, lost = _per_ms(case, outcome), np.maximum.accumulate(outcome.miss_share)
-        return int((per_ms / users**FLAT).argmax()), int(np.searchsorted(lost, CLIFF_MISS)), per_ms, lost
+        return int((outcome.output_tok_s / users**FLAT).argmax()), np.maximum.accumulate(outcome.miss_share)
 
-    users = _most_users(case, coef) ** _GRID
-    peak, cliff, per_ms, _ = marks(users)
-    finer = [np.interp(np.linspace(at - 1, at + 1, 21), range(len(users)), users) for at in (peak, cliff)]
-    users = np.unique(np.concatenate(finer))
-    peak, _, _, lost = marks(users)
-    cliff_users = np.interp(CLIFF_MISS, lost, users, right=np.inf)
-    return Limits(float(users[peak]), float(per_ms.max()), float(cliff_users))
+    peak, lost = marks(users := _most_users(case, coef) ** _GRID)
+    near = [np.linspace(at - 1, at + 1, 21) for at in (peak, int(np.searchsorted(lost, CLIFF_MISS)))]
+    peak, lost = marks(users := np.unique(np.interp(near, range(len(users)), users)))
+    return Limits(float(users[peak]), float(np.interp(CLIFF_MISS, lost, users, right=np.inf)))
 
 
 def with_misses(case: Case[Number], miss_share: Any) -> Case[Number]:

@@ -8,8 +8,8 @@ import numpy as np
 from sweepfit.common.values import GIB
 from sweepfit.configs.conversations import Conversations
 from sweepfit.predict.deployment import Deployment
-from sweepfit.predict.load import MAX_TOKENS, Load
-from sweepfit.predict.memory.pool import kv_cache
+from sweepfit.predict.load import Load
+from sweepfit.predict.memory.pool import kv_cache, max_request_bytes
 from sweepfit.predict.model.attention import attention
 from sweepfit.predict.model.block_pool import BLOCK_TOKENS
 from sweepfit.predict.model.number import Array
@@ -20,9 +20,9 @@ _RELOAD_SHARE = 0.7  # of PCIe's peak, at which an offloaded cache is copied bac
 
 def conversations_on(deployment: Deployment, conversations: Conversations) -> Conversations:
     """Ended at the model's context, or at the longest that the KV cache holds."""
-    cache = kv_cache(deployment)
-    held = int(min(cache.stored.longest(cache.max_bytes), MAX_TOKENS))
-    return conversations.within(deployment.model.max_context).within(max(held, 1))
+    talk = conversations.within(deployment.model.max_context)
+    held = kv_cache(deployment).stored.longest(max_request_bytes(deployment, talk.longest_tokens))
+    return talk if held >= talk.longest_tokens else talk.within(max(int(held), 1))
 
 
 def mean_turn(deployment: Deployment, load: Load, talk: Conversations) -> Load:
@@ -54,7 +54,7 @@ def with_conversations(case: Case, deployment: Deployment, load: Load, talk: Con
     histories, owns = _histories(deployment, talk, load.scattered_over), earlier * growth + talk.turn_tokens
 
     def deviation(values: Array) -> float:
-        return float(chances @ (values - chances @ values) ** 2) ** 0.5
+        return math.sqrt(chances @ (values - chances @ values) ** 2)
 
     # A turn looks for a window and a state as well as its history. It leaves those, and its own beside them.
     window = np.minimum(system + histories, stored.window) * (histories > 0)

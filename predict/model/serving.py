@@ -20,7 +20,7 @@ from sweepfit.predict.model.batch import (
     room,
     size_variance,
 )
-from sweepfit.predict.model.conversations import converse, limits
+from sweepfit.predict.model.conversations import capacity_of, converse
 from sweepfit.predict.model.number import Number, maximum, minimum, smoothmax
 from sweepfit.predict.model.pools import pools_of, serve_apart
 from sweepfit.predict.model.step import Case, step
@@ -155,7 +155,8 @@ def full_batch(case: Case[Number], coef: Coefficients[Number]) -> Batch[Number]:
 def capacity_per_ms(case: Case[Number], coef: Coefficients[Number]) -> Number:
     """The most requests that one replica serves, whatever the load."""
     if np.all(case.stale_size > 0):
-        return limits(case, coef).requests_per_ms  # type: ignore[return-value]
+        most: Number = capacity_of(case, coef)
+        return most
     if np.all(case.pool_replicas > 0):
         return pools_of(case, coef).per_ms
     endless: Number = ENDLESS + 0 * case.requests

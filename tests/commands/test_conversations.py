@@ -50,6 +50,7 @@ def test_conversations_calibrate_the_speed_and_the_cliff(tmp_path):
     truth = api.predict(**LLAMA | slow, **CHAT, concurrency=[4, 16, 32, 48, 64, 96, 56], tails=False)
     figures = ("output_tok_s", "tpot_mean_ms", "ttft_mean_ms")
     rows = [LLAMA | CHAT | {"concurrency": t["concurrency"]} | {f: t[f"pred_{f}"] for f in figures} for t in truth[:-1]]
+    rows = [row | {"cache_hit_measured": t["pred_cache_hit"]} for row, t in zip(rows, truth, strict=False)]
     api.fit(write(tmp_path / "points.csv", rows), out=tmp_path / "fit.json")
     [before], [after] = (
         api.predict(**LLAMA, **CHAT, concurrency=56),
