@@ -67,7 +67,8 @@ class DeploymentRunner:
                     if "model" not in self.campaign.skip_checks:
                         check_model(self.deployment, server)
                     check_same_server(self.run.folder, {sweep.sweep_id for sweep, _ in self.levels}, server.labels)
-                    while self._measure_on(server, engine) and self._has_work():
+                    prepared: list[Sweep] = []
+                    while self._measure_on(server, engine, prepared) and self._has_work():
                         pass  # a workload was refused, and others are picked in its place
             except (OutOfTime, subprocess.TimeoutExpired):
                 self.deadline = -math.inf
@@ -104,11 +105,10 @@ class DeploymentRunner:
             self._give_up(set(levels) - set(best))
         return best if budgeted else [level for level in levels if level in best]
 
-    def _measure_on(self, server: Server, engine: EngineProcess | None) -> bool:
-        """False if the engine died."""
+    def _measure_on(self, server: Server, engine: EngineProcess | None, prepared: list[Sweep]) -> bool:
+        """False if the engine died. It adds to `prepared`, the sweeps that have sent their test request."""
         picked, folder = self._pick(server), self.run.folder
         progress = Progress(len(picked)) if self.run.progress else None
-        prepared: list[Sweep] = []
         for sweep, level in picked:
             if sweep.point_id(level) in self._given_up or not self._has_time():
                 continue

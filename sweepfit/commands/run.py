@@ -127,7 +127,7 @@ def carry_out(
                 finish(work, options.on_finish)
             raise
         points = store.read_points(folder)
-        calibration, prediction, report = analyse(work, points)
+        calibration, prediction, report = analyse(work, points, predicts=not campaign.tuning)
         finish(work, options.on_finish)
     if host and not options.on_finish:
         work.notes.append(_still_up(options))

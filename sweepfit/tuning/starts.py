@@ -44,22 +44,22 @@ def tune_here(run: CampaignRun, machine: Machine, checked: bool = False) -> None
         return
     if not checked:
         run.notes += insist(examine(campaign))
-    took_s = 0.0  # by the last start that worked
-    # The search leaves time for the two starts that confirm its leader.
-    while chosen := search.next_start(
-        len(search.failed) < MAX_FAILURES and (len(search.searched) < 2 or time.monotonic() + 3 * took_s < deadline)
-    ):
+    hurried = False  # so the search leaves time for the two starts that confirm its leader
+    while chosen := search.next_start(may_search=not hurried and len(search.failed) < MAX_FAILURES):
         (start, users), began, own = chosen, time.monotonic(), replace(run, errors=[])
         runner = _StartRunner(own, search, start, users, deadline)
         runner.measure(deadline)
         if runner.left()[1]:
-            run.notes.append("The budget ran out before the tuning ended. The same command goes on with it.")
-            return
+            hurried = True
+            break
         if not own.errors:
-            took_s = time.monotonic() - began
+            now = time.monotonic()
+            hurried |= 1 < len(search.searched) < search.tuning.starts and now + 3 * (now - began) > deadline
             continue
         search.failed.add(start.setting)
         if start.setting == search.defaults:
             run.errors += own.errors
         else:
             run.notes += [f"Skipped {error}" for error in own.errors]
+    if hurried:
+        run.notes.append("The budget ran out before the tuning ended. The same command goes on with it.")

@@ -183,5 +183,5 @@ def true_tok_s(server, setting, targets_ms, count=3000):
 def seated(folder, **seats):
     """The options that tune a mock engine, which serves so many users at once: see `--seats` in fake_vllm.py."""
     command = f"{FAKE_VLLM} --pids '{folder}/pids' --seats '{json.dumps(seats)}'"
-    load = QUICK | {"output_tokens": 6, "duration_s": 0.7, "tpot_target_ms": 30}
+    load = QUICK | {"output_tokens": 6, "duration_s": 0.5, "tpot_target_ms": 30}
     return {"model": "fake", "command": command, "out": folder / "out", "starts": 2, "budget_minutes": 10, **load}
