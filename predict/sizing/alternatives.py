@@ -41,9 +41,12 @@ def levers(search: Search, fleet: Fleet, demand: Demand) -> Iterator[Lever]:
     def lever(name: str, in_use: bool, otherwise: int | None, caveat: str | None = None) -> Lever:
         return Lever(name, in_use, *((gpus, otherwise) if in_use else (otherwise, gpus)), caveat)
 
-    def searched(other: Deployment) -> int | None:
-        found = search.cheapest(search.layouts([other], demand), demand)
+    def cheapest(deployments: list[Deployment]) -> int | None:
+        found = search.cheapest(deployments, demand)
         return gpus_of(found[0], demand) if found else None
+
+    def searched(other: Deployment) -> int | None:
+        return cheapest(search.layouts([other], demand))
 
     def asked(**changes: Any) -> int | None:
         return gpus_of(Fleet(ours, other := replace(demand, **changes), search.calibration), other)
@@ -51,6 +54,10 @@ def levers(search: Search, fleet: Fleet, demand: Demand) -> Iterator[Lever]:
     plain = next(base for base in search.bases if base.gpu.name == ours.gpu.name)
     base = replace(plain, model=ours.model, kv_dtype=ours.kv_dtype, speculation=ours.speculation, draft=ours.draft)
     base = replace(base, max_num_seqs=ours.max_num_seqs, max_num_batched_tokens=ours.max_num_batched_tokens)
+    if ours.gpus > ours.tp and plain.gpus == 1 and not (search.tp or search.pp):
+        simple = [one for one in search.layouts([base], demand) if one.gpus == one.tp]
+        name = "separate prefill" if ours.prefill_gpus else "a pipeline" if ours.pp > 1 else "data-parallel attention"
+        yield lever(name, True, cheapest(simple), "is less surely predicted than tp alone")
     if BITS[ours.model.weight_dtype] < BITS[plain.model.weight_dtype]:
         yield lever(
             f"weight_dtype {ours.model.weight_dtype}", True, searched(replace(base, model=plain.model)), _CHANGES

@@ -244,7 +244,7 @@ def test_a_doubtful_deployment_is_pointed_out(changes, caveat):
 def test_the_layout_suits_the_draft_too():
     asked = {"model": "Qwen2.5-72B-Instruct", "gpu": "A100 40GB", "rate": 1, "input_tokens": 500, "output_tokens": 500}
     assert size(**asked)["tp"] >= 4
-    assert size(**asked, draft_model="params=0.5B,heads=14,kv_heads=2,vocab=152064")["tp"] <= 2
+    assert size(**asked, draft_model="Qwen2.5-0.5B-Instruct")["tp"] <= 2
 
 
 def test_a_replica_holds_the_longest_request_of_a_trace(tmp_path):
