@@ -25,7 +25,7 @@ HOST_GIB_FOR_EACH_GPU = 192  # three quarters of what a server of eight with 2 T
 SPEEDS_TOK_S = (10, 20, 50, 100, 200)
 _CHANGES = "can change the model's answers"
 _BATCHES = 2.0 ** np.arange(11)
-_TRIED_FOR_EACH_SPEED = 4
+_TRIED = 3  # for each speed: so many in all, and the best of so many GPUs
 
 
 def gpus_of(fleet: Fleet, demand: Demand) -> int | None:
@@ -96,9 +96,13 @@ def frontier(search: Search, deployments: Sequence[Deployment], chosen: Fleet, d
     points: list[FrontierPoint] = []
     for speed in SPEEDS_TOK_S:
         costs = np.where(tpot_ms <= 1000 / speed, usd_per_token, math.inf).min(axis=1)
-        tried = [able[index] for index in costs.argsort()[:_TRIED_FOR_EACH_SPEED] if costs[index] < math.inf]
+        order = [able[index] for index in costs.argsort() if costs[index] < math.inf]
+        of_each_gpu = {one.gpu.name: one for one in reversed(order)}
+        tried = order[:_TRIED] + [one for one in order if of_each_gpu[one.gpu.name] is one][:_TRIED]
         wanted = replace(demand, tpot_target_ms=1000 / speed, percentile=None)
         for fleet in search.cheapest(dict.fromkeys([*tried, chosen.deployment]), wanted):
+            if fleet.barely_meets(wanted):
+                continue
             one, gpus = fleet.deployment, gpus_of(fleet, wanted) or 0
             usd = gpus * price.usd_per_gpu_hour * MONTH_HOURS if (price := search.prices.get(one.gpu.name)) else None
             points = [slower for slower in points if (slower.usd_per_month or slower.gpus) < (usd or gpus)]

@@ -21,6 +21,7 @@ from sweepfit.predict.trace import TraceProfile
 
 OPTIONS_LISTED = 8
 ASSUMED_TOKENS = 1000
+_WIDEST_HAIR = 1.25
 MAX_GPUS = 1_000_000
 SAFE_CONTEXT = 2048  # every model takes this many
 
@@ -65,25 +66,32 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
 
 
 def _ranked(search: Search, deployments: list[Deployment], demand: Demand) -> list[tuple[Fleet, SizedFleet]]:
-    """The cheapest first, unless it is a guess that beats a measured deployment by less than half of its own range."""
+    """The cheapest first, unless it beats a better known fleet by a hair. That one is always in the list."""
     fleets = search.cheapest(deployments, demand, 1 if search.gpu else OPTIONS_LISTED)
+    known = _better_known(search, deployments, demand, fleets[0]) if fleets else []
     fleets[:1] = [search.plainest(fleet, demand) for fleet in fleets[:1]]
-    # What the user has measured is always in the list, as it was run, so that the guesses can be set against it.
-    known = []
-    if search.calibration.measured:
-        plain = [one for base in search.bases for one in variants(base, search.open - {"kv_dtype"})]
-        as_run = filter(search.calibration.find, dict.fromkeys(search.layouts(plain, demand) + deployments))
-        known = replace(search, tunes=False).cheapest(as_run, demand)
     fleets += [fleet for fleet in known if all(fleet.deployment != other.deployment for other in fleets)]
     fleets.sort(key=lambda fleet: search.cost(fleet, demand)[0])
     ranked = [(one, sized(one, search.prices.get(one.deployment.gpu.name), search.checkpoint)) for one in fleets]
-    for pair in ranked:
-        if known and pair[0].deployment == known[0].deployment:
-            guess, fleet = ranked[0]
-            doubt = ((fleet.gpus_hi or 4 * fleet.gpus) / fleet.gpus) ** 0.5
-            if search.cost(pair[0], demand)[0] <= doubt * search.cost(guess, demand)[0]:
-                return [pair, *(other for other in ranked if other is not pair)]
+    for pair in (pair for pair in ranked if known and pair[0].deployment == known[0].deployment):
+        guess, sure = ((one.gpus_hi or 4 * one.gpus) / one.gpus for _, one in (ranked[0], pair))
+        hair = min(max(guess / sure, 1) ** 0.5, _WIDEST_HAIR)  # half of how much further up its range reaches
+        if search.cost(pair[0], demand)[0] <= hair * search.cost(ranked[0][0], demand)[0]:
+            return [pair, *(other for other in ranked if other is not pair)]
     return ranked
+
+
+def _better_known(search: Search, deployments: list[Deployment], demand: Demand, cheapest: Fleet) -> list[Fleet]:
+    """The cheapest that the user has measured, as it was run; or else the cheapest of single servers."""
+    if search.calibration.measured:
+        plain = [one for base in search.bases for one in variants(base, search.open - {"kv_dtype"})]
+        as_run = filter(search.calibration.find, dict.fromkeys(search.layouts(plain, demand) + deployments))
+        if measured := replace(search, tunes=False).cheapest(as_run, demand):
+            return measured
+    if cheapest.deployment.gpus == cheapest.deployment.tp * cheapest.deployment.pp:
+        return []
+    found = search.cheapest([one for one in deployments if one.gpus == one.tp * one.pp], demand)
+    return [search.plainest(fleet, demand) for fleet in found]
 
 
 def headroom(deployment: Deployment, demand: Demand, calibration: Calibration, replicas: int) -> Headroom:

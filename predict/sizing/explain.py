@@ -14,8 +14,6 @@ from sweepfit.predict.sizing.sized import TRUST
 from sweepfit.predict.sizing.variants import has_fp8_cache
 from sweepfit.predict.trace import TraceProfile
 
-_WRONG_CARD = 0.1  # of its ceiling
-
 
 def arithmetic_working(demand: Demand, replicas: int, each: int) -> list[str]:
     req_s, exact = demand.nominal_req_s, arithmetic_gpus(demand)
@@ -99,10 +97,9 @@ def _rounded(demand: Demand, replicas: int, each: int) -> str:
 def fleet_warnings(fleet: Fleet, best: SizedFleet, checkpoint: ModelSpec) -> list[str]:
     """What could void the answer."""
     demand, deployment, warnings = fleet.demand, fleet.deployment, []
-    share = fleet.highest_level(demand) / fleet.ceiling(demand)
-    if share < _WRONG_CARD and best.replicas > 1 + demand.spares:
+    if fleet.barely_meets(demand):
         warnings.append(
-            f"The targets leave each replica at {share:.0%} of what it could carry, so this is the wrong GPU for them, "
+            "The targets leave each replica under a tenth of what it could carry, so this is the wrong GPU for them, "
             "or they are barely possible. Loosen them a little, or let the search choose the GPU and the layout."
         )
     if best.gpus_hi is None:
@@ -152,6 +149,9 @@ def search_notes(fleets: list[Fleet], options: list[SizedFleet]) -> list[str]:
         notes += _unmeasured(others)
     if any(option.changes_answers or "draft_model" in option.settings for option in options):
         notes.append("For the model as it is, name one gpu, or give weight_dtype, kv_dtype auto and spec_decode none.")
+    costs = [option.cost.usd_per_month or option.gpus for option in options]
+    if min(costs) < costs[0]:
+        notes.append("Option 2 is cheaper, but by less than its range is wider. Measure it before you prefer it.")
     for (rank, above), (lower_rank, below) in combinations(enumerate(options, 1), 2):
         if TRUST.index(above.basis) > TRUST.index(below.basis):
             return [

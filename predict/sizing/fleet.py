@@ -27,6 +27,7 @@ TAIL_SHARES = (IDLE_SHARE, 0.02, 0.05, 0.15, 0.35, 0.6, 0.85, 1.0)
 CONVERSATION_SHARES = (IDLE_SHARE, 0.15, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)  # their tails leap near the cliff
 _MAX_REPLICAS = 10**6
 _UNQUEUED_MS = 500  # with no target, load may add this to the mean TTFT, or else double it
+_NEARLY_IDLE = 0.1  # of the requests a second that a replica could serve
 _MATTERS = 1.005
 TAIL_EFFORT = 0.4  # of one prediction's, as a search takes dozens
 
@@ -99,6 +100,12 @@ class Fleet:
         level = other.highest_level(demand) * _MATTERS
         level = math.ceil(level) if self.closed else level
         return self.takes(demand.context) and level <= self.ceiling(demand) and self._excess(demand)(level) <= 0
+
+    def barely_meets(self, demand: Demand) -> bool:
+        """Whether the targets leave many replicas nearly idle."""
+        settled = self._settled(demand)[0]
+        used, most = (self.means(settled, level(settled)).req_s for level in (self.highest_level, self.ceiling))
+        return used < _NEARLY_IDLE * most and (self.replicas(demand) or 0) > 1
 
     def unqueued_ttft_ms(self, demand: Demand) -> float:
         """What stands for a TTFT target where a rate comes with none. Users have their ceiling instead."""

@@ -29,7 +29,7 @@ CAPS: dict[str, tuple[Any, ...]] = {
 _ROOMY: dict[str, Any] = {"max_num_seqs": 1024, "max_num_batched_tokens": 8192}
 _LARGEST = 4  # a replica has up to this many times the fewest GPUs that hold the model, or else one machine's
 _TUNING_GAIN = 0.85  # other caps are taken to leave at least this share of the cost of the default or roomy ones
-_MAX_SIMULATED = 16  # fleets, after which a list at a percentile ends. Three times as many may go to find the first.
+_MAX_SIMULATED = 20  # fleets, after which a list at a percentile ends. Twice as many may go to find the first.
 
 
 class _Costed(IntEnum):
@@ -118,7 +118,7 @@ class Search:
 
         best: dict[tuple[str, str], Fleet] = {}
         simulated = 0
-        while heap and len(best) < wanted and simulated < _MAX_SIMULATED * (1 if best else 3):
+        while heap and len(best) < wanted and simulated < _MAX_SIMULATED * (1 if best else 2):
             (hourly, *_), costed, _, fleet = heapq.heappop(heap)
             kind = fleet.deployment.gpu.name, fleet.deployment.model.weight_dtype
             if hourly == math.inf or kind in best:
@@ -126,7 +126,8 @@ class Search:
             if costed is _Costed.WITHOUT_TARGETS:
                 push(fleet, _Costed.ON_MEANS, gain)
             elif costed is _Costed.ON_MEANS:
-                for one in dict.fromkeys((fleet, self._tuned(fleet, demand))):
+                # Caps that are best on means may be worse in the tail than the defaults.
+                for one in dict.fromkeys([self._tuned(fleet, demand), *([] if best else [fleet])]):
                     push(one, _Costed.TUNED if demand.percentile else _Costed.WHOLLY)
             elif costed is _Costed.TUNED:
                 simulated += 1

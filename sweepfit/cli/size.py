@@ -42,7 +42,7 @@ def _print_fleet(fleet: SizedFleet, answer: Sizing) -> None:
     print_line("\n".join([*answer.working, ""]))
     for label, fact in _facts(fleet, answer).items():
         if fact:
-            print_line(f"{label:19} {fact}")
+            print_line(f"{label:19} {fact}".replace("\n", "\n" + 20 * " "))
     if answer.levers:
         print_line()
         print_table(("choice", "in use", "GPUs with", "without", "saves", ""), list(map(_lever, answer.levers)))
@@ -96,8 +96,11 @@ def _lever(lever: Lever) -> tuple[object, ...]:
 
 def _replica(fleet: SizedFleet | FrontierPoint) -> str:
     layout = f"tp {fleet.tp}, pp {fleet.pp}" if fleet.pp > 1 else f"tp {fleet.tp}"
-    settings = (f"{_SHORT.get(name, name)} {value}" for name, value in fleet.settings.items())
-    return ", ".join([layout, str(fleet.weight_dtype), *settings])
+    settings = dict(fleet.settings)
+    if prefill := settings.pop("prefill_gpus", None):
+        layout = f"{prefill} prefill + {settings.pop('decode_gpus')} decode GPUs, {layout}"
+    shown = (f"{_SHORT.get(name, name)} {value}" for name, value in settings.items() if not name.startswith("prefill"))
+    return ", ".join([layout, str(fleet.weight_dtype), *shown])
 
 
 def _facts(fleet: SizedFleet, answer: Sizing) -> dict[str, str | None]:

@@ -4,13 +4,11 @@ import shlex
 import pytest
 
 from sweepfit.api import InputError, fit, memory, size
-from sweepfit.configs.accelerators import load_accelerator
-from sweepfit.configs.models.lookup import load_model
 from sweepfit.configs.prices import load_prices
 from sweepfit.predict.answer import answers, means
 from sweepfit.predict.calibration.file import load_calibration
-from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import Load
+from tests.support.predicting import deployment
 
 CHAT = {"rate": 25, "input_tokens": 2500, "output_tokens": 300, "cache_hit": 0.7}
 LLAMA = {"model": "Llama-3.1-8B", "gpu": "h100", "input_tokens": 1000, "output_tokens": 300}
@@ -19,9 +17,7 @@ TARGETS = {"ttft_target_ms": 500, "tpot_target_ms": 15}
 
 
 def replica(answer):
-    return Deployment(
-        load_model("Llama-3.1-8B"), load_accelerator("h100"), tp=answer["tp"], **answer.get("settings", {})
-    )
+    return deployment("Llama-3.1-8B", "h100", tp=answer["tp"], **answer.get("settings", {}))
 
 
 def test_the_worked_arithmetic(cli):

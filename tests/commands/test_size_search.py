@@ -40,7 +40,7 @@ SEARCHED = {}
 )
 def test_no_fixed_choice_is_cheaper_than_the_search(index, fixed):
     if index not in SEARCHED:
-        SEARCHED[index] = api.size(**DEMANDS[index], gpu="h100,l40s")["usd_per_month"]
+        SEARCHED[index] = min(one["usd_per_month"] for one in api.size(**DEMANDS[index], gpu="h100,l40s")["options"])
     assert SEARCHED[index] <= (api.size(**DEMANDS[index], **fixed)["usd_per_month"] or SEARCHED[index])
 
 
@@ -138,3 +138,11 @@ def test_production_gives_the_demand_the_calibration_and_the_headroom(tmp_path, 
     ]
     assert [fleet["gpus"] for fleet in grown] == [4, 5]
     assert grown[0]["gpus_by_hour"][15] == 4 > grown[0]["gpus_by_hour"][3]
+
+
+@pytest.mark.slow
+def test_separate_pools_must_beat_single_servers_by_more_than_a_hair():
+    asked = {"model": "Llama-3.1-8B", "gpu": "h100", "concurrency": 1000, "input_tokens": 1000, "output_tokens": 300}
+    first, second = api.size(**asked, tpot_target_ms=15, ttft_target_ms=500)["options"]
+    assert "prefill_gpus" in second["settings"].keys() - first["settings"].keys()
+    assert second["gpus"] < first["gpus"] < first["gpus_hi"] < second["gpus_hi"]
