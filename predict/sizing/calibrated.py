@@ -37,7 +37,11 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
         notes += [*model_caveats(checkpoint, search.bases[0].speculation, None), release_note(deployments[-1])]
         return Sizing("calibrated", asked.effective_tokens, why, notes)
     (fleet, best), options = ranked[0], [option for _, option in ranked]
-    demand, deployment, listed = fleet.demand, fleet.deployment, not search.gpu or len(ranked) > 1
+    demand, deployment, listed = (
+        fleet.demand,
+        fleet.deployment,
+        not search.brief and (not search.gpu or len(ranked) > 1),
+    )
     warnings = fleet_warnings(fleet, best, checkpoint)
     notes += fleet_notes(fleet, best, trace) + (search_notes([one for one, _ in ranked], options) if listed else [])
     hit = best.operating_point.cache_hit if best.operating_point and demand.turns else demand.cache_hit
@@ -58,16 +62,16 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
         what_ifs(demand, fleet.replicas, deployment.gpus, best.price),
         options if listed else (),
         gpus_if_unshared=if_unshared,
-        levers=list(levers(search, fleet, asked)),
+        levers=() if search.brief else list(levers(search, fleet, asked)),
         gpus_by_hour=by_hour,
         warnings=warnings,
-        frontier=frontier(search, deployments, fleet, asked),
+        frontier=() if search.brief else frontier(search, deployments, fleet, asked),
     )
 
 
 def _ranked(search: Search, deployments: list[Deployment], demand: Demand) -> list[tuple[Fleet, SizedFleet]]:
     """The cheapest first, unless it beats a better known fleet by a hair. That one is always in the list."""
-    fleets = search.cheapest(deployments, demand, 1 if search.gpu else OPTIONS_LISTED)
+    fleets = search.cheapest(deployments, demand, 1 if search.gpu or search.brief else OPTIONS_LISTED)
     known = _better_known(search, deployments, demand, fleets[0]) if fleets else []
     fleets[:1] = [search.plainest(fleet, demand) for fleet in fleets[:1]]
     fleets += [fleet for fleet in known if all(fleet.deployment != other.deployment for other in fleets)]

@@ -58,7 +58,7 @@ class SizeOptions(SpeculationOptions, PriceOptions, LayoutOptions, _Supply, Dema
     """The bases' flags are listed from last to first."""
 
 
-def size(options: SizeOptions) -> Sizing:
+def size(options: SizeOptions, brief: bool = False) -> Sizing:
     """A demand that nothing can meet is an answer too, with `feasible` false. docs/sizing.md lists the keys."""
     production = None
     if options.demand:
@@ -76,7 +76,7 @@ def size(options: SizeOptions) -> Sizing:
     modelled = None
     if checkpoint and (gpus or not options.tokens_per_gpu_s):
         search = _search(options, checkpoint, gpus, prices, stand_in)
-        search = replace(search, tunes=search.tunes and not production)
+        search = replace(search, tunes=search.tunes and not production, brief=brief)
         modelled = size_by_model(demand, search, trace)
         if production:
             today = find_stand_in(production.labels, search.calibration) or deployment_of(production.labels)

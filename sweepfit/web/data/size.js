@@ -8,7 +8,8 @@ const INPUT_NAMES = {
 };
 
 const gpuRange = ({ feasible, gpus_lo, gpus_hi }) => (!feasible ? "" : between(gpus_lo, gpus_hi) || `${num(gpus_lo)} or more`);
-const layout = ({ tp, pp }) => tp && `TP ${tp}${pp > 1 ? `, PP ${pp}` : ""}`;
+const layout = ({ tp, pp, settings }) =>
+  tp && [`TP ${tp}`, pp > 1 && `PP ${pp}`, ...Object.entries(settings ?? {}).map((pair) => pair.join(" "))].filter(Boolean).join(", ");
 const COST_COLUMNS = [["$ a month", (fleet) => fleet.usd_per_month, usd], ["$ a million tokens", (fleet) => fleet.usd_per_million_tokens, usd]];
 const SIZE_FIGURES = [["GPUs", (fleet) => fleet.gpus], ["Range", gpuRange], ...COST_COLUMNS, ["Basis", (fleet) => (fleet.feasible ? fleet.basis : `out of reach: ${fleet.limit}`)]];
 
@@ -19,6 +20,7 @@ function sizeView(fleet, { set, also }) {
   if (!fleet.feasible) return [callout("bad", el("strong", {}, "No fleet meets this. "), capital(fleet.obstacle)), options, bullets(fleet.notes)];
   return [
     fleetTiles(fleet),
+    fleet.warnings?.length && callout("warn", fleet.warnings.join(" ")),
     calibrated && callout("warn", el("strong", {}, "That is arithmetic on your own figure. "), calibrated.feasible
       ? `The calibrated model says ${count(calibrated.gpus, "GPU")} (${gpuRange(calibrated)}), as a prompt token and an output token do not cost the same.`
       : `The calibrated model finds no such fleet: ${calibrated.obstacle}`),
@@ -68,8 +70,8 @@ function searchSoon(node, also, set) {
 }
 
 function optionTable(options, set, notes = [], command) {
-  const use = (name, { tp, pp, weight_dtype }) =>
-    button(name, () => set({ gpu: name, tp, pp: pp > 1 ? pp : "", weight_dtype, usd_per_gpu_hour: "" }), { title: "Use this option" });
+  const use = (name, { weight_dtype, settings }) =>
+    button(name, () => set({ gpu: name, tp: "", pp: "", weight_dtype, kv_dtype: settings.kv_dtype ?? "", usd_per_gpu_hour: "" }), { title: "Use this option" });
   const node = table("Cheapest options", [
     ["GPU", "gpu", set && use], ["Layout", layout], ["Weights", "weight_dtype"], ["GPUs", "gpus"], ["80% range", gpuRange],
     ["$ a GPU-hour", "usd_per_gpu_hour", usd], ...COST_COLUMNS, ["Basis", "basis"],
