@@ -1,5 +1,6 @@
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -63,7 +64,12 @@ def print_answers(answers: Sequence[Answer]) -> None:
     notes = [_cliff(one) for one in predictions if one.cliff_users and len(set(subjects)) == 1]
     notes += [_price(answer) for answer in answers if priced and isinstance(answer.prediction, Prediction)]
     notes += [f"Basis ({one.basis}): {one.basis_note}." for one in predictions]
-    notes += [sentence for one in predictions if one.assumed for sentence in re.split(r"(?<=\.) ", one.assumed)]
+    said: dict[str, dict[str, None]] = defaultdict(dict)  # the GPUs that each sentence is about
+    for labels, _, one, _ in answers:
+        for sentence in re.split(r"(?<=\.) ", one.assumed) if isinstance(one, Prediction) and one.assumed else ():
+            said[sentence][str(labels.gpu)] = None
+    everyone = len({gpu for gpus in said.values() for gpu in gpus})
+    notes += [text if len(gpus) == everyone else f"{', '.join(gpus)}: {text}" for text, gpus in said.items()]
     print_line("\n".join(["", *dict.fromkeys(notes)]))
 
 

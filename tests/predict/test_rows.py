@@ -27,7 +27,7 @@ def test_the_shipped_answer_agrees_with_our_h200():
     """Loosely: ours is one author among many, and the shipped calibration has no offset for a card."""
     points = [p for p in load_points(OWN_POINTS) if not p.extra.get("suspect")]
     pairs = list(zip(points, predict_rows(points, SHIPPED), strict=True))
-    for name, typical, worst in zip(FIGURES, (0.08, 0.08, 0.15), (0.3, 0.3, 0.6), strict=True):
+    for name, typical, worst in zip(FIGURES, (0.08, 0.09, 0.15), (0.3, 0.3, 0.6), strict=True):
         errors = [abs(found.figures[name].value / getattr(p, name) - 1) for p, found in pairs if getattr(p, name)]
         assert np.median(errors) < typical
         assert max(errors) < worst

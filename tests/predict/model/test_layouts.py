@@ -194,6 +194,12 @@ def test_a_command_names_no_folder_for_a_config_and_no_absurd_context():
     assert serve_command(one, one.model, 62_000) == "vllm serve '<your model>' --max-model-len 131072"
 
 
+def test_a_note_that_is_not_about_every_gpu_names_its_own(cli):
+    printed = cli("predict", "--model", "Qwen3-32B", "--gpu", "h200,b200", "--concurrency", "8", "--no-tails").stdout
+    assert "output tokens/$" in printed
+    assert "b200: Memory and scheduling" in printed
+
+
 def test_several_gpus_get_a_row_each_with_its_price_or_its_reason(tmp_path):
     (prices := tmp_path / "prices.csv").write_text("gpu,usd_per_gpu_hour\nH200,2\n")
     asked = {"model": "Qwen3-32B", "tp": 2, "concurrency": 8, "tails": False}
