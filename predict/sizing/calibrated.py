@@ -40,7 +40,7 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
     demand, deployment, listed = (
         fleet.demand,
         fleet.deployment,
-        not search.brief and (not search.gpu or len(ranked) > 1),
+        not search.gpu or len(ranked) > 1,
     )
     warnings = fleet_warnings(fleet, best, checkpoint)
     notes += fleet_notes(fleet, best, trace) + (search_notes([one for one, _ in ranked], options) if listed else [])
@@ -71,7 +71,7 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
 
 def _ranked(search: Search, deployments: list[Deployment], demand: Demand) -> list[tuple[Fleet, SizedFleet]]:
     """The cheapest first, unless it beats a better known fleet by a hair. That one is always in the list."""
-    fleets = search.cheapest(deployments, demand, 1 if search.gpu or search.brief else OPTIONS_LISTED)
+    fleets = search.cheapest(deployments, demand, 1 if search.gpu else OPTIONS_LISTED)
     known = _better_known(search, deployments, demand, fleets[0]) if fleets else []
     fleets[:1] = [search.plainest(fleet, demand) for fleet in fleets[:1]]
     fleets += [fleet for fleet in known if all(fleet.deployment != other.deployment for other in fleets)]

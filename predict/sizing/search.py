@@ -54,7 +54,7 @@ class Search:
     calibration: Calibration
     gpu: Accelerator | None  # naming just one also asks for the model as it is
     tunes: bool = True
-    brief: bool = False  # only the answer itself, with no runners-up, levers or frontier, for a page that must keep up
+    brief: bool = False  # with no levers or frontier, for a page that must keep up with typing
 
     @property
     def open(self) -> frozenset[str]:

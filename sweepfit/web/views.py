@@ -55,13 +55,13 @@ class Views:
                     reply["answer"]["options"] = self._options(given)["answer"]["options"]
             return reply
 
-    def _size(self, given: dict[str, Any], brief: bool = True) -> Answer:
-        answer = plain(size(SizeOptions.of(**arguments(given), calibration=self.calibration), brief))
+    def _size(self, given: dict[str, Any]) -> Answer:
+        answer = plain(size(SizeOptions.of(**arguments(given), calibration=self.calibration), brief=True))
         return {"answer": answer, "command": command_line("size", given | self.calibration_flag)}
 
     def _options(self, given: dict[str, Any]) -> Answer:
         of_one_gpu = ("gpu", "tp", "pp", "usd_per_gpu_hour", "tokens_per_gpu_s")
-        return self._size({name: value for name, value in given.items() if name not in of_one_gpu}, brief=False)
+        return self._size({name: value for name, value in given.items() if name not in of_one_gpu})
 
     def _memory(self, given: dict[str, Any]) -> Answer:
         if not given["gpu"] and "ram_gib" not in given:

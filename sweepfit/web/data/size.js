@@ -71,7 +71,8 @@ function searchSoon(node, also, set) {
 
 function optionTable(options, set, notes = [], command) {
   const use = (name, { weight_dtype, settings }) =>
-    button(name, () => set({ gpu: name, tp: "", pp: "", weight_dtype, kv_dtype: settings.kv_dtype ?? "", usd_per_gpu_hour: "" }), { title: "Use this option" });
+    button(name, () => set({ gpu: name, tp: "", pp: "", weight_dtype, kv_dtype: settings.kv_dtype ?? "", draft_model: settings.draft_model ?? "",
+      usd_per_gpu_hour: "" }), { title: "Use this option" });
   const node = table("Cheapest options", [
     ["GPU", "gpu", set && use], ["Layout", layout], ["Weights", "weight_dtype"], ["GPUs", "gpus"], ["80% range", gpuRange],
     ["$ a GPU-hour", "usd_per_gpu_hour", usd], ...COST_COLUMNS, ["Basis", "basis"],
