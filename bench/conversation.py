@@ -33,7 +33,7 @@ class Conversation:
         self.chat = plan.workload.endpoint == "chat"
         in_list = self.chat or plan.token_ids
         self.separator, opening, self.closing = (b",", b"[", b"]") if in_list else (b"", b'"', b'"')
-        head = b'%s,"%s":%s' % (orjson.dumps(plan.fields)[:-1], b"messages" if self.chat else b"prompt", opening)
+        head = b'%s,"%s":%s' % (orjson.dumps(maker.fields)[:-1], b"messages" if self.chat else b"prompt", opening)
         self.history: list[bytes | memoryview] = [head]
         if len(maker.prefix):
             maker.encoded_prefix = maker.encoded_prefix or self._message(b"system", self._encode(maker.prefix))
@@ -50,11 +50,13 @@ class Conversation:
         if not plan.fits(input_tokens + turn.output_tokens + doubt):
             return None
         message = self._message(b"user", self._encode(maker.tokens_rng.integers(*TOKEN_IDS, new_tokens)))
-        ending = b'%s,"max_tokens":%d}' % (self.closing, turn.output_tokens)
+        ending = b'%s,"%s":%d}' % (self.closing, plan.length_field.encode(), turn.output_tokens)
         kept = sum(map(len, self.history))
         body = b"".join([*self.history, message.removesuffix(self.separator), ending])
         self.history, self.message = [memoryview(body)[:kept]], message
-        return Call(body, input_tokens, Stream(turn.output_tokens, keeps_answer=True, prompt_tokens=input_tokens))
+        return Call(
+            body, input_tokens, Stream(turn.output_tokens, maker.exact, keeps_answer=True, prompt_tokens=input_tokens)
+        )
 
     def hear(self, call: Call, request: Request) -> None:
         """A turn that failed adds nothing. The next message makes up for it, and for any tokens miscounted."""

@@ -1,18 +1,22 @@
 """Fitting a workload to a server, and proving with one request that it does as it is asked."""
 
 import asyncio
+import math
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
 from secrets import randbits
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from sweepfit.bench.client.http import Call
+from sweepfit.bench.client.http import BUSY_RETRIES, Call
 from sweepfit.bench.client.server import Server, key_error
+from sweepfit.bench.client.stream import Stream
 from sweepfit.bench.conversation import Conversation, Turn
 from sweepfit.bench.prompts import JITTER, Plan, RequestMaker
 from sweepfit.bench.scripts import within
 from sweepfit.common.errors import InputError, SweepfitError
+from sweepfit.common.values import shown
 from sweepfit.configs.prompts import read_prompts
 from sweepfit.configs.recorded import RecordedRequest
 from sweepfit.configs.traces import Trace, trace_rate
@@ -20,11 +24,15 @@ from sweepfit.configs.workload import DEFAULT_TOKENS, Level, Workload
 from sweepfit.results.request import FAILURES, Outcome, Request
 
 OUTPUT_TOKENS = 16
+WHOLE_CALL_TOKENS = 256  # a server may send nothing of a tool call until it has parsed it
+# A model rarely stops within OUTPUT_TOKENS, so a second request, of about this long, proves `ignore_eos`.
+PROOF_S, PROOF_PROMPT = 2.0, "Reply with the one word yes."
 PATIENCE_STALLS = 3  # a cold server is slow to answer its first request
 TEXT_MARGIN_TOKENS = 4  # a text's length in tokens is never quite certain
 MAX_TEMPLATE_TOKENS = 1000
+_CHAT_FIELDS = {"tools", "tool_choice", "chat_template_kwargs", "reasoning_effort"}
 _LENGTHEN = "Ask for fewer tokens, or start the server with a larger --max-model-len."
-_STANDARD_FIELDS: dict[str, Any] = {"stream": True, "temperature": 0, "stream_options": {"include_usage": True}}
+_STANDARD_FIELDS: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
 _VLLM_FIELDS = {"ignore_eos": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
 
@@ -42,6 +50,11 @@ def read_recorded(workload: Workload) -> list[RecordedRequest]:
     recorded = read_prompts(workload.prompts) if workload.prompts else []
     if workload.endpoint != "chat" and any(isinstance(line.prompt, list) for line in recorded):
         raise InputError(f"{workload.prompts} holds chat messages. Add --endpoint chat.", "endpoint")
+    if workload.endpoint != "chat":
+        for name in _CHAT_FIELDS.intersection(
+            set(workload.extra_body or ()).union(*(x.fields or () for x in recorded))
+        ):
+            raise InputError(f"/v1/completions would ignore {name}. Add --endpoint chat.", "endpoint")
     return recorded
 
 
@@ -83,41 +96,76 @@ def choose_lengths(workload: Workload, recorded: list[RecordedRequest], limit: i
 
 
 async def preflight(server: Server, workload: Workload, recorded: list[RecordedRequest]) -> Preflight:
-    conversations = workload.conversations
-    url = f"{server.url}/v1/{'chat/completions' if workload.endpoint == 'chat' else 'completions'}"
-    standard = _STANDARD_FIELDS | {"model": server.model}
+    conversations, length_field = workload.conversations, "max_tokens"
+    # The user's own requests are sampled as they say, or else as the server does.
+    standard = _STANDARD_FIELDS | {"model": server.model} | ({} if workload.prompts else {"temperature": 0})
     # A server that refuses token ids, or vLLM's own fields, is asked again without them.
     forms = [(False, standard | _VLLM_FIELDS), (False, standard)]
     if workload.endpoint == "completions" and not workload.prompts:
         forms.insert(0, (True, standard | _VLLM_FIELDS | ({"return_token_ids": True} if conversations else {})))
-    refusals = []
-    for token_ids, fields in forms:
+    while True:
+        token_ids, fields = forms[0]
         limit = server.max_model_len and server.max_model_len - (0 if token_ids else TEXT_MARGIN_TOKENS)
         sent = within(recorded, limit) if isinstance(recorded, Trace) else recorded
         lengths = choose_lengths(workload, sent, server.max_model_len)
-        plan = Plan(url, fields, workload, *lengths, token_ids, limit, recorded=recorded)
+        plan = Plan(server.route(workload.endpoint), fields, workload, *lengths, token_ids, limit, recorded=recorded)
         plan = replace(
             plan,
             trace_rate=trace_rate(recorded) * len(sent) / len(recorded) if workload.trace else 0.0,
             conversations=conversations and conversations.within(limit),
             converses=workload.converses(recorded),
+            length_field=length_field,
         )
-        request = await _send(server, plan, call := _trial(plan))
-        if request.outcome is Outcome.OK:
-            if conversations and token_ids and call.stream.said_in != "token_ids":
-                continue  # its answers come only as text, so the history must be text
-            return _learn(plan, request)
-        refusals.append(request)
-        if request.http_status not in (400, 422) and not (token_ids and request.outcome is Outcome.ERROR_EVENT):
-            break
-    raise _explain(server, refusals[-1] if refusals[-1].http_status == 200 else refusals[0])
+        _check_models(server, plan)
+        call, request = await _send(server, plan, _trial)
+        # If its answers come only as text, the history must be text.
+        if request.outcome is Outcome.OK and not (conversations and token_ids and call.stream.said_in != "token_ids"):
+            await _prove_length(server, found := _learn(plan, request))
+            return found
+        unheeded = request.output_tokens > request.asked_output_tokens
+        if length_field == "max_tokens" and (unheeded or "max_completion_tokens" in (request.error or "")):
+            length_field = "max_completion_tokens"
+            continue
+        refused = request.http_status in (400, 422) or (token_ids and request.outcome is Outcome.ERROR_EVENT)
+        if not (forms := forms[1:]) or not (refused or request.outcome is Outcome.OK):
+            raise _explain(server, workload, request)
+
+
+def _check_models(server: Server, plan: Plan) -> None:
+    """A request may name a LoRA adapter. Another model would be measured under this one's name."""
+    for line in plan.recorded if plan.workload.prompts else [RecordedRequest()]:
+        name = plan.fields_for(line).get("model", server.model)
+        if server.names and name not in server.names:
+            raise InputError(
+                f"the requests name the model {shown(name)}, which is neither {server.model} nor an adapter of it. "
+                f"""Give it as --model, or add --extra-body '{{"model": "{server.model}"}}'.""",
+                "model",
+            )
+
+
+async def _prove_length(server: Server, trial: Preflight) -> None:
+    """A question with a short answer, which goes on only if the server honours `ignore_eos`."""
+    plan = trial.plan
+    lines = plan.recorded if plan.workload.prompts else [None]
+    longest = max((getattr(x, "output_tokens", 0) or plan.output_tokens for x in lines if plan.is_exact(x)), default=0)
+    tokens = int(min(longest, PROOF_S / max(trial.tpot_s, 1e-6), (plan.limit_tokens or math.inf) / 2))
+
+    def question(plan: Plan) -> Call:
+        body = RequestMaker(plan, Level(), 0).body(plan.fields_for() | plan.fields, PROOF_PROMPT, tokens)
+        return Call(body, OUTPUT_TOKENS, Stream(tokens))
+
+    if tokens > 2 * OUTPUT_TOKENS:
+        _, request = await _send(server, plan, question)
+        if request.outcome is Outcome.SHORT:
+            raise _explain(server, plan.workload, request)
 
 
 def _trial(plan: Plan) -> Call:
     output_tokens = min(OUTPUT_TOKENS, plan.output_tokens)
     if plan.workload.prompts:
-        line = plan.recorded[0]._replace(output_tokens=plan.recorded[0].output_tokens and output_tokens)
-        return RequestMaker(replace(plan, recorded=[line], output_tokens=output_tokens), Level(), randbits(64)).make(0)
+        line, maker = plan.recorded[0], RequestMaker(plan, Level(), randbits(64))
+        most = WHOLE_CALL_TOKENS if "tools" in plan.fields_for(line) else output_tokens
+        return maker.recorded(0, min(1, most / maker.recorded(0).stream.asked_tokens))
     # Until the template's length is known, leave it room.
     room = plan.limit_tokens and not plan.token_ids and (plan.limit_tokens - output_tokens) // 2
     maker, input_tokens = RequestMaker(plan, Level(), randbits(64)), min(plan.input_tokens, room or 1 << 30)
@@ -127,15 +175,19 @@ def _trial(plan: Plan) -> Call:
     return first_turn or maker.generated(input_tokens, output_tokens)
 
 
-async def _send(server: Server, plan: Plan, call: Call) -> Request:
+async def _send(server: Server, plan: Plan, make: Callable[[Plan], Call]) -> tuple[Call, Request]:
     patience_s = PATIENCE_STALLS * plan.workload.stall_s
     async with aclosing(server.transport()) as transport:
-        try:
-            await asyncio.wait_for(transport.send(plan.url, call), patience_s)
-        except TimeoutError:
-            if not call.stream.done_s:
-                call.stream.fail(Outcome.STALLED, f"not done after {patience_s:g} s")
-    return call.record(call.sent_s)
+        for retries_left in range(BUSY_RETRIES, -1, -1):
+            try:
+                await asyncio.wait_for(transport.send(plan.url, call := make(plan)), patience_s)
+            except TimeoutError:
+                if not call.stream.done_s:
+                    call.stream.fail(Outcome.STALLED, f"not done after {patience_s:g} s")
+            if call.retry_after_s is None or not retries_left:
+                break
+            await asyncio.sleep(call.retry_after_s)
+    return call, call.record(call.sent_s)
 
 
 def _learn(plan: Plan, request: Request) -> Preflight:
@@ -147,16 +199,20 @@ def _learn(plan: Plan, request: Request) -> Preflight:
     return Preflight(plan, ttft_s, tpot_s, request.asked_input_tokens or request.input_tokens or 1)
 
 
-def _explain(server: Server, request: Request) -> SweepfitError:
+def _explain(server: Server, workload: Workload, request: Request) -> SweepfitError:
     outcome, status, detail = request.outcome, request.http_status, (request.error or "").rstrip(".")
     if status in (401, 403):
         return key_error(server.url, status)
-    if status in (404, 405):
-        return InputError(f"{server.url} refused the test request ({detail}). Check --model and --endpoint.")
-    if status in (400, 413, 422):
-        return InputError(f"{server.url} refused the test request ({detail}). Check the lengths and --endpoint.")
+    if status in (400, 404, 405, 413, 422, 501):
+        check = "the lengths and the fields" if status in (400, 413, 422) else "--url and --model"
+        other = "" if workload.endpoint == "chat" else " If it serves only chat, add --endpoint chat."
+        if "temperature" in detail:
+            other = """ --extra-body '{"temperature": null}' leaves that out."""
+        return InputError(f"{server.shown_url} refused the test request ({detail}). Check {check}.{other}")
     advice = {
-        Outcome.SHORT: "It must honour ignore_eos for a set length; or give your own --prompts, and no --output-tokens",
+        Outcome.SHORT: "It must honour ignore_eos for a set length; "
+        """or let the model stop, with --extra-body '{"ignore_eos": false}'""",
+        Outcome.REFUSED: "Wait, or raise its limit on requests",
         Outcome.CLIPPED: _LENGTHEN.rstrip("."),
         Outcome.UNPROVEN: "It must honour stream_options.include_usage",
         Outcome.STALLED: "See the server's log, or raise --stall if it is only slow",

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from sweepfit.bench.client.http import Call
 from sweepfit.bench.client.stream import Stream
 from sweepfit.configs.conversations import Conversations
+from sweepfit.configs.prompts import ENDINGS
 from sweepfit.configs.recorded import RecordedRequest
 from sweepfit.configs.traces import Trace
 from sweepfit.configs.workload import Level, Workload
@@ -37,7 +38,7 @@ GOLDEN_RATIO = (5**0.5 - 1) / 2
 class Plan:
     """All that a process needs to make a server's requests."""
 
-    url: str
+    url: str = field(repr=False)
     fields: dict[str, Any]  # in every body
     workload: Workload
     input_tokens: int  # in a conversation, those that a turn adds
@@ -49,6 +50,23 @@ class Plan:
     trace_rate: float = 0.0  # of its requests that fit the context, a second
     conversations: Conversations | None = None
     converses: bool = False  # see Workload.converses
+    length_field: str = "max_tokens"
+
+    def fields_for(self, line: RecordedRequest | None = None) -> dict[str, Any]:
+        """Ours, then the line's, then --extra-body. `ignore_eos` is left out where the model may stop by itself."""
+        fields = self.fields | ((line and line.fields) or {}) | (self.workload.extra_body or {})
+        if not self.is_exact(line):
+            fields["ignore_eos"] = None
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def is_exact(self, line: RecordedRequest | None = None) -> bool:
+        """Whether the answer must run to its length."""
+        own = ((line and line.fields) or {}) | (self.workload.extra_body or {})
+        if own.get("ignore_eos") is not None:
+            return bool(own["ignore_eos"])
+        if line and line.output_tokens:
+            return True
+        return not any(map(own.get, ENDINGS)) and bool(not line or self.trace or self.workload.output_tokens)
 
     @property
     def trace(self) -> Trace | None:
@@ -71,18 +89,19 @@ class RequestMaker:
         self.tokens_rng = np.random.default_rng([nonce, 0, process])
         shared = plan.conversations.system_tokens if plan.conversations else plan.workload.cache_hit * plan.input_tokens
         self.prefix = np.random.default_rng([nonce, 1]).integers(*TOKEN_IDS, round(shared))
+        self.fields, self.exact = plan.fields_for(), plan.is_exact()
         self.encoded_prefix, self.miscount_tokens = b"", 0  # conversations share these
 
     def make(self, number: int) -> Call:
         """The level's request of this number: a recorded one, if there are any."""
         if self.plan.recorded:
-            return self._recorded(number)
+            return self.recorded(number)
         return self.generated(*self.lengths())
 
     def make_part_way(self, number: int, share_left: float) -> Call:
         """A request caught in mid-answer: what it has already said is part of its prompt."""
         if self.plan.recorded:
-            call = self._recorded(number, share_left)
+            call = self.recorded(number, share_left)
         else:
             # A long request is likelier to be caught running than a short one.
             draws = [self.lengths() for _ in range(1 if self.plan.workload.lengths in ("fixed", "jitter") else 16)]
@@ -98,7 +117,7 @@ class RequestMaker:
         prefix = (self.prefix if prefix is None else prefix)[:length]
         ids = np.concatenate([prefix, self.tokens_rng.integers(*TOKEN_IDS, length - len(prefix))])
         prompt = ids if plan.token_ids else words(ids)
-        return Call(self._body(plan.fields, prompt, output_tokens), input_tokens, Stream(output_tokens))
+        return Call(self.body(self.fields, prompt, output_tokens), input_tokens, Stream(output_tokens, self.exact))
 
     def block_ids(self, keys: Sequence[Hashable]) -> NDArray[np.int64]:
         """Equal keys give equal tokens. They are hashed, as a generator for each block would be slow."""
@@ -126,22 +145,23 @@ class RequestMaker:
             input_tokens, output_tokens = input_tokens * shrink, output_tokens * shrink
         return max(1, round(input_tokens)), max(1, round(output_tokens))
 
-    def _recorded(self, number: int, share_left: float = 1.0) -> Call:
+    def recorded(self, number: int, share_left: float = 1.0) -> Call:
         plan = self.plan
         lap, index = divmod(number, len(plan.recorded))
         line = plan.recorded[index]
-        output_tokens = max(1, round((line.output_tokens or plan.output_tokens) * share_left))
-        fields = dict(plan.fields)
-        if "ignore_eos" in fields:  # vLLM: the salt keeps a prompt that comes round again out of its prefix cache
-            fields["cache_salt"] = f"{self.nonce:x}-{lap}"
-        exact = bool(line.output_tokens or plan.workload.output_tokens)
-        if not exact:
-            fields.pop("ignore_eos", None)
-        return Call(self._body(fields, line.prompt, output_tokens), 0, Stream(output_tokens, exact))
+        fields = plan.fields_for(line)
+        cap = fields.pop("max_tokens", None) or fields.get("max_completion_tokens")
+        output_tokens = max(1, round((line.output_tokens or cap or plan.output_tokens) * share_left))
+        if "ignore_eos" in plan.fields:  # vLLM: the salt keeps a prompt that comes round again out of its prefix cache
+            fields["cache_salt"] = f"{fields.get('cache_salt', '')}{self.nonce:x}-{lap}"
+        return Call(self.body(fields, line.prompt, output_tokens), 0, Stream(output_tokens, plan.is_exact(line)))
 
-    def _body(self, fields: dict[str, Any], prompt: object, output_tokens: int) -> bytes:
-        body = fields | {"max_tokens": output_tokens}
-        if self.plan.workload.endpoint == "completions":
+    def body(self, fields: dict[str, Any], prompt: object, output_tokens: int) -> bytes:
+        chat = self.plan.workload.endpoint == "chat"
+        body = {name: value for name, value in fields.items() if name != "max_completion_tokens"}
+        # /v1/completions knows only `max_tokens`.
+        body["max_completion_tokens" if chat and len(body) < len(fields) else self.plan.length_field] = output_tokens
+        if not chat:
             body["prompt"] = prompt
         else:
             body["messages"] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

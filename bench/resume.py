@@ -2,15 +2,18 @@
 
 import logging
 import math
+import re
 from pathlib import Path
 
 from sweepfit.bench.client.server import Server
 from sweepfit.bench.search import search_levels
 from sweepfit.bench.sweep import Sweep
 from sweepfit.common.errors import InputError, SweepfitError
+from sweepfit.common.secrets import shown_url
 from sweepfit.configs.workload import Level
 from sweepfit.results import store
 from sweepfit.results.point import Point
+from sweepfit.results.sweeps import settings_of
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +26,12 @@ class _ServerDied(SweepfitError):
 
 
 def resume(
-    sweep: Sweep, server: Server, folder: Path, search: bool = False, retry_invalid: bool = False
+    sweep: Sweep, server: Server, folder: Path, search: bool = False, retry_invalid: bool = False, moved: bool = False
 ) -> list[Point]:
-    """Returns all of the sweep's points."""
+    """Returns all of the sweep's points. `moved` says that the server is the same at another URL."""
     with store.locked(folder):
-        done = {
-            point.point_id: point for point in _sound_points(sweep, server, folder) if point.valid or not retry_invalid
-        }
+        sound = _sound_points(sweep, server, folder, moved)
+        done = {point.point_id: point for point in sound if point.valid or not retry_invalid}
         levels = sweep.workload.levels()
         missing = [level for level in levels if sweep.point_id(level) not in done]
         if sweep.progress:
@@ -61,14 +63,32 @@ def resume(
         return [point for point in store.read_points(folder) if point.sweep_id == sweep.sweep_id]
 
 
-def _sound_points(sweep: Sweep, server: Server, folder: Path) -> list[Point]:
+def _check_same_server(last: Point, now: Point, folder: Path, moved: bool) -> None:
+    advice = "Give another --out, or a --label"
+    if last.server_url and last.server_url != now.server_url and not moved:
+        problem = f"{folder} was measured at {last.server_url}, not {now.server_url}"
+        raise InputError(f"{problem}. {advice}; or --skip-check url if it is the same server.", "url")
+    given = re.search(r"--url '?([^\s']+)", last.command or "")
+    if not (last.server_url or moved) and given and (url := shown_url(given[1])) != now.server_url:
+        log.warning(f"{folder} was measured at {url}. If this is another server, give another --out.")
+    changes = [
+        (name, f"{before:,}", f"{after:,}")
+        for name, tolerance in SERVER_TOLERANCES.items()
+        if (before := getattr(last, name)) and (after := getattr(now, name))
+        if not math.isclose(before, after, rel_tol=tolerance)
+    ]
+    if (then := settings_of(last)) and (settings := settings_of(now)):
+        changes += [(name, then.get(name, "unset"), settings.get(name, "unset")) for name in then | settings]
+    for name, before, after in changes:
+        if before != after:
+            raise InputError(f"{folder} was measured with {name} {before}, which is now {after}. {advice}.")
+
+
+def _sound_points(sweep: Sweep, server: Server, folder: Path, moved: bool) -> list[Point]:
     """The sweep's saved points whose requests are whole. Refuses a server that is not the one that gave them."""
     saved = store.read_points(folder)
-    ours = [point for point in saved if point.sweep_id == sweep.sweep_id]
-    for name, tolerance in SERVER_TOLERANCES.items():
-        before, now = getattr(ours[0], name) if ours else None, getattr(server.labels, name)
-        if before and now and not math.isclose(before, now, rel_tol=tolerance):
-            raise InputError(f"{folder} was measured with {name} {before:,}, which is now {now:,}. Give another --out.")
+    if ours := [point for point in saved if point.sweep_id == sweep.sweep_id]:
+        _check_same_server(ours[-1], server.revealed | server.labels, folder, moved)
     if others := len(saved) - len(ours):
         sweep.say(f"{folder} holds {others} points of other settings. They are kept, apart from this sweep.")
     sound = []

@@ -25,6 +25,7 @@ from sweepfit.bench.scripts import Cached, Scripts, User, within
 from sweepfit.bench.window import SETTLE_S
 from sweepfit.common.errors import InputError
 from sweepfit.common.files import write_error
+from sweepfit.common.secrets import masked
 from sweepfit.configs.conversations import SETTINGS
 from sweepfit.configs.labels import Labels
 from sweepfit.configs.workload import MAX_USERS, Level, Workload
@@ -41,7 +42,7 @@ MIN_TOKEN_S = 1e-4
 # These describe a run, and change nothing that it measures.
 _NOT_IDENTITY = ("command", "note", "usd_per_gpu_hour")
 # Stored only where they are given, so that other loads read as they always have.
-_LATER = ("workload", *SETTINGS, "trace_time_unit", "trace_block_tokens")
+_LATER = ("workload", "extra_body", *SETTINGS, "trace_time_unit", "trace_block_tokens")
 _PAUSED = "the server paused, as it does while it compiles kernels"
 
 
@@ -64,7 +65,8 @@ class Sweep:
             settings.pop("workload", None)
             settings |= {name: float(value) for name, value in conversations._asdict().items()}
         deployment = {name: value for name, value in self.labels.known().items() if name not in _NOT_IDENTITY}
-        identity = json.dumps([deployment, settings, bool(workload.rate), self.recorded], sort_keys=True, default=str)
+        lines = [line if line.fields else line[:-1] for line in self.recorded]
+        identity = json.dumps([deployment, settings, bool(workload.rate), lines], sort_keys=True, default=str)
         self.sweep_id = hashlib.sha256(identity.encode()).hexdigest()[:12]
 
     def point_id(self, level: Level) -> str:
@@ -78,7 +80,11 @@ class Sweep:
         self.server = server
         self.trial = server.clock.run(preflight(server, self.workload, self.recorded))
         self.prompt_token_s = self.trial.ttft_s / self.trial.prompt_tokens
-        self.deployment = Point() | (gpu_labels() if server.is_local else Labels()) | server.labels | self.labels
+        here = gpu_labels() if server.is_local else Labels()
+        self.deployment = Point() | here | server.revealed | server.labels | self.labels
+        self.deployment.model = server.revealed.model or self.deployment.model  # SGLang lists only its alias
+        if campaign := self.deployment.extra.get("deployment"):  # it holds the URL
+            self.deployment.extra["deployment"] = masked(campaign) if server.url != server.shown_url else campaign
         self.token_s, plan = max(self.trial.tpot_s, MIN_TOKEN_S), self.trial.plan
         if plan.trace:
             self.say(" ".join([f"Replaying a {plan.trace.format} trace.", *plan.trace.notes]))
@@ -206,10 +212,11 @@ class Sweep:
     def _describe(self, level: Level) -> Point:
         plan, workload = self.trial.plan, self.workload
         sent = within(plan.trace, plan.limit_tokens) if plan.trace else self.recorded
-        lengths = [line.output_tokens or workload.output_tokens or 0 for line in sent] or [plan.output_tokens]
+        lengths = [plan.is_exact(line) * (line.output_tokens or plan.output_tokens) for line in sent]
+        lengths = lengths or [plan.is_exact() * plan.output_tokens]
         generated = "random_ids" if plan.token_ids else "random_text"
         point = self.deployment | Point(
-            load_mode="steady" if level.concurrency else "open",
+            load_mode="open" if not level.concurrency else "closed" if workload.start == "together" else "steady",
             endpoint=workload.endpoint,
             prompt_source="trace" if workload.trace else "file" if workload.prompts else generated,
             input_tokens=plan.input_tokens or None,

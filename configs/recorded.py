@@ -26,6 +26,7 @@ class RecordedRequest(NamedTuple):
     output_tokens: int | None = None
     blocks: tuple[int, ...] = ()  # requests that begin with the same blocks share a prefix
     prompt: str | list[dict[str, Any]] | None = None  # text or chat messages; a trace has neither
+    fields: dict[str, Any] | None = None  # the rest of a prompt file's line. Part of the id only where there are any.
 
 
 class Record(NamedTuple):

@@ -1,18 +1,22 @@
 """What to send to a server, and for how long."""
 
+import json
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
+from pydantic_core import from_json
 
 from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import ANY_CASE, LISTED, Number, Share, Whole
 from sweepfit.configs.conversations import MAX_TOKENS, MAX_TURNS, SETTINGS, Conversations, conversations_of
+from sweepfit.configs.prompts import LENGTHS, STREAMING, check_fields
 from sweepfit.configs.traces import Trace, TraceOptions
 
 DEFAULT_LEVELS = (1, 4, 8, 16, 32, 64, 128, 256, 512)
 DEFAULT_TOKENS = 1000
 MAX_USERS = 65_536
+MAX_EXTRA_BYTES = 100_000
 # Users who think take turns slowly, so their window may run for so many seconds, or so many pauses if that is more.
 TALK_WINDOW_S, TALK_WINDOW_PAUSES = 120, 6
 
@@ -81,6 +85,9 @@ class Workload(ConversationOptions, TraceOptions):
     lengths: Annotated[Lengths, Option("jitter, fixed, uniform or lognormal.")] = "jitter"
     cache_hit: Annotated[Share, Option("Share of each prompt that is a common prefix.")] = 0.0
     prompts: Annotated[Path | None, Option("Your own prompts, as JSON lines.")] = None
+    extra_body: Annotated[
+        dict[str, Any] | None, Option("Fields for every request. null takes one out.", metavar="JSON")
+    ] = None
     seed: Annotated[Whole, Field(ge=0, lt=2**63), Option("For lengths and arrivals.")] = 0
 
     start: Annotated[Start, Option("equilibrium or together.")] = "equilibrium"
@@ -99,6 +106,25 @@ class Workload(ConversationOptions, TraceOptions):
     def _off_or_on(cls, value: object) -> object:
         """Campaign files of release 0.1 may say `cache_hit: false`."""
         return int(value) if isinstance(value, bool) else value
+
+    @field_validator("extra_body", mode="before")
+    @classmethod
+    def _request_fields(cls, value: object) -> object:
+        try:
+            text = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
+            fields = from_json(text, allow_inf_nan=False) if len(text) <= MAX_EXTRA_BYTES else ""
+        except (ValueError, TypeError, RecursionError):
+            fields = ""
+        if fields is None:
+            return None
+        if not isinstance(fields, dict):
+            raise ValueError(f'should be a JSON object such as {{"top_p": 0.9}}, of at most {MAX_EXTRA_BYTES:,} bytes')
+        for name in fields.keys() & {"prompt", "messages", *LENGTHS, *STREAMING}:
+            raise ValueError(f"should not hold {name}, which the client sets. Use --prompts or --output-tokens")
+        if "api_key" in fields:
+            raise ValueError("should hold no key, as it is stored with the results. Use a header")
+        check_fields(fields)
+        return fields or None
 
     @model_validator(mode="after")
     def _one_kind_of_load(self) -> Self:

@@ -97,6 +97,12 @@ def too_few(points: Sequence[Point], metric: str) -> bool:
     return share > 0 and any(round((samples(point, metric) or 1e9) * (1 - share), 6) < 1 for point in points)
 
 
+def thin_percentiles(point: Point) -> list[str]:
+    """The columns to mark where they are shown. A request has many gaps, so ITL's are never among them."""
+    columns = (f"{name}_{statistic}_ms" for name in ("ttft", "tpot", "e2e") for statistic in PERCENTILES)
+    return [column for column in columns if figure(point, column) and too_few([point], column)]
+
+
 def _share(metric: str) -> float:
     """0 for what is no percentile."""
     return PERCENTILES.get(metric.split("_")[1], 0)

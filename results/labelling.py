@@ -40,7 +40,9 @@ def settle_labels(point: Point, labels: Labels, from_tool: bool) -> None:
         raise InputError(f"a point's load_mode is {mode[:40]!r}. Give steady, closed or open.", "load_mode")
     elif not mode and point.request_rate and not point.concurrency:
         mode = "open"
-    elif not mode and from_tool and point.concurrency:
+    elif (not mode and from_tool and point.concurrency) or (
+        mode == "steady" and point.workload_setting("start") == "together"
+    ):
         mode = "closed"
     point.load_mode = mode or None
 
@@ -76,8 +78,9 @@ def warn_of_unused(labels: Labels, points: Sequence[Point], where: object) -> No
     for name, value in labels.known().items():
         if name != "load_mode" and not any(_agree(name, value, getattr(point, name)) for point in points):
             stated = describe_load(points[0]) if name in _LOAD else getattr(points[0], name)
+            flag = name.removeprefix("request_").removeprefix("run_").replace("_", "-")
             logging.getLogger(__name__).warning(
-                f"--{name.removeprefix('request_').replace('_', '-')} {_shown(value)} is ignored for {where}, "
+                f"--{flag} {_shown(value)} is ignored for {where}, "
                 f"which has {_shown(stated)}. A flag only fills in what a file lacks: correct the file if it is wrong."
             )
 

@@ -1,5 +1,6 @@
 """A sweep is the points that differ only in load: its levels, its knee and its title."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -21,7 +22,7 @@ DEPLOYMENT = (
     *("engine", "engine_version", "engine_flags", "max_num_seqs", "max_num_batched_tokens"),
 )
 WORKLOAD = ("load_mode", "endpoint", "prompt_source", "cache_hit")
-_LATER = (*SETTINGS, "kv_offload_gib", "routing", *LAYOUT)  # part of a set-up only where they are known
+_LATER = (*SETTINGS, "kv_offload_gib", "routing", *LAYOUT, "run_label")  # part of a set-up only where they are known
 _setup_columns = attrgetter(*DEPLOYMENT, *WORKLOAD, "source", "workload")
 # Measured mean lengths vary from level to level.
 SAME_LENGTH = 1.15
@@ -122,18 +123,27 @@ def setup_of(point: Labels) -> tuple[object, ...]:
     return *[value or None for value in _setup_columns(point)], is_open(point), *later
 
 
+def settings_of(point: Point) -> dict[str, str]:
+    """Those that its server revealed."""
+    try:
+        return {name: str(value) for name, value in json.loads(point.engine_settings or "{}").items()}
+    except (ValueError, AttributeError, RecursionError):
+        return {}
+
+
 def summary(sweep: Sequence[Point]) -> Summary:
     valid = [point for point in sweep if point.valid]
     # A level is not trusted if any repeat of it failed, or if it does less work than a lower one.
     untrusted = {load_of(point) for point in sweep if not point.valid or point.flagged(*_FALLS)}
+    trusted, knee = max({load_of(point) for point in valid} - untrusted, default=0), _knee(valid)
     return Summary(
         sweep_id=sweep[0].sweep_id,
         title=title(sweep),
         load_unit=load_unit(sweep[0]),
         points=len(sweep),
         invalid=len(sweep) - len(valid),
-        knee=_knee(valid),
-        highest_trusted=max({load_of(point) for point in valid} - untrusted, default=None) or None,
+        knee=knee and (min(knee, trusted) or None),  # an open loop peaks only once it is overloaded
+        highest_trusted=trusted or None,
     )
 
 
@@ -152,7 +162,7 @@ def _knee(valid: Sequence[Point]) -> float | None:
 
 def title(sweep: Sequence[Point]) -> str:
     first = sweep[0]
-    parts = [first.model or first.origin, first.gpu]
+    parts = [first.run_label, first.model or first.origin, first.gpu]
     parts += [f"{name.upper()} {figure(first, name)}" for name in ("tp", "pp", "dp") if figure(first, name) > 1]
     parts += [f"{figure(first, name):g} {name}" for name in LAYOUT if figure(first, name)]
     parts += [first.weight_dtype, first.engine, first.engine_flags]

@@ -8,7 +8,7 @@ ECHO = b'"prompt_token_ids":['  # asked for an answer's ids, vLLM first sends th
 _TEXT = rb'"[^"\\\x00-\x1f]*+(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})[^"\\\x00-\x1f]*+)*+"'
 _NUMBER = rb"(?:[1-9]\d{0,18}+|0)"
 _IDS = rb"\[[\d, ]+\]"
-_TEXT_FIELD = re.compile(rb'("(?:id|text|content|reasoning|reasoning_content)": ?)' + _TEXT)
+_TEXT_FIELD = re.compile(rb'("(?:id|text|content|reasoning|reasoning_content|arguments)": ?)' + _TEXT)
 _COUNT_FIELD = re.compile(rb'("(?:created|\w+_tokens)": ?)\d+')
 _RUNNING_COUNT = re.compile(rb'("completion_tokens": ?)\d+')
 

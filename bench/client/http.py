@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -14,12 +16,14 @@ import numpy as np
 
 from sweepfit.bench.client.stream import MAX_ERROR_CHARACTERS, MAX_TOKENS, Stream, error_message
 from sweepfit.common.errors import InputError
+from sweepfit.common.secrets import hide, masked
 from sweepfit.results.request import Outcome, Request
 
 KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
 MAX_ERROR_BYTES = 64 << 10
 MAX_PAGE_BYTES = 16 << 20
 CONNECT_TIMEOUT_S = 30
+BUSY_RETRIES, MAX_RETRY_AFTER_S = 3, 60  # for the requests before a level. A level's own are never sent again.
 HTTP_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
@@ -35,11 +39,11 @@ def api_key() -> str | None:
 def without_key(text: str) -> str:
     """A server's words, fit to print and store: some quote the key that they refuse."""
     key = api_key()
-    text = text.replace(key, "[key]") if key else text
+    text = masked(text.replace(key, "[key]") if key else text)
     return text[:MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
 
 
-def _open_session() -> aiohttp.ClientSession:
+def _open_session(own_headers: Mapping[str, str]) -> aiohttp.ClientSession:
     async def note_reuse(_session: object, context: SimpleNamespace, _params: object) -> None:
         if context.trace_request_ctx:
             context.trace_request_ctx.reused_connection = True
@@ -52,14 +56,15 @@ def _open_session() -> aiohttp.ClientSession:
     tracing = aiohttp.TraceConfig()
     tracing.on_request_chunk_sent.append(note_write)
     tracing.on_connection_reuseconn.append(note_reuse)
-    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+    headers = {"content-type": "application/json", "accept-encoding": "identity"}
     if key := api_key():
-        headers["Authorization"] = f"Bearer {key}"
+        headers["authorization"] = f"Bearer {key}"
+    headers |= {name.lower(): value for name, value in own_headers.items()}
     return aiohttp.ClientSession(
         # No cap on connections, and none kept as long as the 5 s after which vLLM closes them.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
         timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S),
-        headers=headers,
+        headers={name.title(): value for name, value in headers.items()},
         cookie_jar=aiohttp.DummyCookieJar(),
         trace_configs=[tracing],
     )
@@ -80,6 +85,15 @@ async def read_error(response: aiohttp.ClientResponse) -> str:
     return without_key(f"HTTP {response.status}: {error_message(body) or response.reason}")
 
 
+def retry_after_s(response: aiohttp.ClientResponse) -> float | None:
+    """How long a server that is too busy asks us to wait. None if it is not that, or the wait is too long."""
+    asked = response.headers.get("Retry-After", "")
+    if response.status != 429 and not (response.status == 503 and asked):
+        return None
+    wait_s = float(asked) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", asked) else 1.0
+    return wait_s if wait_s <= MAX_RETRY_AFTER_S else None
+
+
 @dataclass(slots=True, eq=False)
 class Call:
     """A request on its way. Times are the clock's own."""
@@ -96,6 +110,7 @@ class Call:
     reconnected: bool = False
     conversation: int | None = None
     turn: int | None = None
+    retry_after_s: float | None = None
 
     def record(self, epoch_s: float) -> Request:
         """With times counted from `epoch_s`."""
@@ -139,8 +154,10 @@ def _count(usage: object, name: str) -> int | None:
 class Transport:
     """The connections to a server. A simulation brings its own, with the same methods."""
 
-    def __init__(self) -> None:
-        self.session = _open_session()
+    def __init__(self, url: str = "", headers: Mapping[str, str] | None = None) -> None:
+        self.headers = headers or {}
+        hide(url, self.headers.values())
+        self.session = _open_session(self.headers)
 
     async def aclose(self) -> None:
         await self.session.close()
@@ -165,7 +182,7 @@ class Transport:
                 if call.http_status or not call.reused_connection:
                     raise
                 # The server closed an idle connection as we took it. The pool's others may be as stale.
-                async with _open_session() as fresh:
+                async with _open_session(self.headers) as fresh:
                     call.reconnected, call.sent_s = True, monotonic()
                     await _exchange(fresh, url, call)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
@@ -185,6 +202,7 @@ async def _exchange(session: aiohttp.ClientSession, url: str, call: Call) -> Non
         if response.status != 200:
             outcome = Outcome.REFUSED if response.status in (429, 503) else Outcome.HTTP_ERROR
             call.stream.fail(outcome, await read_error(response))
+            call.retry_after_s = retry_after_s(response)
         elif response.content_type == "application/json":
             call.stream.fail(Outcome.MALFORMED, f"a JSON body, not a stream: {await read_error(response)}")
         else:

@@ -15,7 +15,7 @@ MAX_BYTES_PER_TOKEN = 16 << 10
 MAX_TOKENS = 1 << 30
 MAX_ERROR_CHARACTERS = 300
 _SAID_IN = ("token_ids", "text", "content", "reasoning", "reasoning_content")
-_TEXT_FIELDS = (*_SAID_IN[2:], "tool_calls")
+_TEXT_FIELDS = (*_SAID_IN[2:], "tool_calls", "function_call", "refusal")
 ECHO_BYTES_PER_TOKEN = 8
 MAX_SHAPES = 8  # a server whose events all differ is simply parsed
 _ONE_EVENT = re.compile(rb"data: [^\r\n]{1,%d}+\n\n" % MAX_BYTES)
@@ -95,7 +95,7 @@ class Stream:
             return Outcome.CUT, seen if self.done_s else f"{seen}, no [DONE]"
         if tokens > self.asked_tokens:
             return Outcome.OVERRUN, seen
-        if reason not in ("length", "stop", "tool_calls") or (
+        if reason not in ("length", "stop", "tool_calls", "function_call") or (
             self.exact and reason != "length" and tokens < self.asked_tokens
         ):
             return Outcome.SHORT, seen

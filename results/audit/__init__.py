@@ -10,7 +10,7 @@ from sweepfit.results.audit.point_rules import failures, point_flags
 from sweepfit.results.audit.sweep_rules import SWEEP_RULES
 from sweepfit.results.point import Point
 from sweepfit.results.production.rules import window_flags
-from sweepfit.results.sweeps import sweeps
+from sweepfit.results.sweeps import load_of, sweeps
 
 
 def audit(points: Iterable[Point]) -> list[Point]:
@@ -21,7 +21,9 @@ def audit(points: Iterable[Point]) -> list[Point]:
     for sweep in sweeps(point for point in audited if not point.from_production):
         prompt_ms = min(point.ttft_mean_ms or math.inf for point in sweep)
         for point in sweep:
-            point.flags = [*point_flags(point, prompt_ms), *beyond_hardware(point), *random_tokens(point)]
+            point.flags = [*point_flags(point, prompt_ms), *beyond_hardware(point)]
+        top = max(sweep, key=load_of)  # it holds for the whole sweep, so it is said once
+        top.flags = [*(top.flags or ()), *random_tokens(top)]
         for rule in SWEEP_RULES:
             for point, flag in list(rule(sweep)):
                 point.flags = [*(point.flags or ()), flag]

@@ -60,10 +60,10 @@ FLAGS: dict[FlagCode, tuple[Severity, str, str]] = {
         "the run was not one even load of independent requests, so its figures hold for that traffic alone",
         "`fit` needs a fixed rate or number of users; if the file only lacks its load, give --concurrency or --rate",
     ),
-    "few_samples": (
-        "warning",
-        "the window was too short for the tail; means are not affected",
-        "use a longer --duration or more requests if you need that percentile",
+    "buffered": (
+        "error",
+        "something between the engine and the client holds the stream back, so TTFT reads too long and TPOT too short",
+        "measure the server directly, or turn off the gateway's buffering (nginx: proxy_buffering off)",
     ),
     "drift": (
         "warning",
@@ -169,7 +169,7 @@ OUTCOME_ADVICE = {
     "short": "use a server that honours ignore_eos, or prompts that draw long answers",
     "overrun": "check that the server honours max_tokens",
     "unproven": "use a server that honours stream_options.include_usage",
-    "malformed": "check that the URL is an OpenAI-compatible server, and that no proxy rewrites the stream",
+    "malformed": "check that the URL speaks OpenAI's API, and that no proxy rewrites the stream",
     "refused": "lower the load, or raise the server's or the gateway's limit on requests",
     "http_error": f"{_LOG}; for a 400, compare the lengths with --max-model-len",
     "unreachable": f"{_LOG} to see whether it died, and check `ulimit -n` on both sides",

@@ -63,7 +63,7 @@ def random_tokens(point: Point) -> Iterator[Flag]:
 
 def _too_large(point: Point) -> Iterator[Flag]:
     """Only where the point states its GPUs and its precision, and keeps no weights in the host's memory."""
-    offloads = point.engine == "llama.cpp" or "offload" in (point.engine_flags or "")
+    offloads = point.engine in ("llama.cpp", "llamacpp") or "offload" in (point.engine_flags or "")
     if offloads or not point.weight_dtype or not (point.tp or point.gpu_count):
         return
     try:

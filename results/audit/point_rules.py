@@ -23,6 +23,7 @@ LITTLE_TOLERANCE = 0.2
 MAX_THROUGHPUT_DRIFT, MAX_TTFT_DRIFT = 0.10, 0.25
 BUSY_CORE = 0.9
 MAX_HELD_MS = 300
+SMALL_BURST, LARGE_BURST = 3, 8  # chunks
 ASSUMED_REQUESTS_PER_USER = 10
 # Of the users, the share that stands idle on average while each one's last request ends.
 IDLE_IN_LAST_ROUND = 0.65
@@ -100,7 +101,7 @@ def _thinking(point: Point) -> tuple[float, float]:
 def littles_law(point: Point) -> Iterator[Flag]:
     """Requests a second times mean E2E is the mean number in flight: a closed loop's users, less those who think."""
     users, in_flight = point.concurrency, point.mean_in_flight
-    if not users or is_open(point):
+    if not users or is_open(point) or failed_share(point) > MAX_FAILED_SHARE:  # `failures` has the cause
         return
     thinking, doubt = _thinking(point)
     floor = users * (MIN_IN_FLIGHT_SHARE - drain_share(point)) - thinking - doubt
@@ -124,7 +125,9 @@ def littles_law(point: Point) -> Iterator[Flag]:
 
 
 def _windowed(point: Point) -> bool:
-    return point.load_mode == "steady" or bool(point.unfinished)
+    return point.load_mode == "steady" or bool(
+        point.unfinished or (point.load_mode == "closed" and point.client_version)
+    )
 
 
 def request_rate(point: Point) -> float | None:
@@ -135,7 +138,7 @@ def request_rate(point: Point) -> float | None:
 
 def drain_share(point: Point) -> float:
     """The share of users that may stand idle, on average, because the last requests of a run end one by one."""
-    if point.load_mode == "steady":
+    if point.load_mode == "steady" or point.client_version:
         return 0
     users = point.concurrency or 1
     return IDLE_IN_LAST_ROUND * min(1, users / (point.num_requests or ASSUMED_REQUESTS_PER_USER * users))
@@ -168,18 +171,26 @@ def overloaded(point: Point) -> Iterator[Flag]:
         yield flag("overloaded", f"{served:.3g} req/s were served, of {offered:.3g} offered")
 
 
-def few_samples(point: Point) -> Iterator[Flag]:
-    for name, samples in (("ttft", point.ttft_samples), ("e2e", point.e2e_samples)):
-        count = next((count for count in (samples, point.succeeded, point.num_requests) if count is not None), None)
-        for percentile, needed in ((50, 3), (95, 20), (99, 100)):
-            if count and count < needed and getattr(point, f"{name}_p{percentile}_ms"):
-                yield flag("few_samples", f"P{percentile} of {name.upper()} needs {needed} requests, and has {count}")
-                return
+def buffered(point: Point) -> Iterator[Flag]:
+    """An engine sends the first token alone, as the step that reads the prompt ends."""
+    burst, tokens = point.first_burst_chunks or 0, point.output_tokens or 0
+    # A client that is behind reads several chunks at once too.
+    late = (point.client_lag_ms or 0) > MAX_LAG_SHARE * (point.ttft_mean_ms or math.inf)
+    if tokens > 1 and 0 in (point.tpot_mean_ms, point.tpot_p50_ms) and point.output_tok_s != 0:
+        yield flag("buffered", "TPOT is 0, as if each answer came in one piece")
+    elif burst >= SMALL_BURST and not late:
+        evidence = f"a request's first {burst:,.0f} chunks came in one piece"
+        yield flag("buffered", evidence, "error" if burst >= min(LARGE_BURST, tokens or math.inf) else "warning")
+    elif burst and tokens >= LARGE_BURST and point.succeeded and point.itl_mean_ms is None:
+        yield flag("buffered", "each answer came as one chunk, so TTFT is its E2E", "warning")
 
 
 def drift(point: Point) -> Iterator[Flag]:
     throughput = _drift_by_seconds(point) if point.throughput_drift is None else point.throughput_drift
     throughput *= not is_conversation(point)  # conversations come, grow and go, which moves it for minutes at a time
+    # Random arrivals move it too: of n, the log of one half's count over the other's has a deviation of 2 / sqrt(n).
+    if is_open(point) and point.num_requests and throughput > -1:
+        throughput *= abs(math.log1p(throughput)) > 3 * 2 / math.sqrt(point.num_requests)
     changes = (("throughput", throughput, MAX_THROUGHPUT_DRIFT), ("TTFT", point.ttft_drift or 0, MAX_TTFT_DRIFT))
     moved = [f"{name} moved {change:+.0%}" for name, change, limit in changes if abs(change) > limit]
     if moved:
@@ -279,10 +290,11 @@ def pauses(point: Point, prompt_ms: float) -> Iterator[Flag]:
 
 
 def point_flags(point: Point, prompt_ms: float) -> list[Flag]:
-    causes = list(pauses(point, prompt_ms))
+    causes = list(buffered(point))
+    causes += () if has_error(causes) else pauses(point, prompt_ms)
     if why := point.extra.get(IRREGULAR):
         causes.append(flag("irregular_load", str(why)))
-    # A freeze or an uneven load also upsets these, which would name the wrong cause, or the same one twice.
+    # A buffer, a freeze or an uneven load also upsets these, which would name the wrong cause, or the same one twice.
     symptoms = () if has_error(causes) else (client,) if why else (client, littles_law, outside_engine, drift)
     rules = (nothing_measured, failures, missing_tokens, *symptoms, overloaded, server_counters, prompts)
-    return causes + [one for rule in (*rules, few_samples) for one in rule(point)]
+    return causes + [one for rule in rules for one in rule(point)]

@@ -146,7 +146,7 @@ def recovery(sweep: Sequence[Point]) -> Iterator[Finding]:
     for first, flat, risen in zip(curve, curve[1:], curve[2:], strict=False):
         users, gain = (
             load_of(flat) / load_of(first),
-            figure(risen, column) / max(figure(first, column), figure(flat, column)),
+            _bound(risen, column, "lo") / max(_bound(first, column, "hi"), _bound(flat, column, "hi")),
         )
         if (
             users >= 1.25

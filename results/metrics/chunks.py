@@ -11,6 +11,7 @@ from sweepfit.results.metrics.intervals import BATCHES
 Floats = NDArray[np.float64]
 
 HEARD_SLOT_S = 0.01
+SAME_PIECE_S = 1e-4  # chunks this close came together: no model's step is so short
 # Gaps are counted in bins 0.1% wide, from a microsecond up.
 _SMALLEST_GAP_S, _GAP_BIN_LOG, _GAP_BINS = 1e-6, 0.001, 26_000
 
@@ -24,6 +25,7 @@ class ChunkTotals:
         self.tokens_each_s = np.zeros(int(duration_s) + 1)
         # By request. Decoding is the time between chunks, and the tokens that came of it.
         self.tokens, self.decode_s, self.decoded_tokens = np.zeros((3, len(good)))
+        self.first_burst = np.zeros(len(good))  # the chunks that came together with the first
         self.batch_tokens, self.batch_decode_s, self.batch_decoded_tokens = np.zeros((3, BATCHES))
         self._gap_counts, self._gap_sums_s = np.zeros((2, _GAP_BINS))
         first = 0
@@ -51,6 +53,10 @@ class ChunkTotals:
         _add_to(self.tokens, owner[counted], tokens[counted])
         _add_to(self.tokens_each_s, at_s[counted].astype(int), tokens[counted])
         _add_to(self.batch_tokens, part[counted], tokens[counted])
+
+        starts = np.diff(owner, prepend=-1) > 0
+        piece = np.cumsum(starts | (np.diff(at_s, prepend=-np.inf) > SAME_PIECE_S))
+        self.first_burst[owner[starts]] = np.bincount(piece)[piece[starts]]
 
         later = np.flatnonzero((owner[1:] == owner[:-1]) & good[owner[1:]]) + 1
         gap_s, ends_inside = at_s[later] - at_s[later - 1], inside[later]

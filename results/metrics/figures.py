@@ -92,6 +92,8 @@ def summarize(path: Path, point: Point, workload: Workload, prompt_token_s: floa
     lifetime_s = (figures.tpot_mean_ms or 0) / 1e3 * (output_tokens or 0)
     if point.preemptions and rows.duration_s < SETTLED_AFTER_LIFETIMES * lifetime_s:
         _widen_for_a_full_cache(figures)
+    bursts = chunks.first_burst[rows.good & rows.overlaps & (chunks.first_burst > 0)]
+    figures.first_burst_chunks = float(np.median(bursts)) if len(bursts) else None
     figures.goodput_req_s = _goodput(rows, chunks, figures, workload)
     return figures | _pauses(rows, chunks, prompt_token_s, bool(point.turns or workload.trace))
 

@@ -108,6 +108,20 @@ class Engine:
             asyncio.get_running_loop().call_later(0.001, self.tick)
 
 
+class Buffering:
+    """A gateway that holds a stream back until it has so many bytes, or the stream ends."""
+
+    def __init__(self, transport, size):
+        self.transport, self.size, self.held = transport, size, b""
+        self.close = transport.close
+
+    def write(self, data):
+        self.held += data
+        if len(self.held) >= self.size or data.endswith(END) or b"content-length" in data:
+            self.transport.write(self.held)
+            self.held = b""
+
+
 class Connection(asyncio.Protocol):
     def __init__(self, engine):
         self.engine, self.args = engine, engine.args
@@ -115,7 +129,7 @@ class Connection(asyncio.Protocol):
         self.active = False
 
     def connection_made(self, transport):
-        self.transport = transport
+        self.transport = Buffering(transport, self.args.buffer_bytes) if self.args.buffer_bytes else transport
 
     def connection_lost(self, exc):
         if self.active:
@@ -290,6 +304,7 @@ def main():
     option("--reasoning-tokens", 0, "send this many first tokens as reasoning deltas")
     option("--reasoning-field", "reasoning", "delta key", choices=["reasoning", "reasoning_content"])
     option("--cache-config", "", "the labels of vllm:cache_config_info")
+    option("--buffer-bytes", 0, "hold a stream back until it has this many")
     option("--fault", "none", "see above", choices=FAULTS)
     option("--fault-rate", 0.3, "share of eligible requests that fail")
     option("--fault-above", 64, "eligible when more than this many are in flight")

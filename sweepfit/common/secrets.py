@@ -1,0 +1,48 @@
+"""What must never be stored or printed: a header's value, and whatever in a URL's path may be a key."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+
+from sweepfit.common.errors import InputError
+
+VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}|\$([A-Z_][A-Z\d_]*)$")
+HEADER_NAME = r"[\w!#$%&'*+.^`|~-]{1,200}"
+_PLAIN_SEGMENT = re.compile(r"|v\d{1,2}((alpha|beta)\d?)?|api|openai|proxy|inference|llm|chat|completions|models")
+_SHORTEST_KEY = 6  # a shorter word would be found all over a message
+_hidden: set[str] = set()
+
+
+def shown_url(url: str) -> str:
+    """Nothing tells a key from a name, so each unusual part of the path gives way to a few digits of its hash."""
+    origin, *segments = re.split(r"(?<![:/])/", url)
+    shown = (s if _PLAIN_SEGMENT.fullmatch(s) else f"[{hashlib.sha256(s.encode()).hexdigest()[:4]}]" for s in segments)
+    return "/".join([origin, *shown])
+
+
+def hide(url: str, values: Iterable[str]) -> None:
+    """From now on, `masked` takes these out of any text, with the parts of the URL's path that are not shown."""
+    words = [word for value in values for word in (value, *re.split(r"[\s;,=]+", value)) if word != "Bearer"]
+    words += [segment for segment in url.split("/")[3:] if not _PLAIN_SEGMENT.fullmatch(segment)]
+    _hidden.update(word for word in words if len(word) >= _SHORTEST_KEY)
+
+
+def masked(text: str) -> str:
+    for secret in sorted(_hidden, key=len, reverse=True):
+        text = text.replace(secret, "[key]")
+    return text
+
+
+def variables_in(headers: Mapping[str, str]) -> list[str]:
+    return [found[1] or found[2] for value in headers.values() for found in VARIABLE.finditer(value)]
+
+
+def header_values(headers: Mapping[str, str]) -> dict[str, str]:
+    """With each `${NAME}`, or a `$NAME` at the end, read from the environment."""
+    for name in (name for name in variables_in(headers) if not os.environ.get(name)):
+        raise InputError(f"a header needs the variable {name}, which is not set. Export it.", "headers")
+    values = {name: VARIABLE.sub(lambda m: os.environ[m[1] or m[2]], text).strip() for name, text in headers.items()}
+    for name in (name for name, value in values.items() if not (value.isascii() and value.isprintable())):
+        raise InputError(f"the header {name} has characters that a header cannot have. Set it again.", "headers")
+    return values
