@@ -133,7 +133,7 @@ async def _find_models(
     session: aiohttp.ClientSession, url: str, prefixes: tuple[str, str], needed: bool
 ) -> tuple[str, list[dict[str, Any]]]:
     """The prefix under which the server lists its models; or else the likelier one, and none."""
-    problems = []
+    problems: list[str] = []
     for prefix in prefixes:
         status, models, problem = await _list_models(session, url, prefix)
         if models:
