@@ -41,7 +41,7 @@ def revealed(engine: str | None, root: object, metrics: str, page: str) -> Point
 def _sglang(info: dict[str, Any]) -> tuple[Point, dict[str, str]]:
     """The page holds the arguments that the log does, so they are read alike."""
     settings = _plain(info, _SGLANG)
-    found = sglang_log.logged_settings(f"server_args={settings}")
+    found = sglang_log.logged_settings("server_args=" + ", ".join(map("=".join, settings.items())))
     found.model = path if HUB_ID.fullmatch(path := str(info.get("model_path"))) else None
     found.kv_cache_tokens, found.ep = _count(info.get("max_total_num_tokens")), _count(info.get("ep_size"), above=1)
     found.max_num_batched_tokens = _count(info.get("chunked_prefill_size"))

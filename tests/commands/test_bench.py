@@ -1,4 +1,5 @@
 """`sweepfit bench` against a server with known timing and faults."""
+# ruff: noqa: F811
 
 import json
 import os
@@ -12,7 +13,6 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import duckdb
@@ -29,6 +29,7 @@ from sweepfit.bench.resume import resume
 from sweepfit.bench.sweep import Sweep
 from sweepfit.configs.labels import Labels
 from sweepfit.configs.workload import Workload
+from tests.support.plain_server import plain_server, stream  # noqa: F401
 
 QUICK = ("--input-tokens", 128, "--output-tokens", 20, "--duration", 1.5, "--warmup", 0.3, "--out", "out")
 FAULTS = {
@@ -50,41 +51,6 @@ pytestmark = pytest.mark.slow
 def stats(url):
     with urllib.request.urlopen(f"{url}/stats") as response:
         return json.load(response)
-
-
-@pytest.fixture
-def plain_server():
-    """Starts a server whose `answer(path, headers, body)` gives a status and a text."""
-    servers = []
-
-    def start(answer):
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(self):
-                body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-                status, text = answer(self.path, self.headers, body)
-                self.send_response(status)
-                self.end_headers()
-                self.wfile.write(text.encode())
-
-            do_POST = do_GET
-
-            def log_message(self, *_):
-                pass
-
-        servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        return f"http://127.0.0.1:{server.server_port}"
-
-    yield start
-    for server in servers:
-        server.shutdown()
-        server.server_close()
-
-
-def stream(tokens, reason="length"):
-    time.sleep(0.02)
-    chunk = {"choices": [{"text": "a", "finish_reason": reason}], "usage": {"completion_tokens": tokens}}
-    return 200, f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
 
 
 MODELS = 200, json.dumps({"data": [{"id": "m", "max_model_len": 2048}]})
