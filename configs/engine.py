@@ -27,6 +27,7 @@ class Engine:
     version: str | None = None
     flags: str | None = None
     dated_release: Release | None = None  # vLLM's newest on the day of a measurement that states no version
+    run_label: str | None = None  # stands for the flags that a server does not reveal
 
     @cached_property
     def name(self) -> str:
@@ -67,7 +68,7 @@ def engine_of(labels: Labels) -> Engine:
         flags.append(f"--gpu-memory-utilization {share}")
     date = getattr(labels, "date", None) or extra.get("date")
     dated = _release_on(str(date)) if labels.source and engine.name == "vllm" and not engine.numbers else None
-    return Engine(engine.label, engine.version, " ".join(filter(None, flags)) or None, dated)
+    return Engine(engine.label, engine.version, " ".join(filter(None, flags)) or None, dated, labels.run_label or None)
 
 
 def superseded_on(release: Release) -> str | None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from sweepfit.common.secrets import HEADER_NAME, VARIABLE, shown_url
 from sweepfit.common.validation import ANY_CASE, Number, Whole
 from sweepfit.configs.workload import Seconds
 
@@ -60,6 +61,7 @@ class ServerSpec(BaseModel):
     port: Annotated[Whole, Field(ge=1, le=65_535)] | None = None
     start_s: Seconds = 1800.0
     url: Name | None = None
+    headers: dict[Annotated[str, Field(pattern=f"^{HEADER_NAME}$")], Name] = {}
     usd_per_gpu_hour: Amount | None = None
     skypilot: dict[str, Any] = {}
 
@@ -97,6 +99,13 @@ class ServerSpec(BaseModel):
             raise ValueError(f"this is stored with the results, so export {name} in your shell instead")
         return env
 
+    @field_validator("headers")
+    @classmethod
+    def _from_variables(cls, headers: dict[str, str]) -> dict[str, str]:
+        if not all(re.fullmatch(rf"(Bearer |Basic )?(?:{VARIABLE.pattern})", value) for value in headers.values()):
+            raise ValueError("should each name a variable, such as $GATEWAY_KEY or Bearer $KEY, as they are secrets")
+        return headers
+
     @field_validator("flags")
     @classmethod
     def _whole_flags(cls, flags: str) -> str:
@@ -112,6 +121,8 @@ class ServerSpec(BaseModel):
     def _one_engine(self) -> Self:
         if self.url and (keys := [key for key in _LAUNCH_KEYS if getattr(self, key)]):
             raise ValueError(f"a server at a url is already running, so {keys[0]} cannot apply. Remove one of them")
+        if self.headers and not self.url:
+            raise ValueError("headers are for a server at a url. Remove them, or give one")
         if not (self.url or self.model):
             raise ValueError("a deployment needs a model or a url. Add one, or give --model or --url")
         if self.command and self.vllm_version:
@@ -161,7 +172,8 @@ class ServerSpec(BaseModel):
         return math.prod(self.parallel_sizes.values())
 
     def __str__(self) -> str:
-        parts: list[object] = [self.model, self.gpu, self.url, self.tp and f"TP {self.tp}", self.flags]
+        parts: list[object] = [self.model, self.gpu, self.url and shown_url(self.url)]
+        parts += [self.tp and f"TP {self.tp}", self.flags]
         parts += [self.weight_dtype != "auto" and self.weight_dtype, self.kv_dtype != "auto" and f"{self.kv_dtype} KV"]
         parts += [self.random_weights and "random weights", self.engine == "sglang" and "SGLang"]
         parts += [self.vllm_version and f"vLLM {self.vllm_version}", *map("=".join, self.env.items())]

@@ -26,7 +26,7 @@ from sweepfit.results.sweeps import group
 
 MAX_POINTS = 20_000
 _STAND_IN_MISS = 0.15  # the mean error in tokens/s and TPOT, in logs, past which a curve is used
-_NOT_KEPT = ("command", "origin", "note", "deployment", "outcomes", "flags", "valid", "tokens_each_s")
+_NOT_KEPT = ("server_url", "command", "origin", "note", "deployment", "outcomes", "flags", "valid", "tokens_each_s")
 
 
 class Fit(NamedTuple):
@@ -96,7 +96,7 @@ def _fit_stand_in(own: Sequence[Observation], shipped: Calibration, findings: Fi
 
 
 def _hardware(labels: Labels) -> tuple[object, ...]:
-    return *(getattr(labels, name) for name in HARDWARE), engine_of(labels).flags
+    return *(getattr(labels, name) for name in HARDWARE), engine_of(labels).flags, labels.run_label
 
 
 def _kept(point: Point) -> dict[str, object]:

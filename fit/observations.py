@@ -49,7 +49,7 @@ def sort_points(points: Iterable[Point], source: str | None = None, offline: boo
         if reason := objection(point) or nothing:
             result.left_out.append(left_out(point, reason))
             continue
-        if point.engine == "llama.cpp":
+        if point.engine in ("llama.cpp", "llamacpp"):
             result.undescribed.append((point, "llama.cpp does not batch as the step-time model assumes."))
             continue
         if reason := unknown.get((point.model, point.gpu)):

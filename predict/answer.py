@@ -243,6 +243,10 @@ def _assumed(
             f"Your point at {measured.broke_at} users was left out of the fit. If its fault is the server's, "
             "expect worse than this interval."
         )
+    alike = calibration.by_hardware[measured.hardware].values() if measured else ()
+    if others := sorted({one.labels.run_label or "" for one in alike} - {deployment.engine.run_label, ""}):
+        run = f"the run {deployment.engine.run_label}" if deployment.engine.run_label else "the run with no label"
+        notes.append(f"This is {run}. You also measured {', '.join(others[:10])}: give --label to choose.")
     if not measured:
         notes += [release_note(deployment), *vllm_caveats(deployment)]
     if streaming_share > _API_AT_RISK:

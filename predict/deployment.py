@@ -24,7 +24,7 @@ MODEL_VERSION = 2
 STAND_IN = "stand-in"  # the family of a made-up device: see calibration/stand_in.py
 # The columns that tell deployments apart.
 HARDWARE = ("model", "gpu", "weight_dtype", "gpu_count", "tp", "pp", "ep", "dp", *LAYOUT)
-IDENTITY = (*HARDWARE, "kv_dtype", "spec_decode", "engine", "engine_version", "engine_flags", "source")
+IDENTITY = (*HARDWARE, "kv_dtype", "spec_decode", "engine", "engine_version", "run_label", "engine_flags", "source")
 # Those that may differ between the points of one deployment.
 SETTINGS = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
 _SPEEDS = ("output_tok_s", "ttft_mean_ms", "tpot_mean_ms")  # labels that have one are a measured point

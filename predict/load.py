@@ -164,6 +164,8 @@ def _conversation_load(labels: Labels, conversations: Conversations) -> Load:
 def _traffic(labels: Labels) -> tuple[str, int | None, float | None, int | None]:
     """The mode, the users, the rate and the number of requests."""
     mode = choice("load_mode", labels.load_mode or "steady", _MODES)
+    if mode == "closed" and labels.workload_setting("warmup_s"):  # the window left out the first wave
+        mode = "steady"
     users, rate, requests = labels.concurrency, labels.request_rate, labels.num_requests
     if mode in ("offline_batch", "burst") or (mode == "trace" and not (users or rate)):
         return "closed", users or requests, None, requests or users

@@ -186,7 +186,7 @@ def _reuses(
     taken = [0] * len(added)  # a Fenwick tree of the tokens taken over from each request, summed from the end
     holders: dict[int, int] = {}  # a prefix's hash -> the request whose part begins with that prefix's last block
     runs: list[tuple[float, int, int]] = []
-    for number, (_, prompt, _, blocks, _) in enumerate(requests if block_tokens else ()):
+    for number, (_, prompt, _, blocks, *_) in enumerate(requests if block_tokens else ()):
         depth, found = 0, []
         while depth < len(blocks) and (holder := holders.pop(hash(blocks[: depth + 1]), None)) is not None:
             held = requests[holder]

@@ -10,7 +10,7 @@ from typing import Any
 from sweepfit.common.errors import InputError
 from sweepfit.configs.labels import Labels
 from sweepfit.results import store
-from sweepfit.results.grouping import name_sweeps
+from sweepfit.results.grouping import keep_runs_apart, name_sweeps
 from sweepfit.results.identity import digest, distinct, imported_id
 from sweepfit.results.importers import inference_perf, read_file, table
 from sweepfit.results.importers.fields import UnknownFormat
@@ -33,12 +33,13 @@ def load_points(
     time_unit: str | None = None,
     rate: float | None = None,
     visit: Callable[[Path, Point], None] | None = None,
+    as_repeats: bool = False,
     **columns: Any,
 ) -> list[Point]:
     """From a path, a DataFrame or a list of them. Every point has a `point_id` and a `sweep_id`, and none is audited.
 
     `columns`, such as gpu="H100", are for the points that lack them. `time_unit` is for a table that has none.
-    `visit` is called with each point and the file that it is in.
+    `visit` is called with each point and the file that it is in. `as_repeats` joins several runs of one sweep.
     """
     if rate and columns.get("concurrency"):
         raise InputError("concurrency is a closed loop, and rate an open one. Give one of them.", "rate")
@@ -46,18 +47,23 @@ def load_points(
         columns | ({"load_mode": "burst"} if rate == math.inf else {"request_rate": rate}), "the arguments"
     )
     points: list[Point] = []
+    files: dict[int, Path] = {}
     for source in sources_of(paths):
         before = len(points)
         for file, runs in _read(source, time_unit):
             for point in _points(runs, labels, file):
                 points.append(point)
+                files[id(point)] = Path(point.origin or file)
                 if visit:
                     visit(file, point)
         if len(points) == before:
             raise InputError(f"{source} holds no results. {_WHAT_TO_GIVE}")
     if not points:
         raise InputError(f"no path was given. {_WHAT_TO_GIVE}", "paths")
-    return name_sweeps(distinct(points))
+    points = distinct(points)
+    if not as_repeats:
+        keep_runs_apart(points, files)
+    return name_sweeps(points)
 
 
 def sources_of(paths: object) -> list[Any]:

@@ -57,6 +57,8 @@ ALWAYS_SAME = ("refused", "status", "feasible", "fits", "sweep_id", "model", "po
 
 def differences(then, now, tolerance, where=""):
     """A later release may add keys and columns. `tolerance` gives a figure's, or None if it may be anything."""
+    if where.endswith(".flags") and isinstance(then, list):  # it is now a mark on the figure
+        then = [flag for flag in then if flag["code"] != "few_samples"]
     if isinstance(then, dict) and isinstance(now, dict):
         yield from (f"{where} has no {key}" for key in then if key not in now)
         for key in then.keys() & now.keys():

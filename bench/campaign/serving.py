@@ -36,7 +36,7 @@ def serving(deployment: ServerSpec, logs: Path, deadline: float) -> Iterator[tup
     """The server, and its process if we started it. `deadline` is a time.monotonic()."""
     declared = declared_labels(deployment)
     if deployment.url:
-        server = connect(deployment.url, deployment.model)
+        server = connect(deployment.url, deployment.model, deployment.headers)
         here = telemetry.gpu_labels() if server.is_local else Labels()
         yield replace(server, labels=here | declared | server.labels), None
         return

@@ -27,10 +27,17 @@ class Reading:
 
 
 _READ = [field.name for field in fields(Reading)[1:]]
+_LLAMA_CPP = {
+    "llamacpp:requests_processing": "vllm:num_requests_running",
+    "llamacpp:requests_deferred": "vllm:num_requests_waiting",
+}
 
 
 def parse_reading(text: str, at_s: float) -> Reading | None:
-    found = {name: float(total) for name, total in totals(parse_page(text, _READ)).items() if name in _READ}
+    for theirs, ours in _LLAMA_CPP.items():
+        text = text.replace(theirs, ours)
+    samples = parse_page(text, [*_READ, "external_hits"])
+    found = {name: float(total) for name, total in totals(samples).items() if name in _READ}
     return Reading(at_s, **found) if found else None
 
 

@@ -28,6 +28,7 @@ from sweepfit.bench.engine.process import hub_token
 from sweepfit.bench.remote.agent import MARK, Outcome, Status
 from sweepfit.common.errors import InputError, SweepfitError
 from sweepfit.common.files import read_text, write_text
+from sweepfit.common.secrets import variables_in
 from sweepfit.configs.campaign import Campaign
 
 log = logging.getLogger(__name__)
@@ -70,7 +71,8 @@ def secrets_for(campaign: Campaign) -> dict[str, str]:
     """Only what the campaign can use leaves this machine."""
     token = hub_token() if any(not deployment.url for deployment in campaign.deployments) else {}
     names = KEY_VARIABLES if any(deployment.url for deployment in campaign.deployments) else ()
-    return token | {name: os.environ[name] for name in names if os.environ.get(name)}
+    own = [name for deployment in campaign.deployments for name in variables_in(deployment.headers)]
+    return token | {name: os.environ[name] for name in (*names, *own) if os.environ.get(name)}
 
 
 @dataclass

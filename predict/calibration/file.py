@@ -186,6 +186,7 @@ def _with_software(deployment: Deployment, labels: Labels) -> Deployment:
     stated, ran = deployment.engine, engine_of(labels)
     dated = stated.dated_release or ran.dated_release
     engine = Engine(stated.label or ran.label, stated.version or ran.version, stated.flags or ran.flags, dated)
+    engine = replace(engine, run_label=stated.run_label or ran.run_label)
     kv_dtype = labels.kv_dtype if deployment.kv_dtype in (None, "auto") else deployment.kv_dtype
     return replace(deployment, engine=engine, source=deployment.source or labels.source, kv_dtype=kv_dtype)
 

@@ -84,7 +84,7 @@ def groups(deployment: Deployment) -> tuple[str | None, ...]:
     kv = f"kv {deployment.kv_dtype}" if KV_BYTES[deployment.kv_dtype or "auto"] < 2 else None
     speculative = "speculative" if deployment.speculation else None
     settings = (hardware_name(deployment), software, kv, speculative, deployment.engine.flags, source)
-    finest = " | ".join(filter(None, settings))
+    finest = " | ".join(filter(None, [*settings, deployment.engine.run_label]))
     if deployment.stands_in:  # its offsets belong to its own made-up peaks
         return *[None] * (len(LEVELS) - 1), f"{finest} | {gpu.bandwidth_gb_s:.3g} GB/s, {gpu.tflops:.3g} TFLOPS"
     return (

@@ -42,6 +42,7 @@ COUNTERS = {
     "preemptions": "vllm:num_preemptions_total sglang:num_retracted_requests_total",
     "cache_queries": "vllm:prefix_cache_queries_total vllm:gpu_prefix_cache_queries_total sglang:prompt_tokens_total",
     "cache_hits": "vllm:prefix_cache_hits_total vllm:gpu_prefix_cache_hits_total sglang:cached_tokens_total",
+    "external_hits": "vllm:external_prefix_cache_hits_total",  # in an offload tier: `totals` adds them to the hits
     "drafts": "vllm:spec_decode_num_drafts_total",
     "draft_tokens": "vllm:spec_decode_num_draft_tokens_total",
     "api_cpu_s": "process_cpu_seconds_total",
@@ -109,6 +110,8 @@ def totals(samples: Iterable[Sample]) -> dict[str, Any]:
         result[key] = np.maximum(total, result.get(key, 0))  # some releases export both an old and a new name
         if key == "running":
             result["engines"] = np.maximum(engines, result.get("engines", 0))
+    if "cache_hits" in result:
+        result["cache_hits"] = result["cache_hits"] + result.pop("external_hits", 0)
     return result
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from sweepfit.cli.output import SOME_POINTS_INVALID, Format, print_data, print_line, print_table
 from sweepfit.cli.production import print_overview
 from sweepfit.results.cliff import past_cliff
+from sweepfit.results.gate import thin_percentiles
 from sweepfit.results.point import Point
 from sweepfit.results.production.overview import faulty, overviews
 from sweepfit.results.sweeps import Summary, describe_load, is_conversation, load_in_words, load_of, summary, sweeps
@@ -32,6 +33,14 @@ _BASES = {
     "little": "TTFT and E2E come from Little's law, as the queue outlasts the window",
 }
 _EXAMPLES = 3
+_MOST_TABLES = 20  # with more sweeps, each gets a line
+
+
+class _Marked(float):
+    """A figure that is printed with a star."""
+
+    def __format__(self, spec: str) -> str:
+        return f"*{super().__format__(spec)}"
 
 
 def print_points(points: Sequence[Point], format: Format) -> None:
@@ -40,12 +49,16 @@ def print_points(points: Sequence[Point], format: Format) -> None:
     for overview in overviews(points):
         print_overview(overview)
     points = [point for point in points if not point.from_production]
-    for sweep in sweeps(points):
+    found, explained = sweeps(points), set[object]()
+    if len(found) > _MOST_TABLES:
+        _print_sweeps(found)
+        found = [sweep for sweep in found if not all(point.valid for point in sweep)]
+    for sweep in found:
         sweep.sort(key=load_of)
         about = summary(sweep)
         print_line(about.title)
         _print_levels(sweep, about)
-        _print_flags(sweep)
+        _print_flags(sweep, explained)
         for line in filter(None, [_outgrown(sweep), _cliff(sweep), _verdict(about)]):
             print_line(line)
         print_line()
@@ -58,20 +71,36 @@ def exit_status(points: Sequence[Point]) -> int:
     return SOME_POINTS_INVALID if invalid or faulty([point for point in points if point.from_production]) else 0
 
 
+def _print_sweeps(found: Sequence[Sequence[Point]]) -> None:
+    rows = []
+    for sweep in found:
+        about, codes = summary(sweep), sorted({flag.code for point in sweep for flag in point.flags or ()})
+        trusted = about.highest_trusted and load_in_words(about.highest_trusted, about.load_unit)
+        rows.append([about.title, about.points, about.invalid, about.knee, trusted, ", ".join(codes)])
+    print_table(["sweep", "points", "invalid", "knee", "highest trusted", "flags"], rows)
+    print_line("Only sweeps with an invalid point are shown in full. --format csv has every point and flag.\n")
+
+
 def _print_levels(sweep: Sequence[Point], about: Summary) -> None:
     cells = [point.known() | {"margin": _margin_percent(point), "cached": _hit_percent(point)} for point in sweep]
     known = {column for row in cells for column, value in row.items() if value is not None}
+    thin = [(row, name) for point, row in zip(sweep, cells, strict=True) for name in thin_percentiles(point)]
     # A median stands in where there is no mean.
     shown = {
         heading: column
         for heading, column in _COLUMNS.items()
         if column in known and not ("_p50_" in column and column.replace("_p50_", "_mean_") in known)
     }
+    marked = [(row, column) for row, column in thin if column in shown.values()]
+    for row, column in marked:
+        row[column] = _Marked(row[column] or 0)
     rows = [
         [load_of(point) or None, *map(row.get, shown.values()), _status(point)]
         for point, row in zip(sweep, cells, strict=True)
     ]
     print_table(["users" if about.load_unit == "users" else "rate", *shown, "audit"], rows)
+    if marked:
+        print_line("* Too few requests to reach this percentile: it is about the slowest one seen.")
     for basis, words in _BASES.items():
         if loads := [describe_load(p) for p in sweep if p.latency_basis == basis and p.e2e_mean_ms]:
             print_line(f"At {', '.join(dict.fromkeys(loads))}: {words}.")
@@ -110,19 +139,20 @@ def _status(point: Point) -> str:
     return ("ok" if point.valid else "INVALID") + (f": {codes}" if codes else "")
 
 
-def _print_flags(sweep: Sequence[Point]) -> None:
-    """Each cause once, under the evidence for it."""
+def _print_flags(sweep: Sequence[Point], explained: set[object]) -> None:
+    """Each cause once, under the first evidence for it."""
     seen = defaultdict(list)
     for point in sweep:
         for flag in point.flags or ():
             key = flag.severity, flag.code, flag.cause, flag.advice
             seen[key].append(f"at {describe_load(point)}: {flag.evidence}")
     for (severity, code, cause, advice), evidence in sorted(seen.items()):
-        examples = 1 if code in ("few_samples", "random_tokens") else _EXAMPLES
-        shown = evidence if severity == "error" else evidence[:examples]
+        shown = evidence if severity == "error" else evidence[:_EXAMPLES]
         more = f" (and {len(evidence) - len(shown)} more)" if len(shown) < len(evidence) else ""
         print_line("\n".join(f"{severity} {code} {' '.join(line.split())}" for line in shown) + more)
-        print_line(f"  likely cause: {cause}\n  try: {advice}")
+        if (cause, advice) not in explained:
+            print_line(f"  likely cause: {cause}\n  try: {advice}")
+        explained.add((cause, advice))
 
 
 def _verdict(about: Summary) -> str:

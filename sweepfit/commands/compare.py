@@ -43,7 +43,7 @@ def compare(options: CompareOptions) -> "list[Comparison]":
     from sweepfit.results.gate import check_targets
     from sweepfit.results.load import load_points
 
-    baseline, candidate = (audit(load_points(path)) for path in (options.baseline, options.candidate))
+    baseline, candidate = (audit(load_points(path, as_repeats=True)) for path in (options.baseline, options.candidate))
     required = [f"{name}_p{options.percentile}_ms" for name in ("ttft", "tpot") if options.percentile]
     required += [GOODPUT] * options.goodput
     rows = compare_points(baseline, candidate, options.threshold, required, options.all_levels)

@@ -50,7 +50,7 @@ MAX_LOADS = 1000
 # The options that are labels too, in the order of the answer's columns.
 _LABELS = (
     *("model", "gpu", "weight_dtype", "kv_dtype", "tp", "pp", "ep", "dp", *LAYOUT, "spec_decode", "max_num_seqs"),
-    *("max_num_batched_tokens", "engine", "engine_version", "load_mode", "num_requests"),
+    *("max_num_batched_tokens", "engine", "engine_version", "run_label", "load_mode", "num_requests"),
     *("input_tokens", "output_tokens", "cache_hit", "workload", *SETTINGS, "kv_offload_gib", "routing"),
 )
 _SINGLE = ("input_tokens", "cache_hit", "load_mode", "num_requests")  # these describe single requests
@@ -82,6 +82,7 @@ class _Question(Options):
     max_num_batched_tokens: Annotated[AtLeastOne | None, Option("The most tokens in a step.")] = None
     engine: Annotated[str | None, Option("vllm, sglang, trtllm or another. [vllm]")] = None
     engine_version: Annotated[str | None, Option("[a current one]")] = None
+    run_label: Annotated[str | None, Option("Which of the calibration's runs.", "--label")] = None
     calibration: CalibrationFile = None
     # In Python, also a DataFrame.
     points: Annotated[Path | None, AS_GIVEN, Option("Answer each row of a table, or of a results folder.")] = None
@@ -135,7 +136,11 @@ def predict(options: PredictOptions) -> list[Answer]:
     if gpus and gpus != [options.gpu]:
         answers = _for_gpus(options, gpus, calibration)
     else:
-        answers = (_for_loads if options.points is None else _for_points)(options, calibration)
+        fitted = [one.labels for one in calibration.measured] + [curve.labels for curve in calibration.curves]
+    runs = {labels.run_label for labels in fitted if labels.run_label}
+    if options.run_label and options.run_label not in runs:
+        raise InputError(f"the calibration has no such run. It has: {', '.join(sorted(runs)) or 'none'}.", "run_label")
+    answers = (_for_loads if options.points is None else _for_points)(options, calibration)
     if len(gpus) > 1 or options.usd_per_gpu_hour or options.prices:
         prices = load_prices(options.prices)
         answers = [answer._replace(cost=_cost(answer, options, prices)) for answer in answers]

@@ -58,7 +58,7 @@ def report(options: ReportOptions) -> Report:
         target /= "report.html"
     if target.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"out takes a folder or a name that ends in .html, not {target}.", "out")
-    points = audit(load_points(sources, model=options.model, gpu=options.gpu, tp=options.tp))
+    points = audit(load_points(sources, **options.model_dump(include=set(DeploymentLabels.model_fields))))
     findings = find(points, paths, load_calibration(options.calibration) if options.calibration else None)
     kind = "Benchmark" if findings.sweeps else "Production"
     title = options.title or f"{kind} report: {', '.join(path.resolve().name for path in paths[:4]) or 'a table'}"

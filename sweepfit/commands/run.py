@@ -13,6 +13,7 @@ from pydantic import BeforeValidator
 
 from sweepfit.common.errors import InputError, SweepfitError
 from sweepfit.common.options import Argument, Option, Options
+from sweepfit.common.secrets import shown_url
 from sweepfit.common.validation import AS_GIVEN, Number, Whole
 from sweepfit.results.point import Point
 
@@ -172,7 +173,8 @@ def _load(options: RunOptions) -> tuple["Campaign", Path]:
     campaign = on_tpu_slices(
         load_campaign(name, random_weights=options.random_weights or None, skip_checks=options.skips, **keys)
     )
-    named = options.model or options.url, options.gpu, f"tp{options.tp}" if options.tp else None, options.engine
+    url = options.url and shown_url(options.url)
+    named = options.model or url, options.gpu, f"tp{options.tp}" if options.tp else None, options.engine
     return campaign, options.out or default_folder(campaign.name, *named)
 
 

@@ -75,6 +75,7 @@ class DeploymentLabels(Options):
     model: Annotated[NameOrPath | None, Option("The model, where a file lacks it or has only its served name.")] = None
     gpu: Annotated[NameOrPath | None, Option("The GPU, where a file lacks it.")] = None
     tp: Annotated[AtLeastOne | None, Option("Tensor parallelism, where a file lacks it.")] = None
+    run_label: Annotated[str | None, Option("A name for the runs that have none: they are repeats.", "--label")] = None
 
 
 class ResultFiles(DeploymentLabels):

@@ -14,6 +14,7 @@ from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.rows import predict_rows
 from sweepfit.results.point import Point
 from sweepfit.results.production.overview import overviews
+from sweepfit.results.store import damaged_requests
 from sweepfit.results.sweeps import DEPLOYMENT, WORKLOAD, group, is_open, load_of, sweeps, title
 from sweepfit.web.production import shown_fleet
 from sweepfit.web.shown import Shown, shown_point, shown_prediction
@@ -26,7 +27,7 @@ CURVE_STEPS = 24
 MAX_MEASURED_STEPS = 100  # a curve also passes through this many of the measured loads
 _METHOD = (
     *DEPLOYMENT,
-    *("max_model_len", "kv_cache_tokens", "random_weights"),
+    *("max_model_len", "kv_cache_tokens", "random_weights", "server_url", "engine_settings"),
     *WORKLOAD,
     *("input_tokens", "output_tokens", "duration_s", "warmup_s", "seed", "source", "origin", "date", "client_version"),
 )
@@ -86,8 +87,11 @@ def find(points: list[Point], paths: Sequence[Path], calibration: Calibration | 
     found, files = [], requests_files(paths)
 
     def requests_of(point: Point) -> Timeline | None:
+        own = files.get(point.point_id, []) if point.flags else []
+        if len(own) > 1:
+            own = [file for file in own if not damaged_requests(file.parents[1], point)]
         try:
-            return timeline(files[point.point_id]) if point.flags and point.point_id in files else None
+            return timeline(own[0]) if own else None
         except InputError as error:
             notes.append(f"A timeline is missing: {error}")
             return None

@@ -2,6 +2,7 @@
 
 from sweepfit.predict.prediction import Prediction, Unanswered
 from sweepfit.predict.sizing.demand import usd_per_million
+from sweepfit.results.gate import thin_percentiles
 from sweepfit.results.point import COLUMNS, Point
 from sweepfit.results.sweeps import e2e_ms, is_open
 
@@ -15,6 +16,8 @@ def shown_point(point: Point, usd_per_hour: float | None = None) -> Shown:
         shown.pop("concurrency", None)
     if not point.flags:
         shown.pop("tokens_each_s", None)
+    if thin := thin_percentiles(point):
+        shown["few_samples"] = thin
     if point.tpot_mean_ms:
         shown.setdefault("request_tok_s", 1000 / point.tpot_mean_ms)
     if point.e2e_mean_ms is None and e2e_ms(point):

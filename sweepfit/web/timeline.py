@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from sweepfit.common.errors import InputError
 from sweepfit.results import store
 from sweepfit.results.request import FAILURES
+from sweepfit.results.sweeps import group
 
 MAX_DRAWN = 200
 _COLUMNS = ("request", "outcome", "error", "sent_s", "first_token_s", "last_token_s", "end_s")
@@ -28,10 +29,10 @@ def results_folders(paths: Iterable[Path]) -> list[Path]:
     return [file.parent for file in files if file.name == store.POINTS_FILE]
 
 
-def requests_files(paths: Iterable[Path]) -> dict[str | None, Path]:
-    """By point_id. Of two folders that have one, the first counts."""
-    folders = reversed(results_folders(paths))
-    return {file.stem: file for folder in folders for file in folder.glob("requests/*.parquet") if file.is_file()}
+def requests_files(paths: Iterable[Path]) -> dict[str | None, list[Path]]:
+    """By point_id, which two runs of one sweep share."""
+    files = (file for folder in results_folders(paths) for file in folder.glob("requests/*.parquet") if file.is_file())
+    return {same[0].stem: same for same in group(files, lambda file: file.stem)}
 
 
 def timeline(path: Path) -> Timeline | None:

@@ -110,7 +110,8 @@ function measuredTip({ row, one }, xKey, yKey) {
   const keys = latency ? STATISTICS.map(([statistic]) => `${latency}_${statistic}_ms`) : [yKey, xKey, "output_tok_s"];
   const figure = (key) => {
     const interval = between(row[`${key}_lo`], row[`${key}_hi`]);
-    return row[key] != null && MEASURES[key].format && MEASURES[key].format(row[key]) + (interval && ` (95%: ${interval})`);
+    return row[key] != null && MEASURES[key].format && MEASURES[key].format(row[key]) + (interval && ` (95%: ${interval})`)
+      + (row.few_samples?.includes(key) ? " (few requests)" : "");
   };
   const reasons = row.flags.map((flag) => el(`span.${flag.severity}`, {}, `${flag.severity === "error" ? "Invalid" : "Warning"}: ${flag.evidence}`));
   const price = yKey === "tok_s_per_usd_hour" && `at ${usd(row.usd_per_hour)} an hour`;

@@ -41,7 +41,8 @@ const facts = (pairs) => el("dl.facts", {}, Object.entries(pairs).map(([name, va
 
 function levelTable({ points }) {
   const latencies = ["ttft", "tpot", "e2e"].flatMap((name) =>
-    STATISTICS.map(([statistic, word]) => [`${name.toUpperCase()} ${word.replace("M", "m")}, ms`, `${name}_${statistic}_ms`]));
+    STATISTICS.map(([statistic, word]) => [`${name.toUpperCase()} ${word.replace("M", "m")}, ms`, `${name}_${statistic}_ms`]))
+    .map(([heading, key]) => [heading, key, (value, point) => plain(value) + (point.few_samples?.includes(key) ? "*" : "")]);
   const derived = points.filter((point) => (point.latency_basis ?? "measured") !== "measured");
   return table("Levels", [
     ["Load", levelName],
@@ -51,8 +52,9 @@ function levelTable({ points }) {
     ["Note", "note", (text) => el(".prose", {}, text)],
   ], points, {
     rowClass: (point) => (point.valid ? null : "invalid"),
-    footnote: derived.length && `At ${loadsOf(derived)}, mean E2E is derived from other figures, not timed.`
+    footnote: [derived.length && `At ${loadsOf(derived)}, mean E2E is derived from other figures, not timed.`
       + (derived.some((point) => point.latency_basis === "little") ? " Where requests queued for longer than the window, so is TTFT." : ""),
+    points.some((point) => point.few_samples) && "* Too few requests to reach this percentile: it is about the slowest one seen."].filter(Boolean).join(" "),
   });
 }
 
