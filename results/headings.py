@@ -9,7 +9,7 @@ from sweepfit.results.point import COLUMNS
 MS_PER = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3, "secs": 1e3, "seconds": 1e3, "milliseconds": 1.0}
 
 # What `check` and `predict` add to a table. It is worked out afresh when the table is read again.
-VERDICT = ("valid", "flags", "shape", "knee", "highest_trusted")
+VERDICT = ("valid", "flags", "few_samples", "shape", "knee", "highest_trusted")
 ANSWERS = ("error", "field", "stable", "limit", "basis", "basis_note", "assumed", "capacity_req_s")
 # These travel among a file's own columns, and are understood all the same.
 NOMINAL_LENGTHS = ("nominal_input", "nominal_output")

@@ -33,7 +33,7 @@ def test_llama_cpp_as_captured(plain_server, tmp_path, endpoint):
     files = {"/v1/models": "models.json", "/props": "props.json", "/metrics": "metrics.txt"}
     files |= {"/v1/completions": "completions.sse", "/v1/chat/completions": "chat.sse"}
     url = plain_server(lambda path, *_: (200, (CAPTURED / files[path]).read_text()) if path in files else (404, ""))
-    load = {"endpoint": endpoint, "concurrency": 1, "output_tokens": 16, "lengths": "fixed"}
+    load = {"endpoint": endpoint, "concurrency": 1, "output_tokens": 16, "lengths": "fixed", "start": "together"}
     (point,) = api.bench(url=url, out=tmp_path, **load, **BRIEF)
     assert (point["failed"], point["succeeded"] > 0) == (0, True)
     assert (point["max_model_len"], point["max_num_seqs"], point["engine_version"]) == (1024, 4, "b1-3c585b3")
