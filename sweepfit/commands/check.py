@@ -8,6 +8,7 @@ from sweepfit.common.errors import InputError
 from sweepfit.common.options import Option
 from sweepfit.common.validation import AS_GIVEN
 from sweepfit.predict.calibration.file import Calibration, load_calibration
+from sweepfit.results.gate import thin_percentiles
 from sweepfit.results.point import Flag, Point
 from sweepfit.results.production.demand import iso, start_s
 from sweepfit.results.production.drift import Drift, compare, drifts, verdict
@@ -42,7 +43,7 @@ def examine(options: CheckOptions) -> Checked:
         about = summary(sweep)
         for point in sweep:
             point.extra |= {"shape": _shape(point, about.knee), "knee": about.knee}
-            point.extra["highest_trusted"] = about.highest_trusted
+            point.extra |= {"highest_trusted": about.highest_trusted, "few_samples": thin_percentiles(point)}
     return _against(points, calibration) if calibration else Checked(points, [], [])
 
 
