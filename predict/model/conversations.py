@@ -126,6 +126,78 @@ def _most_users(case: Case[Any], coef: Coefficients[Any]) -> Any:
     return 4 * (full.running * (1 + case.think_ms / full.life_ms) + 1)
 
 
+def for_users(case: Case[Any], coef: Coefficients[Any], users: Any) -> Outcome[Any]:
+    """Where the case has a rate, `users` is their mean number, and a request finds that many others."""
+    case = case._replace(users=users)
+    others = users - 1 + (case.requests_per_ms > 0) * np.minimum(users - 1, 1)
+    new_variance = (case.input_spread * case.prefill_tokens) ** 2
+    chances, caches = _on_new_axis(_CHANCES, case, coef), _caches(case, coef)
+    case = case._replace(input_spread=case.size_spread, kv_sequences=caches[0], kv_pool_is_guess=0)
+    fixed_ms = 0.9 * decode_steps(case) * step(case, coef, 1.0, 0.0).total  # of a request's life, in any batch
+    running = inside = np.ones(caches[0].shape)
+    miss = reload = wait_ms = 0 * running
+    for _ in range(_ROUNDS):
+        # What a request takes, with these misses and in this batch.
+        now = with_misses(case, miss)
+        at, api_ms = batch(now, coef, running, 0.0, cache_pressure(now, coef, inside)), outside_ms(case, coef, running)
+        # A missed history adds to a prompt's variance. Half a step damps the wait's swings.
+        variance = new_variance + case.history_tokens**2 * miss * (1 + case.history_spread**2 - miss)
+        wait_ms = (wait_ms + _wait_ms(coef, at, running, variance / now.prefill_tokens**2)) / 2
+        reload_ms = reload * case.reload_ms
+        reload_ms = np.maximum(reload_ms, running * reload_ms - at.life_ms)  # copies from the host share one link
+
+        # The batch that this makes, and the queue where it is full.
+        slots, rest_ms = room(now, coef), case.think_ms + api_ms + wait_ms
+        each_ms = (at.life_ms + reload_ms - fixed_ms) / running
+        running = np.clip(_running(others, fixed_ms, each_ms, rest_ms), 1, slots)
+        life_ms = fixed_ms + each_ms * running
+        cycle_ms = np.maximum(life_ms + rest_ms, (others + 1) * life_ms / slots)
+        queued_ms, others_per_ms = cycle_ms - life_ms - rest_ms, others / cycle_ms
+        inside = 1 + others_per_ms * (life_ms + queued_ms)
+
+        # The misses that this makes. A checkpoint has been idle since its prompt was read.
+        free = caches * coef.idle_pool - others_per_ms * life_ms
+        away_ms = case.think_ms + api_ms + case.turns_away * cycle_ms
+        idle_ms = wait_ms + queued_ms + case.checkpointed * life_ms
+        off_gpu, miss = _evicted(case, free, others_per_ms, away_ms, idle_ms) * np.minimum(others, 1)
+        reload = off_gpu - miss
+
+    def mean(values: Any) -> Any:
+        total = (chances * values).sum(axis=0)
+        return total if total.ndim else float(total)
+
+    tok_s = 1000 * case.output_tokens * case.replicas * users / mean(cycle_ms)
+    ttft_ms = mean(api_ms + wait_ms + queued_ms + reload_ms + at.first_ms)
+    return Outcome(tok_s, ttft_ms, mean(at.tpot_ms), Batch(*map(mean, at)), mean(miss), mean(reload))
+
+
+def _caches(case: Case[Any], coef: Coefficients[Any]) -> Array:
+    """The requests that the GPUs' cache holds, and that the host's does, at each total of the users' histories.
+
+    The host's holds what the GPUs' does too, so only its excess helps. The total of n histories has a variance of
+    n x spread^2, and n more where n itself is Poisson's.
+    """
+    gpu = kv_sequences(case, coef)
+    host = np.maximum(gpu, case.offload_sequences)
+    held = np.minimum(host, case.users * (1 + case.turns_away))
+    deviation = ((case.size_spread**2 + (case.requests_per_ms > 0)) / held) ** 0.5
+    total = np.maximum(1 + _on_new_axis(_SCORES, case, coef) * deviation, 0.1)
+    return np.array([gpu / total, host / total])
+
+
+def _wait_ms(coef: Coefficients[Any], at: Batch[Any], running: Any, variance: Any) -> Any:
+    """Pollaczek and Khinchine's, behind other prompts, whose `variance` is over their mean squared."""
+    busy = (running - 1) * at.prompt_ms / at.life_ms
+    return coef.queueing * at.prompt_ms * (1 + variance) / 2 * busy / (1 - busy)
+
+
+def _running(others: Any, fixed_ms: Any, each_ms: Any, rest_ms: Any) -> Any:
+    """life = fixed + each x running, and running = 1 + others x life / (life + rest): a quadratic in life."""
+    alone_ms = fixed_ms + each_ms
+    half = (alone_ms + each_ms * others - rest_ms) / 2
+    return (half + (half**2 + alone_ms * rest_ms) ** 0.5 - fixed_ms) / each_ms
+
+
 def _evicted(case: Case[Any], free: Any, others_per_ms: Any, away_ms: Any, wait_ms: Any) -> Any:
     """The chance that a history is gone from an LRU cache, by Che's approximation: all go at the same age T.
 
@@ -133,65 +205,13 @@ def _evicted(case: Case[Any], free: Any, others_per_ms: Any, away_ms: Any, wait_
     What the others left in the last T fills the free room. Of each turn's, the stale part stays for all of T, and the
     history until its user returns: free = flow x (both x wait + history x pause x (1 - exp(-t)) + stale x pause x t).
     """
-    left = np.maximum(free - others_per_ms * (case.history_size + case.stale_size) * wait_ms, 0)
+    # A history is evicted from its end, so it needs room for a part of itself: of E[L^2] / E[L], as long ones count
+    # for more. But a checkpoint is the first to go, and takes all with it.
+    own = case.history_size * (1 + case.history_spread**2) * np.maximum(_OWN_ROOM, case.checkpointed)
+    left = np.maximum(free - own - others_per_ms * (case.history_size + case.stale_size) * wait_ms, 0)
     live, stale = others_per_ms * case.history_size * away_ms, others_per_ms * case.stale_size * away_ms + TINY
     age = np.maximum(left / (live + stale), (left - live) / stale)
     for _ in range(2):  # Newton's method, from below
         gone = np.exp(-age)
         age = age + (left - live * (1 - gone) - stale * age) / (live * gone + stale)
-    return np.exp(-age)
-
-
-def for_users(case: Case[Any], coef: Coefficients[Any], users: Any) -> Outcome[Any]:
-    """Where the case has a rate, `users` is their mean number, and a request finds that many others."""
-    case = case._replace(users=users)
-    scores, chances = _on_new_axis(_SCORES, case, coef), _on_new_axis(_CHANCES, case, coef)
-    is_open, pool = case.requests_per_ms > 0, kv_sequences(case, coef)
-    others = case.users - 1 + is_open * np.minimum(case.users - 1, 1)
-    # The total of n histories has a variance of n x spread^2, and n more where n itself is Poisson's.
-    held = np.minimum(np.maximum(pool, case.offload_sequences), case.users * (1 + case.turns_away))
-    scale = np.maximum(1 + scores * ((case.size_spread**2 + is_open) / held) ** 0.5, 0.1)
-    new_variance = (case.input_spread * case.prefill_tokens) ** 2
-    case = case._replace(input_spread=case.size_spread, kv_sequences=pool / scale, kv_pool_is_guess=0)
-    # A history is evicted from its end, so it needs room for a part of itself: of E[L^2] / E[L], as long ones count
-    # for more. But a checkpoint is the first to go, and takes all with it. It has been idle since its prompt was read.
-    own = case.history_size * (1 + case.history_spread**2) * np.maximum(_OWN_ROOM, case.checkpointed)
-    fixed_ms = 0.9 * decode_steps(case) * step(case, coef, 1.0, 0.0).total
-    running = inside = np.ones(scale.shape)
-    miss = reload = wait_ms = 0 * running
-    for _ in range(_ROUNDS):
-        now = with_misses(case, miss)
-        slots = room(now, coef)
-        at, api_ms = batch(now, coef, running, 0.0, cache_pressure(now, coef, inside)), outside_ms(case, coef, running)
-        # Pollaczek and Khinchine's wait behind other prompts, of which the few that missed are far the longest.
-        busy = (running - 1) * at.prompt_ms / at.life_ms
-        variance = new_variance + case.history_tokens**2 * miss * (1 + case.history_spread**2 - miss)
-        variance = variance / now.prefill_tokens**2
-        wait_ms = (wait_ms + coef.queueing * at.prompt_ms * (1 + variance) / 2 * busy / (1 - busy)) / 2
-        # Copies from the host share one link.
-        reload_ms = np.maximum(reload * case.reload_ms, running * reload * case.reload_ms - at.life_ms)
-        # Take life = fixed + slope x running. With running = 1 + others x life / (life + the rest), it is a quadratic.
-        slope = (at.life_ms + reload_ms - fixed_ms) / running
-        rest_ms, alone_ms = case.think_ms + api_ms + wait_ms, fixed_ms + slope
-        half = (alone_ms + slope * others - rest_ms) / 2
-        running = np.clip((half + (half**2 + alone_ms * rest_ms) ** 0.5 - fixed_ms) / slope, 1, slots)
-        life_ms = fixed_ms + slope * running
-        cycle_ms = np.maximum(life_ms + rest_ms, (others + 1) * life_ms / slots)
-        queued_ms, flow = cycle_ms - life_ms - rest_ms, others / cycle_ms
-        inside = 1 + flow * (life_ms + queued_ms)
-
-        # The host's cache holds what the GPU's does too, so only its excess helps.
-        away_ms = case.think_ms + api_ms + case.turns_away * cycle_ms
-        sizes = np.array(np.broadcast_arrays(pool, np.maximum(pool, case.offload_sequences), scale)[:2]) / scale
-        free = sizes * coef.idle_pool - flow * life_ms - own
-        idle_ms = wait_ms + queued_ms + case.checkpointed * life_ms
-        off_gpu, miss = _evicted(case, free, flow, away_ms, idle_ms) * np.minimum(others, 1)
-        reload = off_gpu - miss
-
-    def mean(values: Any) -> Any:
-        total = (chances * values).sum(axis=0)
-        return total if total.ndim else float(total)
-
-    tok_s = 1000 * case.output_tokens * case.replicas * case.users / mean(cycle_ms)
-    ttft_ms = mean(api_ms + wait_ms + queued_ms + reload_ms + at.first_ms)
-    return Outcome(tok_s, ttft_ms, mean(at.tpot_ms), Batch(*map(mean, at)), mean(miss), mean(reload))
+    return np.exp(-age) * (case.history_size > 0)  # single turns have nothing to lose

@@ -48,48 +48,50 @@ def _histories(deployment: Deployment, talk: Conversations, scattered_over: int)
 
 
 def with_conversations(case: Case, deployment: Deployment, load: Load, talk: Conversations) -> Case:
-    """`case` is that of the mean turn."""
-    stored, system, growth = kv_cache(deployment).stored, talk.system_tokens, talk.growth_tokens
+    """`case` is that of the mean turn. Arrays have a value for a first turn, a second, and so on."""
+    stored, system, scattered = kv_cache(deployment).stored, talk.system_tokens, load.scattered_over
     chances, earlier = np.array(talk.reach()) / sum(talk.reach()), np.arange(talk.max_turns)
-    histories, owns = _histories(deployment, talk, load.scattered_over), earlier * growth + talk.turn_tokens
+    histories, owns = _histories(deployment, talk, scattered), earlier * talk.growth_tokens + talk.turn_tokens
+    history_deviation, own_deviation = (math.sqrt(chances @ (one - chances @ one) ** 2) for one in (histories, owns))
+    sought_bytes, left_bytes = (float(chances @ one) for one in _bytes(deployment, talk, histories, owns))
 
-    def deviation(values: Array) -> float:
-        return math.sqrt(chances @ (values - chances @ values) ** 2)
+    # Sizes are in running requests. Each cache holds the system prompt once.
+    system_bytes = system * stored.full_per_token
+    running_bytes = max(stored.at(case.context_tokens) - system_bytes, 1)
+    offload_bytes = max(load.kv_offload_gib * GIB / (deployment.tp * deployment.pp) - system_bytes, 0)
 
-    # A turn looks for a window and a state as well as its history. It leaves those, and its own beside them.
-    window = np.minimum(system + histories, stored.window) * (histories > 0)
-    windows = np.minimum(system + owns, window + np.minimum(system * (window == 0) + owns - histories, stored.window))
-    sought = chances @ (
-        histories * stored.full_per_token + window * stored.window_per_token + stored.state * (histories > 0)
-    )
-    left = chances @ (
-        (owns + talk.output_tokens) * stored.full_per_token
-        + windows * stored.window_per_token
-        + stored.state * (1 + (histories > 0))
-    )
-    running_bytes = max(stored.at(case.context_tokens) - system * stored.full_per_token, 1)
-    offload_bytes = load.kv_offload_gib * GIB / (deployment.tp * deployment.pp) - system * stored.full_per_token
-
-    # A turn that comes back after j finds (k - j) turns, so j weighs (1 - p)^(j - 1) x the sum over k of (k - j).
-    away = (1 - 1 / load.scattered_over) ** earlier * np.append(chances[::-1].cumsum().cumsum()[-2::-1], 0)
-    past = float(chances @ earlier) * growth
-    uncached = attention(deployment, math.hypot(case.input_tokens, deviation(owns)), system, case.context_tokens)
+    past_tokens = float(chances @ earlier) * talk.growth_tokens
+    elsewhere_tokens = (past_tokens - case.history_tokens) * (scattered > 1)  # which vary by about their mean
+    uncached = attention(deployment, math.hypot(case.input_tokens, own_deviation), system, case.context_tokens)
+    past_attention_ms = max(uncached.prefill_ms - case.prefill_attention_ms, 0)
     return case._replace(
-        # What other replicas served varies by about its mean.
-        input_spread=math.hypot(
-            load.input_spread * talk.turn_tokens, (past - case.history_tokens) * (load.scattered_over > 1)
-        )
-        / case.prefill_tokens,
+        input_spread=math.hypot(load.input_spread * talk.turn_tokens, elsewhere_tokens) / case.prefill_tokens,
         think_ms=1000 * talk.think_s,
-        history_spread=deviation(histories) / (case.history_tokens or 1),
-        size_spread=deviation(owns) * stored.full_per_token / running_bytes,
-        history_attention_ms=max(uncached.prefill_ms - case.prefill_attention_ms, 0)
-        * case.history_tokens
-        / (past or 1),
-        reload_ms=float(sought) * 1e-6 / (_RELOAD_SHARE * deployment.gpu.pcie_gb_s),
-        history_size=float(sought) / running_bytes,
-        stale_size=max(float(left - sought), 1) / running_bytes,
-        offload_sequences=max(offload_bytes, 0) / running_bytes,
-        turns_away=float(away @ earlier / (away.sum() or 1)),
+        history_spread=history_deviation / (case.history_tokens or 1),
+        size_spread=own_deviation * stored.full_per_token / running_bytes,
+        history_attention_ms=past_attention_ms * case.history_tokens / (past_tokens or 1),
+        reload_ms=sought_bytes * 1e-6 / (_RELOAD_SHARE * deployment.gpu.pcie_gb_s),
+        history_size=sought_bytes / running_bytes,
+        stale_size=max(left_bytes - sought_bytes, 1) / running_bytes,
+        offload_sequences=offload_bytes / running_bytes,
+        turns_away=_turns_away(chances, scattered),
         checkpointed=float(bool(stored.state or stored.window_per_token)),
     )
+
+
+def _bytes(deployment: Deployment, talk: Conversations, histories: Array, owns: Array) -> tuple[Array, Array]:
+    """What each turn looks for: its history, a window and a state. And what it leaves: those, and its own too."""
+    stored, system, returns = kv_cache(deployment).stored, talk.system_tokens, histories > 0
+    old_window = np.minimum(system + histories, stored.window) * returns
+    new_window = np.minimum(system * ~returns + owns - histories, stored.window)
+    windows = np.minimum(old_window + new_window, system + owns)
+    sought = histories * stored.full_per_token + old_window * stored.window_per_token + stored.state * returns
+    left = (owns + talk.output_tokens) * stored.full_per_token + windows * stored.window_per_token
+    return sought, left + stored.state * (1 + returns)
+
+
+def _turns_away(chances: Array, scattered_over: int) -> float:
+    """Turn k, back after j turns elsewhere, finds k - j: so j weighs (1 - p)^(j - 1) x the sum over k of (k - j)."""
+    away = np.arange(len(chances))
+    weights = (1 - 1 / scattered_over) ** away * np.append(chances[::-1].cumsum().cumsum()[-2::-1], 0)
+    return float(weights @ away / (weights.sum() or 1))
