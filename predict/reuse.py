@@ -24,7 +24,8 @@ def hit_estimate(deployment: Deployment, load: Load, calibration: Calibration, h
     coef: Coefficients[Array] = Coefficients(*values_at(belief_about(deployment, calibration).draws).T)
     case: Case[Array] = as_run(case_of(deployment, load), coef)  # type: ignore[arg-type]
     low, high = np.percentile(cache_hit(case, serve(case, coef)), (10, 90)).tolist()
-    return Estimate(hit, max(min(low, hit - _HIT_NOISE), 0), min(max(high, hit + _HIT_NOISE), 1))
+    noise = _HIT_NOISE * bool(case.history_tokens)
+    return Estimate(hit, max(min(low, hit - noise), 0), min(max(high, hit + noise), 1))
 
 
 def conversation_notes(deployment: Deployment, load: Load, case: Case) -> list[str]:

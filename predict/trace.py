@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import compress
+from itertools import accumulate, compress
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from sweepfit.common.errors import InputError
 from sweepfit.configs.conversations import MAX_TURNS, Conversations
+from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.predict.load import Spread
 
 if TYPE_CHECKING:  # reading a trace takes pydantic, which the predictor does without
@@ -32,40 +33,38 @@ class Peak(NamedTuple):
     to_mean: float  # its work a second over the whole trace's
     start_s: float
     duration_s: float
-    req_s: float
-    input_tokens: float
-    output_tokens: float
 
 
 class TraceProfile:
-    """Of the requests that fit in `max_context`. `notes` has the trace's own, and what was judged here."""
+    """Of the requests that fit the model's context. `notes` has the trace's own, and what was judged here."""
 
-    def __init__(self, trace: "Trace", max_context: int | None = None) -> None:
-        requests, turns, self.outgrew_context = _within(trace, max_context or math.inf)
-        if not requests:
-            raise InputError(f"no conversation of the trace starts within a context of {max_context:,}.", "trace")
+    def __init__(self, trace: "Trace", model: ModelSpec | None = None) -> None:
+        self.notes, max_context = list(trace.notes), model.max_context if model else 0
+        requests, turns = self._within(trace, max_context or math.inf)
         at_s, prompts, outputs = (np.fromiter((line[n] for line in requests), float, len(requests)) for n in range(3))
         self.requests = len(requests)
         self.input_tokens, self.output_tokens = float(prompts.mean()), float(outputs.mean())
-        self.spread = Spread(float(prompts.std() / self.input_tokens), float(outputs.std() / self.output_tokens))
         self.longest_tokens = int((prompts + outputs).max())  # a prompt and its answer
         # With no common clock there is no rate, and no peak.
         self.duration_s = 0.0 if trace.separate else trace[-1].at_s
         self.req_s = max(len(requests) - 1, 1) / self.duration_s if self.duration_s else 0.0
         self.peak = _peak(at_s, prompts, outputs, self.duration_s)
         firsts = [line for line, turn in zip(requests, turns, strict=True) if turn.turn == 1] if turns else requests
-        self.shared_tokens = _shared_tokens(firsts, trace.block_tokens)
-        self.notes = list(trace.notes)
-        if self.outgrew_context:
-            ended = f"{self.outgrew_context:,} of its conversations are ended there, and " if turns else ""
-            self.notes.append(
-                f"The trace outgrows the context of {max_context:,} tokens: {ended}"
-                f"{len(trace) - len(requests):,} of its {len(trace):,} requests are left out."
-            )
-        self.conversations = self._conversations(turns, trace.timed, max_context) if trace.separate else None
+        self.shared_tokens = trace.system_tokens or _shared_tokens(firsts, trace.block_tokens)
 
-        distances, lengths, users = _reuses(requests, prompts + outputs, trace.block_tokens)
-        self._seen_tokens = np.cumsum(prompts + outputs - np.bincount(users, lengths, len(requests)))
+        # A window or a state is kept as at a prompt's end, so its answer is read again. Conversations allow for that.
+        keeps_answers = trace.separate or not (model and (model.window_layers or model.state_layers))
+        distances, lengths, users = _reuses(requests, turns if keeps_answers else [], trace.block_tokens)
+        fresh = prompts - np.bincount(users, lengths, len(requests))
+        self._seen_tokens = np.cumsum(fresh + outputs)
+        self.conversations, self.rate_factor = None, 1.0  # of those conversations, for each of the trace's
+        if trace.separate:
+            fresh[0] = max(fresh[0] - self.shared_tokens, 0)
+            self.conversations = self._conversations(turns, float(fresh.mean()), max_context)
+        # Of a conversation, it is the turns' new tokens that vary.
+        varied = (fresh if trace.separate else prompts, outputs)
+        self.spread = Spread(*(min(float(one.std() / (one.mean() or 1)), 1) for one in varied))
+
         # A run at distance d hits clip(size - d, 0, length) tokens: the sum is linear between the runs' ends.
         ends = np.concatenate([[0], distances, distances + lengths])
         order = np.argsort(ends, kind="stable")
@@ -88,49 +87,53 @@ class TraceProfile:
             f"A longer one would probably hit more than {self.hit(cache_tokens):.0%}."
         )
 
-    def _conversations(self, turns: "Sequence[Turn]", timed: bool, max_context: int | None) -> Conversations:
-        pauses_s = np.array([turn.pause_s for turn in turns if turn.turn > 1])
-        count = len(turns) - len(pauses_s)
-        system = min(self.shared_tokens, int(self.input_tokens) - 1)
-        think_s = float(np.minimum(pauses_s, LONGEST_PAUSE_S).mean()) if len(pauses_s) else 0.0
-        shape = Conversations(min(round(len(turns) / count), MAX_TURNS), system, 0, self.output_tokens, think_s)
-        # prompt = system + earlier x (turn + output) + turn, where the mean request has 2 (turns - 1) / 3 earlier ones.
-        earlier = 2 * (shape.turns - 1) / 3
-        own = self.input_tokens - system
-        turn_tokens = max((own - earlier * self.output_tokens) / (earlier + 1), 1)
-        # The context cuts off the longest prompts, so larger turns may match the mean better.
-        tried = (shape._replace(turn_tokens=min(turn_tokens * (1 + n / 20), own)) for n in range(21))
-        best = min(
-            (one.within(max_context) for one in tried), key=lambda one: abs(one.prompt_tokens - self.input_tokens)
-        )
-        self.notes.append(
-            f"Its {count:,} conversations have no common clock. They are taken as {best.turns} turns on average, of "
-            f"{best.turn_tokens:,.0f} new tokens and {best.output_tokens:,.0f} out, after {system:,} shared ones."
-        )
-        if abs(best.prompt_tokens / self.input_tokens - 1) > 0.05:
+    def _within(self, trace: "Trace", max_context: float) -> "tuple[list[RecordedRequest], list[Turn]]":
+        """What is left once each conversation has ended at its first request that is too long."""
+        fits = [line.input_tokens + (line.output_tokens or 0) <= max_context for line in trace]
+        ended: set[int] = set()
+        for index, turn in enumerate(trace.turns):
+            if not fits[index] or turn.conversation in ended:
+                fits[index] = False
+                ended.add(turn.conversation)
+        if not any(fits):
+            raise InputError(f"no conversation of the trace starts within a context of {max_context:,}.", "trace")
+        if not all(fits):
             self.notes.append(
-                f"Their mean prompt is {best.prompt_tokens:,.0f} tokens, for the trace's {self.input_tokens:,.0f}."
+                f"The trace outgrows the context of {max_context:,} tokens: "
+                + f"{len(ended):,} of its conversations are ended there, and " * bool(ended)
+                + f"{fits.count(False):,} of its {len(trace):,} requests are left out."
             )
+        return list(compress(trace, fits)), list(compress(trace.turns, fits))
+
+    def _conversations(self, turns: "Sequence[Turn]", new_tokens: float, max_context: int) -> Conversations:
+        """With the trace's mean prompt and new tokens, which set the cost, rather than with its mean turns.
+
+        Real lengths have a long tail, so the mean request is of a far longer conversation than the mean one.
+        """
+        pauses_s = np.array([turn.pause_s for turn in turns if turn.turn > 1])
+        think_s = round(float(np.minimum(pauses_s, LONGEST_PAUSE_S).mean()), 1) if len(pauses_s) else 0.0
+        system, output = min(self.shared_tokens, int(self.input_tokens) - 1), round(self.output_tokens)
+        # prompt = system + earlier x (new + output) + new, where the mean request has 2 (turns - 1) / 3 earlier ones.
+        own = self.input_tokens - system
+        count = min(1 + round(1.5 * max(own - new_tokens, 0) / (new_tokens + output)), MAX_TURNS)
+        earlier = 2 * (count - 1) / 3
+        new = max(round((own - earlier * output) / (earlier + 1)), 1)
+        # The context cuts off the longest prompts, which more conversations must then reach.
+        tried = (Conversations(min(count * n // 10, MAX_TURNS), system, new, output, think_s) for n in range(10, 31))
+        talk = min((one.within(max_context) for one in tried), key=lambda one: abs(one.prompt_tokens - own - system))
+        each = len(turns) / (len(turns) - len(pauses_s))
+        self.rate_factor = float(f"{each / sum(talk.reach()):.3g}")
+        self.notes.append(
+            f"The trace has no common clock, and a conversation in it averages {each:.3g} requests, with a mean prompt "
+            f"of {self.input_tokens:,.0f} tokens, {new_tokens:,.0f} of them new. Conversations like that stand for it, "
+            f"and a rate is multiplied by {self.rate_factor:g} to keep its requests."
+        )
         if idle := int((pauses_s > LONGEST_PAUSE_S).sum()):
             self.notes.append(
                 f"{idle:,} of its {len(pauses_s):,} pauses are over {LONGEST_PAUSE_S} s and count as that, as the user "
-                f"had left. The mean is then {think_s:.3g} s, not {pauses_s.mean():,.0f}."
+                f"had left. The mean is then {think_s:g} s, not {pauses_s.mean():,.0f}."
             )
-        if not timed:
-            self.notes.append("Users are taken never to pause. Give --think-s if they do.")
-        return best
-
-
-def _within(trace: "Trace", max_context: float) -> "tuple[list[RecordedRequest], list[Turn], int]":
-    """What is left once each conversation has ended at its first request that is too long, and how many so ended."""
-    fits = [line.input_tokens + (line.output_tokens or 0) <= max_context for line in trace]
-    ended: set[int] = set()
-    for index, turn in enumerate(trace.turns):
-        if not fits[index] or turn.conversation in ended:
-            fits[index] = False
-            ended.add(turn.conversation)
-    requests = list(compress(trace, fits))
-    return requests, list(compress(trace.turns, fits)), len(ended) or len(trace) - len(requests)
+        return talk
 
 
 def _peak(at_s: Floats, prompts: Floats, outputs: Floats, span_s: float) -> Peak | None:
@@ -149,9 +152,8 @@ def _peak(at_s: Floats, prompts: Floats, outputs: Floats, span_s: float) -> Peak
         usual = sums[-1] * window_s / span_s
         surely = (sums[last] - sums[first] - chance) / usual
         if surely[top := surely.argmax()] > best:
-            best, inside = surely[top], slice(first[top], last[top])
-            figures = work[inside].sum() / usual, starts_s[top], window_s, len(work[inside]) / window_s
-            peak = Peak(*map(float, (*figures, prompts[inside].mean(), outputs[inside].mean())))
+            best = surely[top]
+            peak = Peak(float((sums[last[top]] - sums[first[top]]) / usual), float(starts_s[top]), window_s)
         window_s *= 2
     return peak
 
@@ -174,20 +176,23 @@ def _shared_tokens(requests: "Sequence[RecordedRequest]", block_tokens: int) -> 
 
 
 def _reuses(
-    requests: "Sequence[RecordedRequest]", sizes: Floats, block_tokens: int
+    requests: "Sequence[RecordedRequest]", turns: "Sequence[Turn]", block_tokens: int
 ) -> tuple[Floats, Floats, NDArray[np.int64]]:
     """Each run of tokens that a request reuses: its stack distance (Mattson et al., 1970), its length, and the request.
 
     An LRU cache holds a token if fewer distinct tokens than its size were used since. A request's tokens, its answer
     included, lie together in the stack, the first on top, as vLLM frees them from the last. Later requests take over
     its start and leave it the rest. So a run's distance is what the requests after its holder still hold.
+
+    Ids cover prompts only. A turn is taken to resend the last answer if it has that turn's prompt, and room for both.
     """
-    added = np.append(0, np.cumsum(sizes)).tolist() if block_tokens else []
+    sizes = [line.input_tokens + (line.output_tokens or 0) for line in requests if block_tokens]
+    added = [0, *accumulate(sizes)]
     taken = [0] * len(added)  # a Fenwick tree of the tokens taken over from each request, summed from the end
     holders: dict[int, int] = {}  # a prefix's hash -> the request whose part begins with that prefix's last block
     runs: list[tuple[float, int, int]] = []
     for number, (_, prompt, _, blocks, *_) in enumerate(requests if block_tokens else ()):
-        depth, found = 0, []
+        depth, hit_tokens, found = 0, 0, []
         while depth < len(blocks) and (holder := holders.pop(hash(blocks[: depth + 1]), None)) is not None:
             held = requests[holder]
             end = _common_blocks(blocks, held.blocks)
@@ -196,10 +201,13 @@ def _reuses(
             distance, node = added[number] - added[holder + 1], holder + 2
             while node <= number:
                 distance, node = distance - taken[node], node + (node & -node)
-            length = max(min(end * block_tokens, prompt, held.input_tokens) - depth * block_tokens, 0)
+            same = turns and turns[holder].conversation == turns[number].conversation
+            resent = same and end >= held.input_tokens // block_tokens and prompt >= sizes[holder]
+            reached = sizes[holder] if resent else min(end * block_tokens, prompt, held.input_tokens)
+            length = max(reached - hit_tokens, 0)
             runs.append((distance, length, number))
             found.append((holder + 1, length))
-            depth = end
+            depth, hit_tokens = end, max(reached, end * block_tokens, hit_tokens)
         for node, length in found:
             while node:
                 taken[node] += length

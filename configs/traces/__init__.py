@@ -13,11 +13,11 @@ from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import ANY_CASE, Whole
 from sweepfit.configs.recorded import RecordedRequest
 from sweepfit.configs.traces.csv_formats import read_csv
-from sweepfit.configs.traces.json_formats import TRACE_BLOCK_TOKENS, read_json
+from sweepfit.configs.traces.json_formats import read_json
 from sweepfit.configs.traces.records import HOW_TO_CUT, MAX_MB, MAX_REQUESTS, Line, Reading, Trace, Turn, trace_rate
 from sweepfit.configs.traces.units import ticks_per_s
 
-__all__ = ["TRACE_BLOCK_TOKENS", "Trace", "TraceOptions", "Turn", "read_trace", "trace_rate"]
+__all__ = ["Trace", "TraceOptions", "Turn", "read_trace", "trace_rate"]
 
 _JSON = (".json", ".jsonl")
 TimeUnit = Annotated[Literal["s", "ms", "us", "ns"], ANY_CASE]
@@ -64,7 +64,7 @@ def _read(path: Path, block_tokens: int | None) -> Reading:
     if sum(file.stat().st_size for file in files if file.is_file()) > MAX_MB * MB:
         raise InputError(f"{path} is over the limit of {MAX_MB:,} MB for a trace. {HOW_TO_CUT}", "trace")
     if folder:
-        return read_json(((file, read_text(file, MAX_MB)) for file in files), block_tokens)
+        return read_json(((file, read_text(file, MAX_MB)) for file in files), block_tokens, folder)
     text = read_text(path, MAX_MB)
     is_json = path.suffix.lower() in _JSON or text[:1000].lstrip().startswith(("{", "["))
     if text.count('"timestamp"' if is_json else "\n") > MAX_REQUESTS + 1:

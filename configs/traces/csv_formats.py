@@ -20,7 +20,7 @@ _HEADINGS = {
 }
 _OPTIONAL = ("session_id", "elapsed_time")
 _NAMES = ("timestamp", "context_tokens", "generated_tokens", "request_tokens", "response_tokens", *_OPTIONAL)
-_SPELLINGS = {spelling: name for name in _NAMES for spelling in (name, name.replace("_", ""))}
+_SPELLINGS = {name.replace("_", joint): name for joint in ("_", "") for name in _NAMES}
 _EPOCH, _EPOCH_UTC = datetime.fromisoformat("1970-01-01"), datetime.fromisoformat("1970-01-01T00:00Z")
 _HEAD_CHARACTERS = 50_000
 

@@ -17,7 +17,6 @@ from sweepfit.configs.recorded import MAX_TOKENS, Record, json_records, parse_re
 from sweepfit.configs.traces.records import Line, Reading
 from sweepfit.configs.traces.units import infer_block_tokens
 
-TRACE_BLOCK_TOKENS = 512  # what one of Mooncake's hash_ids stands for
 CHARACTERS_PER_TOKEN = 4  # of ASCII text. Any other character is taken as a token.
 _MAX_MADE_BLOCKS = 10_000_000
 
@@ -52,6 +51,8 @@ class _WekaRequest(BaseModel):
 class _Weka(BaseModel):
     block_size: int = Field(64, ge=1, le=65_536)
     hash_id_scope: str = "local"
+    tool_tokens: Count = 0
+    system_tokens: Count = 0
     requests: list[_WekaRequest]
 
 
@@ -79,29 +80,29 @@ class _ShareGpt(BaseModel):
     conversations: list[_Message]
 
 
-def read_json(files: Iterable[tuple[Path, str]], block_tokens: int | None) -> Reading:
+def read_json(files: Iterable[tuple[Path, str]], block_tokens: int | None, folder: bool = False) -> Reading:
     """The first record tells the format."""
     records = chain.from_iterable(json_records(path, text) for path, text in files)
     first = next(records)
     keys: Any = first.value if isinstance(first.value, dict) else ()
-    readers = {"requests": _weka, "input_tokens_total": _tracelab, "conversations": _sharegpt}
-    if keys and not {"timestamp", "input_length", *readers} & set(keys):
+    reader = next((_READERS[key] for key in _READERS if key in keys), _mooncake)
+    if keys and not {"timestamp", *_READERS} & set(keys):
         raise InputError(
             f"{first.where}: not a known trace. It needs timestamp and input_length (Mooncake, Bailian), "
             "requests (WEKA), input_tokens_total (TraceLab) or conversations (ShareGPT)."
         )
-    reader = _mooncake if "input_length" in keys else next((readers[key] for key in readers if key in keys), _mooncake)
+    if folder and reader is not _weka:
+        raise InputError(f"{first.where}: only WEKA's sessions come as a folder. Give one file.", "trace")
     return reader(chain([first], records), block_tokens)
 
 
 def _mooncake(records: Iterable[Record], block_tokens: int | None) -> Reading:
     requests = sorted((parse_record(record, _Mooncake) for record in records), key=lambda line: line.timestamp)
     bailian = "parent_chat_id" in requests[0].model_fields_set
-    block, notes = block_tokens or 0, []
-    if not (sizes := [(line.input_length, len(line.hash_ids)) for line in requests if line.hash_ids]):
-        block = 0
-    elif not block:
-        block, note = infer_block_tokens(sizes, 16 if bailian else TRACE_BLOCK_TOKENS)
+    sizes = [(line.input_length, len(line.hash_ids)) for line in requests if line.hash_ids]
+    block, notes = block_tokens or 0 if sizes else 0, []
+    if sizes and not block:
+        block, note = infer_block_tokens(sizes, 16 if bailian else 512)
         notes.append(note)
     roots: dict[Hashable, int] = {}
     lines: list[Line] = []
@@ -132,18 +133,21 @@ def _weka(records: Iterable[Record], block_tokens: int | None) -> Reading:
             elif request.requests is None:
                 raise InputError(f"{where}: the request at t = {request.t:g} needs `in` and `out`.")
 
-    sessions = 0
+    systems = []
     for record in records:
         session = parse_record(record, _Weka)
         reading.block_tokens = reading.block_tokens or session.block_size
         if not block_tokens and session.block_size != reading.block_tokens:
             raise InputError(f"{record.where}: block_size differs from the {reading.block_tokens} of those before it.")
-        ids = global_ids if session.hash_id_scope == "global" else defaultdict(new_ids.__next__)
+        systems.append(session.tool_tokens + session.system_tokens)
+        ids = global_ids
+        if session.hash_id_scope != "global":  # then only the tools and the system prompt are common
+            opening = next((one.hash_ids for one in session.requests if one.hash_ids), [])
+            common = opening[: systems[-1] // reading.block_tokens]
+            ids = defaultdict(new_ids.__next__, {id: global_ids[-1 - depth] for depth, id in enumerate(common)})
         add(session.requests, 0, ids, record.where)
-        sessions += 1
-    reading.notes.append("Times are in seconds from each session's start. A sub-agent is a conversation of its own.")
-    if sessions > 1 and not global_ids:
-        reading.notes.append("Its block ids are local to a file, so sessions are taken to share no prefix.")
+    reading.system_tokens = median_low(systems)
+    reading.notes.append("A sub-agent is a conversation of its own. Sessions share their tools and system prompt.")
     return reading
 
 
@@ -181,7 +185,7 @@ def _tracelab(records: Iterable[Record], block_tokens: int | None) -> Reading:
             lines.append((sent_s - steps[0][1], prompt, output, ids, key, end_s - at_s, None))
     notes = ["Each round reuses the prefix that its provider found cached, which that provider's own misses shorten."]
     notes += [f"{left_out:,} rounds with no tokens or no time are left out."] * bool(left_out)
-    return Reading("TraceLab", lines, block_tokens=blocks.tokens, separate=True, notes=notes)
+    return Reading("TraceLab", lines, None, blocks.tokens, min(system.values(), default=0), separate=True, notes=notes)
 
 
 def _sharegpt(records: Iterable[Record], block_tokens: int | None) -> Reading:
@@ -204,10 +208,13 @@ def _sharegpt(records: Iterable[Record], block_tokens: int | None) -> Reading:
         lines.append((0.0, prompt, output, blocks.after(earlier, prompt, prompt), number, 0.0, None))
     notes = [
         f"Its tokens are estimated from the text, at {CHARACTERS_PER_TOKEN} ASCII characters or one other to a token.",
-        "It has no times, so no rate and no pauses.",
+        "It has no times, so its users pause only if --think-s is given.",
     ]
     notes += [f"{unanswered:,} conversations with no answered question are left out."] * bool(unanswered)
     return Reading("ShareGPT", lines, block_tokens=blocks.tokens, timed=False, separate=True, notes=notes)
+
+
+_READERS = {"input_length": _mooncake, "requests": _weka, "input_tokens_total": _tracelab, "conversations": _sharegpt}
 
 
 class _Blocks:

@@ -21,6 +21,7 @@ class Reading:
     lines: list[Line]
     time_unit: str | None = None  # the format's own, where its times are bare numbers
     block_tokens: int = 0
+    system_tokens: int = 0
     timed: bool = True
     separate: bool = False
     notes: list[str] = field(default_factory=list)
@@ -40,6 +41,7 @@ class Trace(list[RecordedRequest]):
         self.turns = turns  # one for each request, or none if the format has no conversations
         self.format = reading.format
         self.block_tokens = reading.block_tokens  # 0 if it does not say what prompts share
+        self.system_tokens = reading.system_tokens  # the prefix that all conversations share, if it states one
         self.timed = reading.timed  # if not, every `at_s` is 0
         self.separate = reading.separate  # conversations with no common clock: each file or session starts at 0
         self.notes = reading.notes  # for the user

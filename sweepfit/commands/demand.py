@@ -12,11 +12,12 @@ from sweepfit.common.errors import InputError
 from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import ANY_CASE, Number, Share, Whole
 from sweepfit.configs.conversations import SETTINGS, Conversations
+from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.configs.traces import TraceOptions
 from sweepfit.predict.load import MAX_TOKENS, SPREADS, Spread
 from sweepfit.predict.model.simulation import MAX_PERCENTILE
-from sweepfit.predict.sizing.demand import DAY_S, PERIOD_S, Demand
-from sweepfit.predict.sizing.trace import trace_demand, trace_summary
+from sweepfit.predict.sizing.demand import PERIOD_S, Demand
+from sweepfit.predict.sizing.trace import short_of_a_day, trace_demand, trace_summary
 from sweepfit.predict.trace import TraceProfile
 
 if TYPE_CHECKING:
@@ -77,23 +78,27 @@ class Asked(NamedTuple):
     trace: TraceProfile | None = None
 
 
-def demand_of(options: DemandOptions, max_context: int, production: "ProductionDemand | None") -> Asked:
+def demand_of(options: DemandOptions, model: ModelSpec | None, production: "ProductionDemand | None") -> Asked:
     """Flags override what a trace or production says."""
     stated = options.model_dump(include={field.name for field in fields(Demand)}, exclude_unset=True, exclude_none=True)
     if options.lengths:
         stated["spread"] = SPREADS[options.lengths]
-    trace = TraceProfile(read, max_context) if (read := options.read_trace()) else None
+    trace = TraceProfile(read, model) if (read := options.read_trace()) else None
     notes, talk = trace.notes if trace else [], options.conversations
     kinds = [kind for kind in (*KINDS, "demand") if getattr(options, kind)]
+    growth = options.growth
     if trace and trace.conversations:
         if not kinds:
             raise InputError(f"{options.trace} holds conversations but no rate. Give --concurrency or --rate.", "trace")
         talk = trace.conversations._replace(**{name: stated[name] for name in Conversations._fields if name in stated})
+        stated.setdefault("spread", trace.spread)
+        growth *= trace.rate_factor if options.rate and not options.turns else 1
         warn_of_no_effect(options, ["workload"], "beside a trace")
     elif trace:
         kinds.append("trace")
     if len(kinds) != 1:
-        raise InputError(f"give exactly one demand: {', '.join(KINDS)}, trace, demand.", kinds[-1] if kinds else "rate")
+        message = f"give exactly one demand: {', '.join(KINDS)}, trace, demand."
+        raise InputError(message + " Scale a trace with growth." * ("trace" in kinds), kinds[-1] if kinds else "rate")
     if talk and kinds[0] not in KINDS:
         raise InputError(f"{kinds[0]} has its own requests: leave out workload and {', '.join(SETTINGS)}.", kinds[0])
 
@@ -116,14 +121,14 @@ def demand_of(options: DemandOptions, max_context: int, production: "ProductionD
         if options.input_tokens or options.output_tokens:
             demand = replace(demand, longest_tokens=0)
         if demand.trace_hit:  # more traffic of the same kind fills a cache as much sooner
-            scaled = None if "cache_hit" in stated else lambda tokens: hit(tokens / options.growth)
+            scaled = None if "cache_hit" in stated else lambda tokens: hit(tokens / growth)
             demand = replace(demand, trace_hit=scaled)
     else:
         demand = Demand(kinds[0], getattr(options, kinds[0]))
         if demand.kind not in PERIOD_S or stated.keys() & {"input_tokens", "output_tokens"} or options.cache_hit:
             for name in sorted({"input_tokens", "output_tokens"} - stated.keys()):
                 raise InputError(f"{name} is needed too: a request's mean length, from 1 to {MAX_TOKENS:,}.", name)
-    return Asked(replace(demand, amount=demand.amount * options.growth, **stated), notes, trace)
+    return Asked(replace(demand, amount=demand.amount * growth, **stated), notes, trace)
 
 
 def _of_production(seen: "ProductionDemand") -> Demand:
@@ -145,8 +150,5 @@ def _summary(seen: "ProductionDemand") -> str:
         f"{seen.input_tokens:,.0f} in and {seen.output_tokens:,.0f} out, {seen.cache_hit:.0%} cached. Its peak was "
         f"{seen.peak_req_s:.3g}, over {seen.window_s:,.0f} s from {seen.peak_at}."
     )
-    if seen.covered_s < DAY_S:
-        summary += f" That covers {seen.covered_s / 3600:.2g} hours, so the day's real peak may be missing."
-    if seen.cache_hit:
-        summary += " The hit rate is taken to hold: it falls if more users share a replica's cache."
-    return summary
+    holds = " The hit rate is taken to hold: it falls if more users share a replica's cache."
+    return summary + short_of_a_day(seen.covered_s) + holds * bool(seen.cache_hit)

@@ -129,3 +129,27 @@ def test_a_trace_is_sized_for_its_peak(tmp_path):
 def test_a_trace_in_seconds_is_not_a_thousand_times_too_fast(name, req_s):
     fleet = api.size(**LLAMA, trace=Path(__file__).parents[1] / "samples/faults" / name)
     assert (fleet["demand"]["req_s"], fleet["gpus"]) == (pytest.approx(req_s), 1)
+
+
+def test_a_short_trace_may_miss_the_peak():
+    [row] = api.predict(**LLAMA, trace=Path(__file__).parents[1] / "samples/faults/ep.jsonl", tails=False)
+    assert "That covers 2 s, so the day's real peak may be missing" in row["assumed"]
+
+
+@pytest.mark.slow
+def test_a_rate_of_a_trace_s_conversations_keeps_their_requests(tmp_path, caplog):
+    def chat(turns, size):
+        return {"conversations": [{"from": who, "value": "x" * size} for who in ("human", "gpt") * turns]}
+
+    trace = trace_of(tmp_path / "chats.jsonl", [*[chat(1, 100)] * 9, chat(31, 800)])
+    asked = LLAMA | {"trace": trace, "rate": 0.5, "tp": 1, "pp": 1}
+    [row] = api.predict(**asked, workload="chat", tails=False)
+    assert (row["pred_req_s"], api.size(**asked)["demand"]["req_s"]) == pytest.approx((2, 2), rel=0.01)
+    assert row["output_spread"] > 0.4 and "workload has no effect beside a trace" in caplog.text
+    assert "output_spread" not in api.predict(**asked, lengths="fixed", tails=False)[0]
+
+
+@pytest.mark.slow
+def test_random_routing_never_saves_gpus():
+    asked = LLAMA | {"workload": "agent", "think_s": 30, "concurrency": 100, "tp": 1, "pp": 1}
+    assert api.size(**asked, routing="random")["gpus"] >= api.size(**asked)["gpus"]

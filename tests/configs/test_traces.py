@@ -120,6 +120,12 @@ def test_a_folder_of_weka_sessions(tmp_path, branch_starts_at):
     assert (trace.format, trace.block_tokens, trace.separate) == ("WEKA", 64, True)
 
 
+def test_only_weka_comes_as_a_folder(tmp_path):
+    (tmp_path / "a.jsonl").write_text(mooncake([0]))
+    with pytest.raises(InputError, match="only WEKA's sessions come as a folder"):
+        read_trace(tmp_path)
+
+
 def test_tracelabs_prefixes_become_ids(read):
     def step(session, index, prompt, prefix, asked_s, output=9):
         events = [("tool_result", asked_s - 1), ("tool_result", asked_s), ("text", asked_s + 3)]

@@ -2,6 +2,7 @@ import json
 import math
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from sweepfit.configs.traces import Trace, read_trace
 from sweepfit.configs.traces.records import Reading
 from sweepfit.predict.model.block_pool import BlockPool, Piece
 from sweepfit.predict.trace import TraceProfile
+from tests.support.predicting import deployment
 
 
 def trace_of(requests, block_tokens=0):
@@ -91,32 +93,63 @@ def test_a_peak_of_more_requests_or_of_longer_ones(count, scale):
     assert 1170 < peak.start_s < peak.start_s + peak.duration_s < 1830
 
 
-@pytest.fixture
-def sessions(tmp_path):
-    """1 to 9 turns of 500 new tokens and 100 out. The longest has one idle hour."""
-    for turns in range(1, 10):
-        pauses = [3600 if n == 8 else 10 for n in range(turns)]
-        requests = [{"t": 20 * n, "in": 500 + 600 * n, "out": 100, "think_time": s} for n, s in enumerate(pauses)]
-        (tmp_path / f"{turns}.json").write_text(json.dumps({"requests": requests}))
-    return read_trace(tmp_path)
+@pytest.mark.parametrize(
+    ("model", "parent", "tokens"), [("Llama-3.1-8B", 0, 400), ("Llama-3.1-8B", -1, 96), ("gpt-oss-20b", 0, 96)]
+)
+def test_a_turn_finds_the_last_answer_unless_the_model_has_windows(tmp_path, model, parent, tokens):
+    first = {"chat_id": 0, "parent_chat_id": -1, "timestamp": 0, "input_length": 100, "hash_ids": [*range(6), 99]}
+    second = {"chat_id": 1, "parent_chat_id": parent, "timestamp": 9, "input_length": 480, "hash_ids": [*range(30)]}
+    (tmp_path / "t.jsonl").write_text("\n".join(json.dumps(one | {"output_length": 300}) for one in (first, second)))
+    profile = TraceProfile(read_trace(tmp_path / "t.jsonl"), deployment(model).model)
+    assert profile.hit(math.inf) == pytest.approx(tokens / 580)
 
 
-def test_separate_conversations_give_back_their_shape(sessions):
-    profile = TraceProfile(sessions)
-    assert profile.conversations[:5] == pytest.approx((5, 0, 500, 100, (35 * 10 + 300) / 36))
+def sessions(folder, lengths=range(1, 10), system=0):
+    """Turns of 500 new tokens and 100 out. The ninth follows an idle hour."""
+    for number, turns in enumerate(lengths):
+        prompts = [system + 500 + 600 * n for n in range(turns)]
+        requests = [
+            {
+                "t": 20 * n,
+                "in": size,
+                "out": 100,
+                "think_time": 3600 if n == 8 else 10,
+                "hash_ids": [*range(size // 100)],
+            }
+            for n, size in enumerate(prompts)
+        ]
+        session = {"block_size": 100, "tool_tokens": system, "requests": requests}
+        (folder / f"{number}.json").write_text(json.dumps(session))
+    return read_trace(folder)
+
+
+@pytest.mark.parametrize("system", [0, 3000])
+def test_separate_conversations_give_back_their_shape(tmp_path, system):
+    profile = TraceProfile(sessions(tmp_path, system=system))
+    assert profile.conversations[:5] == (5, system, 500, 100, round((35 * 10 + 300) / 36, 1))
     assert profile.conversations.prompt_tokens == pytest.approx(profile.input_tokens)
-    assert (profile.req_s, profile.peak) == (0, None)
+    assert (profile.req_s, profile.peak, profile.rate_factor, profile.spread) == (0, None, 1, (0, 0))
     assert "1 of its 36 pauses are over 300 s" in profile.notes[-1]
 
 
-def test_a_conversation_that_outgrows_the_context_is_ended_and_counted(sessions):
-    profile = TraceProfile(sessions, 4200)
-    assert (profile.outgrew_context, profile.requests, profile.longest_tokens) == (2, 42, 4200)
+@pytest.mark.parametrize("lengths", [[1] * 40 + [60], [30]])
+def test_a_long_tail_or_none_keeps_the_new_tokens_the_prompt_and_the_requests(tmp_path, lengths):
+    profile = TraceProfile(sessions(tmp_path, lengths, 3000))
+    talk = profile.conversations
+    assert (talk.system_tokens, talk.turn_tokens) == (3000, pytest.approx(500, rel=0.05))
+    assert talk.prompt_tokens == pytest.approx(profile.input_tokens, rel=0.01)
+    assert profile.rate_factor * talk.turns == pytest.approx(np.mean(lengths), rel=0.01)
+
+
+def test_a_conversation_that_outgrows_the_context_is_ended_and_counted(tmp_path):
+    trace, model = sessions(tmp_path), deployment().model
+    profile = TraceProfile(trace, replace(model, max_context=4200))
+    assert (profile.requests, profile.longest_tokens) == (42, 4200)
     assert any("2 of its conversations are ended there, and 3 of its 45" in note for note in profile.notes)
     assert profile.conversations.longest_tokens <= 4200
     assert profile.conversations.prompt_tokens == pytest.approx(profile.input_tokens, rel=0.05)
     with pytest.raises(InputError, match="context of 500"):
-        TraceProfile(sessions, 500)
+        TraceProfile(trace, replace(model, max_context=500))
 
 
 @pytest.mark.slow

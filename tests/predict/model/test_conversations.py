@@ -38,6 +38,13 @@ def test_one_user_finds_all_but_the_new_tokens_and_half_a_block():
     assert mean(load(1)).cache_hit == pytest.approx((6000 - 8 * 5 / 6) / 7000)
 
 
+@pytest.mark.parametrize("talk", [Conversations(turns=1), CHAT.within(4000)])
+def test_single_turns_have_no_cliff_and_no_doubt(talk):
+    found = answer(load(2000, talk._replace(system_tokens=0, turn_tokens=3000)))
+    assert found["pred_cache_hit_hi"] == 0
+    assert found.get("pred_cliff_users") in (None, math.inf)
+
+
 def test_past_the_cliff_only_the_system_prompt_is_found():
     assert mean(load(400), **SMALL).cache_hit == pytest.approx(2000 / 7000)
 
