@@ -79,6 +79,8 @@ class Scripts:
         self.recorded = [_recorded(trace, thread) for thread in threads(trace)] if trace else []
         openings = Counter(block for script in self.recorded for block in set(script[0].blocks))
         self.common = frozenset(block for block, conversations in openings.items() if conversations > 1)
+        if trace and trace.block_tokens:  # even a single session's system prompt is everyone's
+            self.common |= set(trace[0].blocks[: trace.system_tokens // trace.block_tokens])
 
     def begin(self, number: int) -> Conversation | Replay:
         return Replay(self.maker, number, self.common) if self.recorded else Conversation(self.maker, number)

@@ -82,7 +82,7 @@ def describe_load(point: Labels) -> str:
 
 
 def load_in_words(load: float, unit: LoadUnit) -> str:
-    return "1 user" if (load, unit) == (1, "users") else f"{load:g} {unit}"
+    return "1 user" if (load, unit) == (1, "users") else f"{load:{'.0f' if load >= 1e6 else 'g'}} {unit}"
 
 
 def e2e_ms(point: Point) -> float | None:

@@ -58,7 +58,8 @@ def fleet_working(fleet: Fleet, replicas: int) -> list[str]:
     return [
         *_demand_working(demand),
         f"One replica ({replica.gpus} x {replica.gpu.name}) carries {level:,.4g} {unit} {bound}.",
-        f"{demand.level:,.6g} {unit}{_factors(demand)} / {level:,.4g} = {fleet.replicas(demand):,.2f} replicas, "
+        f"{demand.level:,.{6 if demand.level < 1e6 else 10}g} {unit}{_factors(demand)} / {level:,.4g} = "
+        f"{fleet.replicas(demand):,.2f} replicas, "
         f"so {_rounded(demand, replicas, replica.gpus)}.",
     ]
 

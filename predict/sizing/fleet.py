@@ -76,7 +76,9 @@ class Fleet:
                 highest = self.share_of_capacity * capacity(self.deployment, load, self.calibration)
             elif load.conversations:
                 peak_users = limits(*self.calibration.case(self.deployment, load)).peak_users
-                highest = min(peak_users * self.deployment.dp, MAX_USERS)
+                # Scattered users wait longer and so ask less, which is no reason to take more of them.
+                most = self.ceiling(replace(demand, scattered_over=1)) if demand.scattered_over > 1 else MAX_USERS
+                highest = min(peak_users * self.deployment.dp, most)
             else:
                 highest = self.means(demand, MAX_USERS).running
             self._ceilings[load] = max(1, math.floor(highest + 1e-6)) if self.closed else highest

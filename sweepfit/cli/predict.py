@@ -3,6 +3,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from sweepfit.cli.output import Format, cell, print_data, print_line, print_table, say
 from sweepfit.commands.predict import Answer, PredictOptions, predict
@@ -69,7 +70,8 @@ def print_answers(answers: Sequence[Answer]) -> None:
         for sentence in re.split(r"(?<=\.) ", one.assumed) if isinstance(one, Prediction) and one.assumed else ():
             said[sentence][str(labels.gpu)] = None
     everyone = len({gpu for gpus in said.values() for gpu in gpus})
-    notes += [text if len(gpus) == everyone else f"{', '.join(gpus)}: {text}" for text, gpus in said.items()]
+    for gpus, group in groupby(said, said.__getitem__):
+        notes.append(f"{', '.join(gpus)}: " * (len(gpus) < everyone) + " ".join(group))
     print_line("\n".join(["", *dict.fromkeys(notes)]))
 
 
@@ -121,7 +123,7 @@ def _subject(labels: Labels) -> str:
         parts.append(labels.weight_dtype)
     if labels.turn_tokens and (talk := conversations_in(labels)):
         lengths = f"{cell(talk.turn_tokens)} in and {cell(talk.output_tokens)} out, {cell(talk.system_tokens)} shared"
-        return f"{', '.join(parts)}; {talk.turns} turns of {lengths}, {talk.think_s:g} s apart"
+        return f"{', '.join(parts)}; {talk.turns} turn{'s' * (talk.turns > 1)} of {lengths}, {talk.think_s:g} s apart"
     if labels.workload in PRESETS and not labels.input_tokens:
         parts.append(labels.workload)
     for side, word in (("input", "in"), ("output", "out")):

@@ -184,12 +184,14 @@ def _cost(answer: Answer, options: PredictOptions, prices: Mapping[str, Price]) 
 def _for_loads(options: PredictOptions, calibration: Calibration, among_others: bool = False) -> list[Answer]:
     stated, trace = options.stated(_LABELS), Traced({})
     if read := options.read_trace():
-        trace = traced(read, Labels(**stated), calibration)
+        trace = traced(read, Labels(**stated), calibration, own_lengths=bool(options.lengths))
         if options.conversations and trace.hit:
             raise InputError(f"trace has its own requests: leave out workload and {', '.join(SETTINGS)}.", "trace")
+        warn_of_no_effect(options, ["workload"], "beside a trace")
         stated = trace.labels | stated
+    rates = tuple(rate * (1 if options.turns else trace.rate_factor) for rate in options.rate)
     axis = "concurrency" if options.concurrency else "request_rate"
-    if not (loads := options.concurrency or options.rate or trace.rates):
+    if not (loads := options.concurrency or rates or trace.rates):
         raise InputError("give a load: --concurrency (users), --rate (requests a second) or --points.", "concurrency")
     stated[axis] = loads[0]
     if talk := conversations_of(stated):
@@ -266,6 +268,8 @@ def _name_what_is_ignored(options: PredictOptions, answers: list[Answer]) -> Non
         overridden.append("cache_hit")
     if any(row.known().keys() & SETTINGS and not conversations_in(row) for row in rows):
         log.warning("A row with input_tokens and no turn_tokens is of single requests, whatever its turns and think_s.")
+    if any(row.cache_hit and conversations_in(row) for row in rows):
+        log.warning("cache_hit has no effect on a row of conversations, whose hit rate follows from their turns.")
     if not (options.trace or any(map(conversations_in, rows))):
         warn_of_no_effect(options, ["kv_offload_gib", "routing"], "without conversations. Give workload or turns")
     elif all((row.dp or 1) == 1 and not row.gpu_count for row in rows):

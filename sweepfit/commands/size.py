@@ -65,7 +65,7 @@ def size(options: SizeOptions, brief: bool = False) -> Sizing:
         options, production = _from_production(options)
     checkpoint, gpus, stand_in = _named(options)
     gpu = gpus[0] if len(gpus) == 1 else None
-    demand, notes, trace = demand_of(options, checkpoint.max_context if checkpoint else 0, production)
+    demand, notes, trace = demand_of(options, checkpoint, production)
     prices, price = _prices(options, gpus)
     tp, pp = (stand_in.tp, stand_in.pp) if stand_in else (options.tp or 1, options.pp or 1)
     if checkpoint:

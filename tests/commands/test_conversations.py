@@ -131,6 +131,11 @@ def test_a_trace_in_seconds_is_not_a_thousand_times_too_fast(name, req_s):
     assert (fleet["demand"]["req_s"], fleet["gpus"]) == (pytest.approx(req_s), 1)
 
 
+def test_a_hit_rate_in_a_row_of_conversations_is_not_ignored_in_silence(tmp_path, caplog):
+    api.predict(points=write(tmp_path / "points.csv", [LLAMA | CHAT | {"concurrency": 4, "cache_hit": 0.1}]))
+    assert "cache_hit has no effect" in caplog.text
+
+
 def test_a_short_trace_may_miss_the_peak():
     [row] = api.predict(**LLAMA, trace=Path(__file__).parents[1] / "samples/faults/ep.jsonl", tails=False)
     assert "That covers 2 s, so the day's real peak may be missing" in row["assumed"]
