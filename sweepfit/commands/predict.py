@@ -132,15 +132,15 @@ def predict(options: PredictOptions) -> list[Answer]:
     if (loads or options.trace) and options.points is not None:
         raise InputError("points has its own loads: leave out concurrency, rate and trace.", "points")
     calibration = load_calibration(options.calibration)
+    fitted = [one.labels for one in calibration.measured] + [curve.labels for curve in calibration.curves]
+    runs = {labels.run_label for labels in fitted if labels.run_label}
+    if options.run_label and options.run_label not in runs:
+        raise InputError(f"the calibration has no such run. It has: {', '.join(sorted(runs)) or 'none'}.", "run_label")
     gpus = split_gpus(options.gpu)
     if gpus and gpus != [options.gpu]:
         answers = _for_gpus(options, gpus, calibration)
     else:
-        fitted = [one.labels for one in calibration.measured] + [curve.labels for curve in calibration.curves]
-    runs = {labels.run_label for labels in fitted if labels.run_label}
-    if options.run_label and options.run_label not in runs:
-        raise InputError(f"the calibration has no such run. It has: {', '.join(sorted(runs)) or 'none'}.", "run_label")
-    answers = (_for_loads if options.points is None else _for_points)(options, calibration)
+        answers = (_for_loads if options.points is None else _for_points)(options, calibration)
     if len(gpus) > 1 or options.usd_per_gpu_hour or options.prices:
         prices = load_prices(options.prices)
         answers = [answer._replace(cost=_cost(answer, options, prices)) for answer in answers]
