@@ -62,7 +62,7 @@ FLAGS: dict[FlagCode, tuple[Severity, str, str]] = {
     ),
     "buffered": (
         "error",
-        "something between the engine and the client holds the stream back, so TTFT reads too long and TPOT too short",
+        "a gateway, or the server's tool parser, holds the stream back, so TTFT reads too long and TPOT too short",
         "measure the server directly, or turn off the gateway's buffering (nginx: proxy_buffering off)",
     ),
     "drift": (

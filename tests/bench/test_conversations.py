@@ -24,7 +24,7 @@ SLOW = {"weights_ms": 50, "token_ms": 0.1, "kv_cache_tokens": 80_000}
 
 
 def codes(point):
-    return {flag.code for flag in point.flags} - {"few_samples"}
+    return {flag.code for flag in point.flags}
 
 
 def requests(folder):

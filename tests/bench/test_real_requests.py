@@ -4,6 +4,7 @@
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from sweepfit import api
@@ -26,8 +27,6 @@ def asked(body):
 
 
 def everything_in(folder):
-    import pandas as pd
-
     files = [path for path in folder.rglob("*") if path.is_file()]
     texts = [pd.read_parquet(f).to_json() if f.suffix == ".parquet" else f.read_text() for f in files]
     return " ".join([*map(str, files), *texts])
@@ -185,5 +184,8 @@ def test_real_vllm_takes_the_fields(vllm, tmp_path):
     assert measure(add_generation_prompt=False)["input_tokens_measured"] < plain["input_tokens_measured"]
     assert (plain["failed"], plain["output_tokens"] <= 12) == (0, True)
     assert json.loads(plain["engine_settings"])["block_size"] == "32"
+    # Left alone, random weights would talk up to the cap.
+    choice = measure(structured_outputs={"choice": ["yes", "no"]})
+    assert (choice["failed"], choice["output_tokens"] < 5) == (0, True)
     with pytest.raises(api.InputError, match="temperature"):
         measure(temperature=-1)
