@@ -147,11 +147,12 @@ async def _prove_length(server: Server, trial: Preflight) -> None:
     """A question with a short answer, which goes on only if the server honours `ignore_eos`."""
     plan = trial.plan
     lines = plan.recorded if plan.workload.prompts else [None]
-    longest = max((getattr(x, "output_tokens", 0) or plan.output_tokens for x in lines if plan.is_exact(x)), default=0)
+    longest = max((plan.length_of(line) for line in lines if plan.is_exact(line)), default=0)
     tokens = int(min(longest, PROOF_S / max(trial.tpot_s, 1e-6), (plan.limit_tokens or math.inf) / 2))
 
     def question(plan: Plan) -> Call:
-        body = RequestMaker(plan, Level(), 0).body(plan.fields_for() | plan.fields, PROOF_PROMPT, tokens)
+        fields = plan.fields_for(RecordedRequest(output_tokens=tokens))
+        body = RequestMaker(plan, Level(), 0).body(fields, PROOF_PROMPT, tokens)
         return Call(body, OUTPUT_TOKENS, Stream(tokens))
 
     if tokens > 2 * OUTPUT_TOKENS:
@@ -165,7 +166,7 @@ def _trial(plan: Plan) -> Call:
     if plan.workload.prompts:
         line, maker = plan.recorded[0], RequestMaker(plan, Level(), randbits(64))
         most = WHOLE_CALL_TOKENS if "tools" in plan.fields_for(line) else output_tokens
-        return maker.recorded(0, min(1, most / maker.recorded(0).stream.asked_tokens))
+        return maker.recorded(0, min(1, most / plan.length_of(line)))
     # Until the template's length is known, leave it room.
     room = plan.limit_tokens and not plan.token_ids and (plan.limit_tokens - output_tokens) // 2
     maker, input_tokens = RequestMaker(plan, Level(), randbits(64)), min(plan.input_tokens, room or 1 << 30)

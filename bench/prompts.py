@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from sweepfit.bench.client.http import Call
 from sweepfit.bench.client.stream import Stream
 from sweepfit.configs.conversations import Conversations
-from sweepfit.configs.prompts import ENDINGS
+from sweepfit.configs.prompts import ENDINGS, LENGTHS
 from sweepfit.configs.recorded import RecordedRequest
 from sweepfit.configs.traces import Trace
 from sweepfit.configs.workload import Level, Workload
@@ -58,6 +58,12 @@ class Plan:
         if not self.is_exact(line):
             fields["ignore_eos"] = None
         return {name: value for name, value in fields.items() if value is not None}
+
+    def length_of(self, line: RecordedRequest | None = None) -> int:
+        """The most tokens that its answer may have."""
+        own = (line and line.fields) or {}
+        cap = (line and line.output_tokens) or own.get("max_tokens") or own.get("max_completion_tokens")
+        return cap or self.output_tokens
 
     def is_exact(self, line: RecordedRequest | None = None) -> bool:
         """Whether the answer must run to its length."""
@@ -150,17 +156,17 @@ class RequestMaker:
         lap, index = divmod(number, len(plan.recorded))
         line = plan.recorded[index]
         fields = plan.fields_for(line)
-        cap = fields.pop("max_tokens", None) or fields.get("max_completion_tokens")
-        output_tokens = max(1, round((line.output_tokens or cap or plan.output_tokens) * share_left))
+        output_tokens = max(1, round(plan.length_of(line) * share_left))
         if "ignore_eos" in plan.fields:  # vLLM: the salt keeps a prompt that comes round again out of its prefix cache
             fields["cache_salt"] = f"{fields.get('cache_salt', '')}{self.nonce:x}-{lap}"
         return Call(self.body(fields, line.prompt, output_tokens), 0, Stream(output_tokens, plan.is_exact(line)))
 
     def body(self, fields: dict[str, Any], prompt: object, output_tokens: int) -> bytes:
         chat = self.plan.workload.endpoint == "chat"
-        body = {name: value for name, value in fields.items() if name != "max_completion_tokens"}
+        body = {name: value for name, value in fields.items() if name not in LENGTHS}
         # /v1/completions knows only `max_tokens`.
-        body["max_completion_tokens" if chat and len(body) < len(fields) else self.plan.length_field] = output_tokens
+        own = chat and "max_completion_tokens" in fields
+        body["max_completion_tokens" if own else self.plan.length_field] = output_tokens
         if not chat:
             body["prompt"] = prompt
         else:

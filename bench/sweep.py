@@ -212,8 +212,9 @@ class Sweep:
     def _describe(self, level: Level) -> Point:
         plan, workload = self.trial.plan, self.workload
         sent = within(plan.trace, plan.limit_tokens) if plan.trace else self.recorded
-        lengths = [plan.is_exact(line) * (line.output_tokens or plan.output_tokens) for line in sent]
-        lengths = lengths or [plan.is_exact() * plan.output_tokens]
+        lengths = [plan.is_exact(line) * plan.length_of(line) for line in sent] or [
+            plan.is_exact() * plan.output_tokens
+        ]
         generated = "random_ids" if plan.token_ids else "random_text"
         point = self.deployment | Point(
             load_mode="open" if not level.concurrency else "closed" if workload.start == "together" else "steady",

@@ -47,6 +47,8 @@ class _PromptLine(BaseModel):
         """A length that is only a cap stays among the fields."""
         fields = {name: value for name, value in self.fields.items() if name not in STREAMING}
         fields |= self.model_dump(include={"max_completion_tokens"}, exclude_none=True)
+        if fields == {"ignore_eos": True} and (self.output_tokens or self.max_tokens):
+            fields = {}  # which a set length implies
         if self.max_tokens and fields.keys() & ENDINGS:
             return RecordedRequest(prompt=self.prompt, fields=fields | {"max_tokens": self.max_tokens})
         length = self.output_tokens or self.max_tokens

@@ -47,9 +47,10 @@ def _sglang(info: dict[str, Any]) -> tuple[Point, dict[str, str]]:
     found.max_num_batched_tokens = _count(info.get("chunked_prefill_size"))
     state = (info.get("internal_states") or [{}])[0]
     found.max_num_seqs = _count(state.get("effective_max_running_requests_per_dp") or info.get("max_running_requests"))
-    if (ranks := _count(info.get("dp_size"), above=1)) and found.dp == 1:  # data-parallel attention: each has a share
-        found.kv_cache_tokens = found.kv_cache_tokens and found.kv_cache_tokens * ranks
-        found.max_num_seqs = found.max_num_seqs and found.max_num_seqs * ranks
+    if (
+        ranks := _count(info.get("dp_size"), above=1)
+    ) and found.dp == 1:  # data-parallel attention: both are one rank's
+        found.kv_cache_tokens, found.max_num_seqs = None, found.max_num_seqs and found.max_num_seqs * ranks
     return found, settings
 
 

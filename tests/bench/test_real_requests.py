@@ -74,6 +74,12 @@ def test_lengths_and_extra_body(sent, line, options, expected):
     assert sent({"messages": HI} | line, **options)[0] == {"model": "m", "messages": HI} | expected
 
 
+@pytest.mark.parametrize("length", ["max_tokens", "max_completion_tokens"])
+def test_a_line_may_force_its_own_length(sent, length):
+    body, point = sent({"messages": HI, length: 9, "ignore_eos": True})
+    assert (body[length], body["ignore_eos"], point["output_tokens"]) == (9, True, 9)
+
+
 @pytest.mark.parametrize(
     ("line", "options", "words"),
     [
