@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import click
 
+from sweepfit.cli.help import GroupedCommand
 from sweepfit.cli.output import Format
 from sweepfit.common.options import Argument, Option, Options
 
@@ -33,7 +34,7 @@ def click_command(name: str, handler: Handler) -> click.Command:
     arguments = [f"{field.upper()}: {mark.help}" for field, mark in marks.items() if isinstance(mark, Argument)]
     text = "\n\n".join([inspect.cleandoc(handler.__doc__ or ""), *arguments])
     first_sentence = re.split(r"(?<=[.?])\s", text)[0]  # click's own summary is cut at the line's end
-    return click.Command(name, params=parameters, callback=run, help=text, short_help=first_sentence)
+    return GroupedCommand(name, options, params=parameters, callback=run, help=text, short_help=first_sentence)
 
 
 def _parameter(options: type[Options], name: str, mark: Option | Argument) -> click.Parameter:

@@ -13,10 +13,11 @@ PREDICT = ("predict", "--model", "llama-3.1-8b", "--concurrency", 4, "--no-tails
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_takes_a_format_and_its_help_fits_two_screens(cli, name):
+def test_every_command_takes_a_format_and_its_help_fits_two_screens(cli, name, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     text = cli(name, "--help").stdout
     assert "table|json|csv" in text
-    assert text.count("\n") <= 80
+    assert text.count("\n") <= 60
 
 
 def test_the_last_of_a_repeated_flag_counts_and_the_other_is_named(cli):
