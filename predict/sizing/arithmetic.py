@@ -32,6 +32,8 @@ def size_by_arithmetic(demand: Demand, tp: int, pp: int, gpu: Accelerator | None
         basis="your figure",
         cost=cost_of(demand, req_s, gpus, price, gpu.tdp_w * gpus if gpu else None),
         price=price,
+        asked=demand,
+        exact_replicas=(arithmetic_gpus(demand) / each,) * 3,
     )
     moves = what_ifs(demand, lambda changed: arithmetic_gpus(changed) / each, each, price)
     working = arithmetic_working(demand, replicas, each)

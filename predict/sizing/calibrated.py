@@ -45,11 +45,6 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
     warnings = fleet_warnings(fleet, best, checkpoint)
     notes += fleet_notes(fleet, best, trace) + (search_notes([one for one, _ in ranked], options) if listed else [])
     hit = best.operating_point.cache_hit if best.operating_point and demand.turns else demand.cache_hit
-    exact = (fleet.replicas(demand) or 0) / demand.peak_to_mean
-    by_hour = [
-        None if load is None else deployment.gpus * demand.whole_replicas(exact * load)
-        for load in demand.hourly_to_mean
-    ]
     unshared, if_unshared = replace(asked, shared_tokens=0), None
     if asked.cache_hit and asked.shared_tokens == math.inf:
         if_unshared = gpus_of(Fleet(deployment, unshared, calibration), unshared) or 0
@@ -63,7 +58,6 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
         options if listed else (),
         gpus_if_unshared=if_unshared,
         levers=() if search.brief else list(levers(search, fleet, asked)),
-        gpus_by_hour=by_hour,
         warnings=warnings,
         frontier=() if search.brief else frontier(search, deployments, fleet, asked),
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sweepfit.configs.prices import Price
-from sweepfit.predict.sizing.demand import Cost
+from sweepfit.predict.sizing.demand import Cost, Demand
 from sweepfit.predict.sizing.sensitivity import WhatIfs
 
 _PRICE_KEYS = ("usd_per_gpu_hour", "price_provider", "price_as_of", "price_source")
@@ -102,9 +102,14 @@ class SizedFleet:
     cost: Cost
     price: Price | None
     command: str | None = None
+    # For a budget, and not in the row.
+    model: str | None = None
+    asked: Demand
+    exact_replicas: tuple[float, float, float]  # unrounded and with no spares; then the range's ends, or 0
 
     def as_row(self) -> dict[str, object]:
-        row = {name: value for name, value in vars(self).items() if name not in ("cost", "price", "command")}
+        apart = "cost", "price", "command", "model", "asked", "exact_replicas"
+        row = {name: value for name, value in vars(self).items() if name not in apart}
         price = dict(zip(_PRICE_KEYS, self.price or [None] * len(_PRICE_KEYS), strict=True))
         return row | self.cost._asdict() | price | {"command": self.command}
 
@@ -130,7 +135,7 @@ class Sizing:
     gpus_if_unshared: int | None = None  # if a stated hit rate is of each request's own history; 0 is no number
     levers: Sequence[Lever] = ()
     headroom: Headroom | None = None
-    gpus_by_hour: Sequence[int | None] = ()  # of the day, in UTC
+    gpus_by_hour: Sequence[int | None] = ()  # of the day; budget.py fills it in
     warnings: Sequence[str] = ()  # of the notes, those that could void the answer
     frontier: Sequence[FrontierPoint] = ()
 

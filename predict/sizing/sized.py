@@ -84,6 +84,9 @@ def sized(fleet: Fleet, price: Price | None, checkpoint: ModelSpec) -> SizedFlee
         ),
         cost=cost_of(demand, req_s, count * deployment.gpus, price, count * power.value if power else None),
         price=price,
+        model=checkpoint.name,
+        asked=demand,
+        exact_replicas=(exact, exact / fast, slow and exact / slow),
         command=serve_command(deployment, checkpoint, demand.context, demand.kv_offload_gib),
     )
 

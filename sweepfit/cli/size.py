@@ -1,8 +1,10 @@
 from collections.abc import Iterator, Sequence
 
+from sweepfit.cli.budget import print_budget, print_plans
 from sweepfit.cli.output import Format, cell, print_data, print_line, print_table, say
 from sweepfit.commands.size import SizeOptions, size
 from sweepfit.configs.prices import Price
+from sweepfit.predict.sizing.budget import Budget
 from sweepfit.predict.sizing.records import FrontierPoint, Headroom, Lever, Obstacle, SizedFleet, Sizing
 
 _SHORT = {"kv_dtype": "KV", "draft_model": "draft", "max_num_seqs": "seqs", "max_num_batched_tokens": "tokens"}
@@ -11,9 +13,13 @@ _SHORT = {"kv_dtype": "KV", "draft_model": "draft", "max_num_seqs": "seqs", "max
 def command(options: SizeOptions, format: Format) -> None:
     """How many GPUs does a demand need, and what do they cost? Give one demand."""
     answer = size(options)
-    if format is Format.csv and answer.options:
+    if isinstance(answer, Budget):
+        print_budget(answer, format)
+    elif format is Format.csv and answer.options:
         print_data(answer.options, format)
         say("\n".join(answer.notes))  # the rows have no place for them, and they qualify the ranking
+        if len(answer.plans) > 1:
+            say("--format json has the autoscaled fleet's and the API's costs.")
     elif not print_data(answer, format):
         _print(answer)
 
@@ -43,6 +49,7 @@ def _print_fleet(fleet: SizedFleet, answer: Sizing) -> None:
     for label, fact in _facts(fleet, answer).items():
         if fact:
             print_line(f"{label:19} {fact}".replace("\n", "\n" + 20 * " "))
+    print_plans(answer)
     if answer.levers:
         print_line()
         print_table(("choice", "in use", "GPUs with", "without", "saves", ""), list(map(_lever, answer.levers)))
@@ -127,7 +134,7 @@ def _facts(fleet: SizedFleet, answer: Sizing) -> dict[str, str | None]:
     if what_ifs.cache_saves_gpus:
         monthly = f", ${cell(what_ifs.cache_saves_usd_per_month)} a month" if fleet.price else ""
         facts["the cache saves"] = f"{_gpus(what_ifs.cache_saves_gpus)}{monthly}, with the same GPU and layout"
-    facts["GPUs by hour, UTC"] = " ".join(f"{count or '-'}" for count in answer.gpus_by_hour)
+    facts["GPUs by hour"] = " ".join(f"{count or '-'}" for count in answer.gpus_by_hour)
     facts["command"] = fleet.command
     return facts
 

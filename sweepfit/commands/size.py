@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
+from sweepfit.commands.budget import BudgetOptions, budgeted
 from sweepfit.commands.demand import DemandOptions, demand_of
 from sweepfit.commands.shared import CalibrationFile, Gpu, LayoutOptions, Model, PriceOptions, WeightDtype, split_gpus
 from sweepfit.commands.speculation import SpeculationOptions, warn_of_no_effect
@@ -23,6 +24,7 @@ from sweepfit.predict.memory.caveats import VLLM_KV_DTYPES, VOCAB_PADDING
 from sweepfit.predict.memory.vllm import check_parallel
 from sweepfit.predict.rows import find_stand_in
 from sweepfit.predict.sizing.arithmetic import size_by_arithmetic
+from sweepfit.predict.sizing.budget import Budget, Planned
 from sweepfit.predict.sizing.calibrated import headroom, size_by_model
 from sweepfit.predict.sizing.records import Sizing
 from sweepfit.predict.sizing.search import Search
@@ -54,18 +56,23 @@ class _Supply(Options):
     calibration: CalibrationFile = None
 
 
-class SizeOptions(SpeculationOptions, PriceOptions, LayoutOptions, _Supply, DemandOptions):
+class SizeOptions(BudgetOptions, SpeculationOptions, PriceOptions, LayoutOptions, _Supply, DemandOptions):
     """The bases' flags are listed from last to first."""
 
 
-def size(options: SizeOptions, brief: bool = False) -> Sizing:
+def size(options: SizeOptions, brief: bool = False) -> Planned | Budget:
     """A demand that nothing can meet is an answer too, with `feasible` false. docs/sizing.md lists the keys."""
+    return budgeted(options, lambda one: _size(one, brief))
+
+
+def _size(options: SizeOptions, brief: bool) -> Sizing:
     production = None
     if options.demand:
         options, production = _from_production(options)
     checkpoint, gpus, stand_in = _named(options)
     gpu = gpus[0] if len(gpus) == 1 else None
     demand, notes, trace = demand_of(options, checkpoint, production)
+    demand = options.over_the_day(demand, notes)
     prices, price = _prices(options, gpus)
     tp, pp = (stand_in.tp, stand_in.pp) if stand_in else (options.tp or 1, options.pp or 1)
     if checkpoint:
