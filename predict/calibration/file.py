@@ -125,8 +125,9 @@ class Calibration:
         return [self.offsets.get(level, {}).get(key or "") for level, key in keys]
 
     def total_offsets(self, deployment: Deployment) -> Array:
-        known = [group for group in self.group_offsets(deployment) if group]
-        total = np.array([sum(group.get(name, 0.0) for group in known) for name in NAMES], float)
+        total = np.zeros(len(NAMES))
+        for group in filter(None, self.group_offsets(deployment)):
+            total += [group.get(name, 0.0) for name in NAMES]
         if deployment.stands_in:
             total += START_OFFSETS
         return total + VERSION1_OFFSETS if self.model_version == 1 else total

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from numpy import ndarray
 
 Array = np.ndarray[Any, np.dtype[np.float64]]
 
@@ -15,13 +16,13 @@ else:
     Number = TypeVar("Number", float, Array)
 
 
-# On floats, the built-ins are several times faster than numpy.
+# On floats, a comparison is several times faster than numpy, or than min and max.
 def minimum(a: Number | float, b: Number | float) -> Number:
-    return np.minimum(a, b) if type(a) is np.ndarray or type(b) is np.ndarray else min(a, b)  # type: ignore
+    return np.minimum(a, b) if type(a) is ndarray or type(b) is ndarray else b if b < a else a  # type: ignore
 
 
 def maximum(a: Number | float, b: Number | float) -> Number:
-    return np.maximum(a, b) if type(a) is np.ndarray or type(b) is np.ndarray else max(a, b)  # type: ignore
+    return np.maximum(a, b) if type(a) is ndarray or type(b) is ndarray else b if b > a else a  # type: ignore
 
 
 def smoothmax(a: Number, b: Number | float, sharpness: Number | float) -> Number:

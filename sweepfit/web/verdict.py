@@ -89,5 +89,6 @@ def _price(point: Point, usd_per_gpu_hour: float | None) -> tuple[str | None, fl
         except (InputError, KeyError):
             return None, None
         price, source = listed.usd_per_gpu_hour, f" ({listed.provider}, {listed.as_of})"
-    gpus = point.gpu_count or (point.tp or 1) * (point.pp or 1) * (point.dp or 1)
+    decoding = point.decode_gpus or (point.tp or 1) * (point.pp or 1) * (point.dp or 1)
+    gpus = (not point.decode_gpus and point.gpu_count) or decoding + (point.prefill_gpus or 0)
     return f"{gpus} \N{MULTIPLICATION SIGN} {point.gpu or 'GPU'} at ${price:,.2f} an hour{source}", gpus * price
