@@ -1,5 +1,7 @@
 """For loads whose hit rate is a result, conversations and traces: their caches, and what was assumed."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from sweepfit.common.values import GIB
@@ -18,10 +20,13 @@ from sweepfit.predict.model.step import Case, as_run
 from sweepfit.predict.prediction import Estimate
 
 _HIT_NOISE = 0.015  # the closed form is this near to the scheduler's hit rate four times in five
+_CLIFF_DOUBT = 0.08  # the deviation of the log of where the cliff is, even in a cache of known size: a judgement
 
 
 def hit_estimate(deployment: Deployment, load: Load, calibration: Calibration, hit: float) -> Estimate:
     coef: Coefficients[Array] = Coefficients(*values_at(belief_about(deployment, calibration).draws).T)
+    doubt = np.random.default_rng(0).lognormal(0, _CLIFF_DOUBT, len(coef.idle_pool))
+    coef = replace(coef, idle_pool=coef.idle_pool * doubt)
     case: Case[Array] = as_run(case_of(deployment, load), coef)  # type: ignore[arg-type]
     low, high = np.percentile(cache_hit(case, serve(case, coef)), (10, 90)).tolist()
     noise = _HIT_NOISE * bool(case.history_tokens)

@@ -58,6 +58,7 @@ def test_conversations_calibrate_the_speed_and_the_cliff(tmp_path):
     )
     assert after["basis"] == "interpolated"
     assert after["pred_cache_hit"] == pytest.approx(truth[-1]["pred_cache_hit"], abs=0.08)
+    assert after["pred_cache_hit_hi"] - after["pred_cache_hit_lo"] > 0.05  # on the cliff's face
     assert before["pred_cache_hit"] > after["pred_cache_hit"] + 0.2
 
 
