@@ -155,7 +155,7 @@ async def _prove_length(server: Server, trial: Preflight) -> None:
         body = RequestMaker(plan, Level(), 0).body(fields, PROOF_PROMPT, tokens)
         return Call(body, OUTPUT_TOKENS, Stream(tokens))
 
-    if tokens > 2 * OUTPUT_TOKENS:
+    if server.may_drop_fields and tokens > 2 * OUTPUT_TOKENS:
         _, request = await _send(server, plan, question)
         if request.outcome is Outcome.SHORT:
             raise _explain(server, plan.workload, request)

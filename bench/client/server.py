@@ -52,6 +52,7 @@ class Server:
     revealed: Point = field(default_factory=Point)  # more that it tells, which is no part of a sweep's id
     prefix: str = "/v1"  # of its routes. A base such as /v1/openai needs none.
     names: tuple[str, ...] = ()  # of this model and its LoRA adapters, if the server lists any
+    may_drop_fields: bool = False  # as a gateway or another engine may. vLLM itself honours `ignore_eos`.
 
     @property
     def shown_url(self) -> str:
@@ -126,7 +127,8 @@ async def _connect(url: str, prefixes: tuple[str, str], model: str | None, opene
     started_s = (reading := parse_reading(metrics, 0)) and reading.started_s
     more.server_id = hashlib.sha256(f"{more.server_url} {started_s or token_hex()}".encode()).hexdigest()[:12]
     names = tuple(one["id"] for one in models if one.get("parent") or _weights(one) == _weights(entry))
-    return Server(url, entry["id"], limit, labels, Clock(), opener, caching, more, prefix, names)
+    is_vllm = engine == "vllm" and found_version and started_s and labels.kv_cache_tokens
+    return Server(url, entry["id"], limit, labels, Clock(), opener, caching, more, prefix, names, not is_vllm)
 
 
 async def _find_models(

@@ -101,7 +101,8 @@ def _thinking(point: Point) -> tuple[float, float]:
 def littles_law(point: Point) -> Iterator[Flag]:
     """Requests a second times mean E2E is the mean number in flight: a closed loop's users, less those who think."""
     users, in_flight = point.concurrency, point.mean_in_flight
-    if not users or is_open(point) or failed_share(point) > MAX_FAILED_SHARE:  # `failures` has the cause
+    # Users who fail rest or give up, and `failures` has the cause. Another client may have stalled as well.
+    if not users or is_open(point) or failed_share(point) > (MAX_FAILED_SHARE if point.client_version else 0.5):
         return
     thinking, doubt = _thinking(point)
     floor = users * (MIN_IN_FLIGHT_SHARE - drain_share(point)) - thinking - doubt
