@@ -25,10 +25,14 @@ _INDEPENDENT_POINTS, _CROWDING = 5, 0.4
 _TTFT_SCATTER = 0.15  # of one request, in logs
 # As NOISE, for pooled windows; and what one request adds to it, since nobody controls their lengths or arrivals.
 _WINDOW_NOISE, _WINDOW_SCATTER = np.array([0.01, 0.01, 0.05]), np.array([0.3, 0.3, 1])
-# Light traffic never reaches the roofline's knee. A sharp one would charge for arithmetic twice at full load: in the
-# slope that was seen, and again past the knee. So windows alone start from a soft one, of about 1.25.
-_KNEE, _SOFT_KNEE = NAMES.index("sharpness"), -1.8
-_ANY_SLOPE = 2.5  # a slope that the data sheet cannot explain is then taken to go on, rather than to level off
+# Windows alone start from other offsets, with these spreads. None keeps the usual start.
+_LIGHT_TRAFFIC = {
+    # It never reaches the roofline's knee. A sharp one would charge for arithmetic twice at full load: in the slope
+    # that was seen, and again past the knee. This one is about 1.25.
+    "sharpness": (-1.8, 1),
+    "sequence_us": (None, 2.5),  # a slope that the data sheet cannot explain is taken to go on, and not to level off
+    "routing": (-1.5, 1.5),  # about 0.6: a small batch that is cheap may only have touched few of the experts so far
+}
 
 
 def fit_offsets(observations: Sequence[Observation], start: Calibration) -> Calibration:
@@ -50,10 +54,11 @@ def fit_offsets(observations: Sequence[Observation], start: Calibration) -> Cali
         members[deployment], priors[deployment] = path, start.total_offsets(deployment)
     benchmarked = {members[one.deployment][-1] for one in observations if not one.point.from_production}
     for deployment, (*_, leaf) in members.items():
-        if leaf not in benchmarked:
-            before[leaf] = {"sharpness": float(_SOFT_KNEE - priors[deployment][_KNEE])}
-            priors[deployment][_KNEE] = _SOFT_KNEE
-            spreads[leaf][[_KNEE, NAMES.index("sequence_us")]] = 1, _ANY_SLOPE
+        for name, (offset, spread) in _LIGHT_TRAFFIC.items() if leaf not in benchmarked else ():
+            spreads[leaf][at := NAMES.index(name)] = spread
+            if offset:
+                before[leaf] = before[leaf] | {name: float(offset - priors[deployment][at])}
+                priors[deployment][at] = offset
     finest = np.array([members[one.deployment][-1] for one in observations])
     crowding = np.maximum(1, np.bincount(finest)[finest] / _INDEPENDENT_POINTS) ** _CROWDING
     # Windows are fitted closely, as they are all timed alike, but in the intervals they count as a few points in all.

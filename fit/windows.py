@@ -14,6 +14,7 @@ from sweepfit.fit.report import LeftOut
 from sweepfit.predict.deployment import IDENTITY
 from sweepfit.predict.model.number import Array
 from sweepfit.results.point import Point
+from sweepfit.results.production import rules
 from sweepfit.results.sweeps import group
 
 POOLS = 24  # at most, for each deployment
@@ -30,7 +31,8 @@ def pool_windows(windows: Sequence[Point], benchmarks: Sequence[Point]) -> tuple
     """The pooled points, which name no replica, and a line for each reason that left windows out."""
     pooled: list[Point] = []
     lines = []
-    for same in group(windows, attrgetter(*_DEPLOYMENT)):
+    by_date = sorted(windows, key=lambda window: window.date or "")
+    for same in sorted(group(by_date, attrgetter(*_DEPLOYMENT)), key=lambda own: own[-1].date or "", reverse=True):
         reasons = [_objection(window) for window in same]
         if usable := [window for window, reason in zip(same, reasons, strict=True) if not reason]:
             labels, table = _labels(usable, benchmarks), np.array(list(map(attrgetter(*_COLUMNS), usable)), float)
@@ -46,9 +48,11 @@ def pool_windows(windows: Sequence[Point], benchmarks: Sequence[Point]) -> tuple
 
 
 def _objection(window: Point) -> str | None:
+    if window.flagged("beyond_hardware"):
+        return "invalid: beyond the hardware. Import again with the right --gpu, --tp and --weight-dtype"
     if window.valid is False:  # by the flag, since its evidence differs from one window to the next
         flags = (flag for flag in window.flags or () if flag.severity == "error")
-        return f"invalid: {window.unsteady or next((flag.code.replace('_', ' ') for flag in flags), 'marked so')}"
+        return f"invalid: {rules.reason(window) or next((flag.code.replace('_', ' ') for flag in flags), 'marked so')}"
     if not (window.duration_s and window.request_rate and window.input_tokens and window.output_tokens):
         return "a window needs its duration, rate and lengths"
     if not (window.tpot_mean_ms or window.ttft_mean_ms or window.engine_running):

@@ -52,6 +52,8 @@ def predict_rows(
             if not (ran or load.spread or row.extra.get("lengths")):
                 usual = usual_spread(deployment)
                 load = replace(load, spread=usual.output, input_spread=usual.input)
+            if load.shared_tokens == np.inf and (seen := calibration.find(deployment)) and seen.in_production:
+                load = replace(load, shared_tokens=0)  # what is cached is each user's own, as it was in the fit
             case_of(calibration.settle(deployment)[0], load)  # one that does not fit must not fail the others
             loads[deployment][index] = load
         except InputError as error:
@@ -93,7 +95,7 @@ def find_stand_in(row: Labels, calibration: Calibration) -> Deployment | None:
         return None
     if not (row.gpu or row.sweep_id):
         implied(asked, calibration)  # which refuses if the model was measured on several devices
-    best = max(fitting, key=lambda one: (one.labels.gpu == row.gpu, not one.labels.engine_flags, len(one.points)))
+    best = max(fitting, key=lambda one: (one.labels.gpu == row.gpu, one.precedence))
     assert best.stand_in
     return best.stand_in.deployment(best.labels | select(best.points[0], SETTINGS) | select(row, SETTINGS))
 

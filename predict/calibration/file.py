@@ -76,6 +76,15 @@ class Measured:
     stand_in: StandIn | None = None  # for a model or a device with no description
     widths: ByMetric | None = None  # in place of `Widths.measured`, for a deployment that was validated apart
 
+    @property
+    def in_production(self) -> bool:
+        return any(point.from_production for point in self.points)
+
+    @property
+    def precedence(self) -> tuple[bool, float]:
+        """For a question that names no release. Those in production tie, and `fit` lists the latest first."""
+        return not self.labels.engine_flags, np.inf if self.in_production else len(self.points)
+
 
 @dataclass(frozen=True)
 class Curve:
@@ -198,7 +207,7 @@ def _find(calibration: Calibration, deployment: Deployment) -> Measured | None:
     if exact := same and same.get(groups(deployment)[-1] or ""):
         return exact
     fitting = [one for one in same.values() if groups(_with_software(deployment, one.labels))[-1] == one.group]
-    return max(fitting, key=lambda one: (not one.labels.engine_flags, len(one.points)), default=None)
+    return max(fitting, key=lambda one: one.precedence, default=None)
 
 
 @lru_cache(maxsize=4096)

@@ -43,7 +43,7 @@ def gap_notes(deployment: Deployment, calibration: Calibration) -> list[str]:
         if not deployment.max_num_seqs:
             note += f" Metrics do not reveal max_num_seqs: give it, unless it is {scheduler_limits(deployment)[0]:,}."
         if deployment.model.experts:
-            note += " The experts' cost is taken to level off past that. If not, expect worse than the interval."
+            note += " Past that the experts' cost is a guess: plan on the interval's slow end, or measure a full load."
         return [note]
     missing = "; ".join(gap.what for gap in gaps(deployment, calibration))
     return [f"The interval is wider, as little or no data covers {missing}."] if missing else []

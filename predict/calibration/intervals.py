@@ -29,6 +29,8 @@ _GAP_WIDENING = 1.6  # of the spreads of the coefficients that no measurement be
 # In logs, on the fast side: the published runs with separate pools are tuned, and beat the draws. Set on those runs.
 _TUNED_POOLS = 0.4
 _FARTHEST = 3  # in logs: a load further than this from those measured is no less known
+# Light traffic cannot show where the experts' cost levels off, so past it the slow side grows this much faster.
+_UNSEEN_EXPERTS, _SLOWER = np.array([3, 3, 1, 3]), np.array([-1, 1, 1, 1])  # for each of METRICS
 _ANCHORS = 24  # of a deployment's points, those that each draw is held to
 _AS_METRICS = [0, 1, 2, 1]  # from FITTED_METRICS to METRICS: E2E is mostly TPOT
 # The draw of rank r stands for the normal quantile of (r + 1/2) / DRAWS.
@@ -112,7 +114,10 @@ def drawn_noise(deployment: Deployment, loads: Sequence[Load], calibration: Cali
     """What the model itself misses, in logs [load, draw, metric], with one load for all where they do not differ."""
     noise: Array = (_standard_normals()[:, len(NAMES) :] * NOISE)[None, :, _AS_METRICS]
     if measured := calibration.find(deployment):
-        noise = noise * (1 + _distances(loads, [point.load for point in measured.points]))[:, None, None]
+        distances = _distances(loads, [point.load for point in measured.points])[:, None, None]
+        if deployment.model.experts and all(point.from_production for point in measured.points):
+            distances = distances * (1 + _UNSEEN_EXPERTS * (noise * _SLOWER > 0))
+        noise = noise * (1 + distances)
     elif deployment.prefill_gpus:
         noise = noise + _TUNED_POOLS * np.maximum(noise[..., :1] / NOISE[0], 0) * [1, -1, 0, -1]
     return noise

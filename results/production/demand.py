@@ -1,15 +1,19 @@
 """What a fleet was asked for, from all of its windows: the invalid ones are traffic too."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import numpy as np
 
 from sweepfit.common.errors import InputError
 from sweepfit.configs.labels import Labels
-from sweepfit.predict.deployment import IDENTITY, SETTINGS
+from sweepfit.predict.deployment import IDENTITY, SETTINGS, deployment_of
+from sweepfit.predict.load import Spread, load_of
+from sweepfit.predict.memory.pool import check_reported_pool
 from sweepfit.predict.model.number import Array
+from sweepfit.predict.sizing.demand import Demand
 from sweepfit.results.point import Point
 from sweepfit.results.sweeps import group
 
@@ -38,11 +42,16 @@ class ProductionDemand:
     covered_s: float
     gaps: list[tuple[str, str]]  # from and to: no replica was seen, so the traffic is not known
 
-    def one_replica(self, req_s: float) -> Labels:
-        """This traffic, at a rate that one replica gets."""
-        names = ("input_tokens", "output_tokens", "cache_hit", "input_spread", "output_spread")
-        return replace(
-            self.labels, load_mode="open", request_rate=req_s, **{name: getattr(self, name) for name in names}
+    def as_demand(self) -> Demand:
+        """What is cached in production is mostly each user's own history."""
+        known = self.input_spread is not None and self.output_spread is not None
+        return Demand(
+            *("rate", self.mean_req_s, self.input_tokens, self.output_tokens),
+            cache_hit=round(self.cache_hit, 3),
+            shared_tokens=0,
+            spread=Spread(min(self.input_spread or 0, 1), min(self.output_spread or 0, 1)) if known else None,
+            peak_to_mean=max(self.peak_req_s / self.mean_req_s, 1),
+            hourly_to_mean=tuple(None if req_s is None else req_s / self.mean_req_s for req_s in self.hourly_req_s),
         )
 
 
@@ -147,7 +156,15 @@ def _current_deployment(busy: Sequence[Point]) -> Labels:
     since_s = max(map(start_s, busy)) - 3600
     recent = group((one for one in busy if start_s(one) >= since_s), lambda one: (one.sweep_id, one.gpu, one.tp))
     last = max(max(recent, key=lambda alike: sum(map(requests_in, alike))), key=start_s)
-    return Labels(**{name: getattr(last, name) for name in (*IDENTITY, *SETTINGS, "max_model_len")})
+    names = (*IDENTITY, *SETTINGS, "max_model_len")
+    return Labels(**{name: getattr(last, name) for name in names} | {"kv_cache_tokens": pool_tokens(last)})
+
+
+def pool_tokens(window: Point) -> int | None:
+    """As `fit` counts them. For a model with windows or states, the server's own figure is several times off."""
+    with suppress(InputError):
+        return check_reported_pool(deployment_of(window), load_of(window), window.max_model_len, 0).tokens
+    return window.kv_cache_tokens
 
 
 def _spread(spreads: Sequence[float | None], requests: Array) -> float | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import NormalDist, median_low
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from sweepfit.predict.model.number import Array
 from sweepfit.predict.prediction import Prediction, Unanswered
 from sweepfit.predict.rows import predict_rows
 from sweepfit.results.point import Point
-from sweepfit.results.production.demand import end_s, iso, start_s
+from sweepfit.results.production.demand import end_s, iso, pool_tokens, start_s
 from sweepfit.results.sweeps import group
 
 METRICS = {"tpot_mean_ms": "TPOT", "ttft_mean_ms": "TTFT"}
@@ -72,8 +72,8 @@ def _predict(alike: list[Point], calibration: Calibration, count: int) -> tuple[
     places, tokens = np.log([rate, *others]).T, rate * others[1]
     sample = np.argsort(tokens)[np.unique(np.linspace(0, len(alike) - 1, count).round().astype(int))]
     # Replicas' pools differ by a few blocks, which would make each a deployment to work out afresh.
-    same: dict[str, Any] = {"kv_cache_tokens": median_low(one.kv_cache_tokens or 0 for one in alike) or None}
-    same |= _as_calibrated(alike[0], calibration)
+    usual = sorted(alike, key=lambda one: one.kv_cache_tokens or 0)[(len(alike) - 1) // 2]
+    same: dict[str, Any] = {"kv_cache_tokens": pool_tokens(usual), **_as_calibrated(usual, calibration)}
     answers = predict_rows([replace(alike[row], **same) for row in sample], calibration)
     figures = [one.figures if isinstance(one, Prediction) else {} for one in answers]
     logs = np.log([[found.get(name) or [np.nan] * 3 for name in METRICS] for found in figures])

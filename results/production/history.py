@@ -2,14 +2,18 @@
 
 import hashlib
 import logging
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from sweepfit.common.errors import InputError
+from sweepfit.predict.load import MAX_TOKENS
 from sweepfit.predict.model.number import Array
 from sweepfit.results.point import Point
 from sweepfit.results.production.series import NAMES, REPEATS, Sample, cache_labels, totals
@@ -47,7 +51,8 @@ class History:
         """What the server was at each reading. Readings that are alike share one."""
         drafted = np.round(self["draft_tokens"] / self["drafts"].clip(1) + self["draft_steps"])
         present = (np.isfinite(config.value) for config in self.cache_configs)
-        states = np.column_stack([self["engines"], self["kv_cache_tokens"], drafted, *present]).astype(int)
+        pools = self["kv_cache_tokens"] / self["engines"].clip(1)
+        states = np.column_stack([self["engines"], pools, drafted, *present]).astype(int)
         distinct, which = np.unique(states, axis=0, return_inverse=True)
         setups = [self._setup(*state) for state in distinct.tolist()]
         return [setups[index] for index in which]
@@ -63,7 +68,11 @@ class History:
         setup.engine, setup.engine_version, setup.dp = self.engine, version, engines if engines > 1 else None
         setup.spec_decode = f"tokens={drafted}" if drafted else None
         setup.server_settings = digest(stated, version, engines, setup.served_name)[:6]
-        return setup | cache_labels(latest)
+        # vLLM's size is int(max_model_len x concurrency). With windows or states, it means nothing without that length.
+        with suppress(LookupError, ValueError, ArithmeticError):
+            ratio = float(latest[0]["kv_cache_size_tokens"]) / float(latest[0]["kv_cache_max_concurrency"])
+            setup.max_model_len = math.ceil(ratio - 1e-6) if 1 < ratio < MAX_TOKENS * 10 else None
+        return setup | cache_labels(latest[:1])  # the predictor counts one engine's pool
 
     def lacks(self, quantities: Iterable[str]) -> list[str]:
         """The names of their series that never came. SGLang has none until its first request."""
@@ -123,22 +132,22 @@ def _each_once(found: list[History]) -> list[History]:
 
 
 def _same_server(one: History, other: History) -> bool:
-    """They share an address, a name or a start, and each one's count lies between the other's before and after."""
+    """Not of two pods, they share an address, a name or a start, and each count lies between two of the other's."""
+    pods = {one.labels.get("pod"), other.labels.get("pod")} - {None}
     alike = any(one.labels.get(key, 0) == other.labels.get(key) for key in ("instance", "pod"))
-    if not (alike or 0 < one["started_s"].max() == other["started_s"].max()):
+    if len(pods) > 1 or not (alike or 0 < one["started_s"].max() == other["started_s"].max()):
         return False
-    ours, theirs = one.tokens, _at(one.due_s, Sample("", {}, other.tokens, other.due_s)).value
+
+    def of_other(values: Array) -> Any:
+        return _at(one.due_s, Sample("", {}, values, other.due_s)).value
+
+    ours, theirs = one.tokens, of_other(other.tokens)
     between = (np.r_[0, ours[:-1]] <= theirs) & (theirs <= np.r_[ours[1:], np.inf])
     # Two servers that share a load evenly pass that too, but for the moment of each scrape.
-    lead_s, rates = _lead_s(one, other), np.gradient(ours, one.due_s)
+    lead_s, rates = of_other(other["scraped_s"]) - one["scraped_s"], np.gradient(ours, one.due_s)
     in_step = abs(theirs - ours - lead_s * rates) <= abs(lead_s * rates) + 0.01 * np.gradient(ours)
     same_model = one.labels.get("model_name") == other.labels.get("model_name")
     return same_model and (between & in_step).sum() > 0.5 * np.isfinite(theirs).sum()
-
-
-def _lead_s(one: History, other: History) -> Array:
-    lead_s: Array = _at(one.due_s, Sample("", {}, other["scraped_s"], other.due_s)).value - one["scraped_s"]
-    return lead_s
 
 
 def _fill_in(one: History, other: History) -> None:

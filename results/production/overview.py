@@ -7,9 +7,6 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from sweepfit.common.errors import InputError
-from sweepfit.predict.calibration.file import Calibration
-from sweepfit.predict.prediction import Estimate, Prediction
-from sweepfit.predict.rows import predict_rows
 from sweepfit.results.point import Point
 from sweepfit.results.production.demand import ProductionDemand, end_s, iso, production_demand, start_s
 from sweepfit.results.production.rules import reason
@@ -67,18 +64,6 @@ def _name(window: Point) -> str:
     parts += [window.kv_dtype and f"{window.kv_dtype} KV", window.spec_decode and "speculation"]
     parts += [f"{window.kv_cache_tokens:,} KV tokens" if window.kv_cache_tokens else None]
     return ", ".join(filter(None, [*parts, window.server_settings and f"settings {window.server_settings}"]))
-
-
-def replica_capacity(demand: ProductionDemand, calibration: Calibration) -> Estimate | None:
-    """The most requests a second of this traffic that one replica can serve, whatever the latency."""
-    (usual,) = predict_rows([demand.one_replica(demand.peak_req_s / demand.replicas_at_peak)], calibration)
-    if not (isinstance(usual, Prediction) and (most := usual.capacity_req_s)):
-        return None
-    # Offered far more than it can take, each draw of the model serves its own capacity.
-    (full,) = predict_rows([demand.one_replica(2 * most)], calibration)
-    if not (isinstance(full, Prediction) and (served := full.figures["req_s"])):
-        return None
-    return Estimate(*(most * end / served.value for end in served))
 
 
 def faulty(windows: Sequence[Point]) -> bool:

@@ -2,6 +2,7 @@ from sweepfit.cli.output import SOME_POINTS_INVALID, Format, print_data, print_l
 from sweepfit.commands.fit import FitOptions, FitReport, fit
 from sweepfit.configs.labels import Labels
 from sweepfit.fit.report import Advice, LeftOut, Score
+from sweepfit.predict.calibration.file import Measured
 
 _METRICS = {"output_tok_s": "tokens/s", "tpot_mean_ms": "TPOT", "ttft_mean_ms": "TTFT"}
 _LISTED = 20
@@ -30,7 +31,7 @@ def _print_report(report: FitReport) -> None:
         ("Small step model, for this model and device alone", True),
     ):
         own = [one for one in report.deployments if bool(one.stand_in) == small]
-        _list(title, [f"{_subject(one.labels)}: {len(one.points)} of the points" for one in own])
+        _list(title, [f"{_subject(one.labels)}{_release(one)}: {len(one.points)} of the points" for one in own])
     curves = [f"{_subject(one.labels)}, over {one.axis}, since {one.reason.split('. ')[0]}" for one in report.curves]
     _list("Regression curves, which hold only for what was swept", curves)
     print_line()
@@ -59,6 +60,10 @@ def _score_row(score: Score) -> list[object]:
 def _subject(named: Labels | Advice | LeftOut) -> str:
     ranks = f", TP {tp}" if (tp := getattr(named, "tp", None) or 1) > 1 else ""
     return f"{named.model or 'an unnamed model'} on {named.gpu or 'an unnamed device'}{ranks}"
+
+
+def _release(one: Measured) -> str:
+    return f", {one.labels.engine_version}" if one.labels.engine_version and one.in_production else ""
 
 
 def _describe(point: LeftOut) -> str:

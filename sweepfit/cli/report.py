@@ -21,6 +21,7 @@ def command(options: ReportOptions, format: Format) -> int:
             if isinstance(room := fleet["headroom"], dict):
                 figures = "{value:.1f} times as much (80%: {low:.1f} to {high:.1f})".format(**room)
                 caution = ", by a calibration that production has drifted from" if fleet["drifted"] else ""
+                caution += ". Requests queued then, so the demand may have been higher" if fleet["queued"] else ""
                 print_line(f"{fleet['title']}: the replicas at the peak could serve {figures}{caution}.")
         if rows := [[getattr(sweep, name) for name in _COLUMNS.values()] for sweep in written.sweeps]:
             print_table(list(_COLUMNS), rows)

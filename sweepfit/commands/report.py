@@ -14,7 +14,7 @@ from sweepfit.web.page import report_page, write_report
 from sweepfit.web.shown import Shown
 from sweepfit.web.verdict import Terms, verdict
 
-_OF_A_FLEET = ("title", "demand", "capacity", "headroom", "drifted")
+_OF_A_FLEET = ("title", "demand", "capacity", "headroom", "drifted", "queued")
 
 
 class ReportOptions(DeploymentLabels, Terms):

@@ -7,10 +7,14 @@ import numpy as np
 
 from sweepfit.common.errors import InputError
 from sweepfit.predict.calibration.file import Calibration
+from sweepfit.predict.deployment import deployment_of
 from sweepfit.predict.model.number import Array
+from sweepfit.predict.prediction import Estimate
+from sweepfit.predict.rows import find_stand_in
+from sweepfit.predict.sizing.calibrated import headroom
 from sweepfit.results.production.demand import end_s, start_s, traffic
 from sweepfit.results.production.drift import METRICS, Comparison, compare, drifts, verdict
-from sweepfit.results.production.overview import Overview, replica_capacity
+from sweepfit.results.production.overview import Overview
 from sweepfit.web.shown import Shown
 from sweepfit.web.timeline import evenly
 
@@ -45,9 +49,12 @@ def shown_fleet(overview: Overview, calibration: Calibration | None, judge_drift
     at_peak = [one for one in overview.windows if start_s(one) <= peak_s < end_s(one)]
     if len({(one.gpu, one.tp or 1, one.dp or 1) for one in [demand.labels, *at_peak]}) > 1:
         shown["unpredicted"] = "The replicas at the peak differ in hardware, from each other or from today's"
-    elif capacity := replica_capacity(demand, calibration):
-        each = demand.peak_req_s / demand.replicas_at_peak
-        shown |= {"capacity": capacity, "headroom": {end: req_s / each for end, req_s in capacity._asdict().items()}}
+    else:
+        today = find_stand_in(demand.labels, calibration) or deployment_of(demand.labels)
+        growth = Estimate(*headroom(today, demand.as_demand(), calibration, demand.replicas_at_peak)[-3:])
+        capacity = Estimate(*(end * demand.peak_req_s / demand.replicas_at_peak for end in growth))
+        shown |= {"capacity": capacity, "headroom": growth._asdict()} if growth.value else {}
+    shown["queued"] = any(one.flagged("overloaded") for one in at_peak)
     edges_s = fleet.edges_s[[own[0] for own in slots[1:]]]
     return shown | {"calibrated": comparison.calibrated, **_latencies(comparison, edges_s)}
 

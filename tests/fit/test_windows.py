@@ -8,11 +8,12 @@ import pytest
 from sweepfit import api
 from sweepfit.fit.calibrate import fit_points
 from sweepfit.fit.windows import POOLS
+from sweepfit.results import store
 from sweepfit.results.audit import audit
 from sweepfit.results.point import Point
 from tests.support.predicting import LLAMA, ask, write
 from tests.support.production import made_up_windows
-from tests.support.unseen_server import Case, Server, at_full_load, imported, linear, observe
+from tests.support.unseen_server import Case, Server, at_full_load, concave, imported, linear, observe
 
 pytestmark = pytest.mark.slow
 LENGTHS = {"input_tokens": 1000, "output_tokens": 250, "cache_hit": 0.3}
@@ -48,6 +49,15 @@ def test_light_traffic_predicts_full_load(tmp_path):
     assert answer["basis"] == "extrapolated"
     assert "max_num_seqs" in answer["assumed"]
     assert [score["metric"] for score in result["held_out"]] == ["tpot_mean_ms", "ttft_mean_ms"]
+
+
+def test_experts_whose_cost_never_levels_off_are_inside_the_interval(tmp_path):
+    server = Server("Qwen3-30B-A3B", "H200", 250_000, 256, 2048, concave(7, 1.2, 0.7, 0.06, 5e-5))
+    case = Case(server, "flat", 600, 300, seed=31)
+    truth, scrapes = observe(case)
+    answer = at_full_load(case, fitted(store.read_points(imported(case, scrapes, tmp_path))).calibration)
+    for name, value in truth.items():
+        assert answer[f"pred_{name}_lo"] < value < answer[f"pred_{name}_hi"] < 1.7 * value
 
 
 def test_more_of_the_same_windows_do_not_narrow_the_intervals_and_unseen_loads_widen_them(day):
@@ -103,6 +113,22 @@ def test_a_benchmark_and_the_windows_of_one_deployment_are_fitted_as_one(day, tp
         **LLAMA, **LENGTHS, **speeds, concurrency=64, tp=tp, engine_flags="--max-num-seqs 96", max_num_seqs=96
     )
     assert len(fitted([*day, level]).calibration.measured) == deployments
+
+
+@pytest.mark.parametrize(("before", "now"), [("0.34.0", "0.35.0"), ("0.35.0", "0.34.0")])
+def test_after_an_upgrade_or_a_rollback_answers_are_of_what_runs_now(day, before, now):
+    old = made_up_windows(peak_req_s=6, engine_version=before, sweep_id="old")
+    new = [replace(one, engine_version=now, date=one.date.replace("-14T", "-15T")) for one in day[20:30]]
+    tpot_ms = at_rate(fitted(old + new).calibration, 5)["pred_tpot_mean_ms"]
+    assert tpot_ms == pytest.approx(SLOWER * at_rate(None, 5)["pred_tpot_mean_ms"], rel=0.05)
+
+
+def test_a_question_takes_the_cached_tokens_as_each_users_own_as_the_fit_did():
+    traffic = {"input_tokens": 20_000, "output_tokens": 250}
+    windows = made_up_windows(days=0.5, replicas=1, peak_req_s=2, cache_hit_measured=0.9, **traffic)
+    calibration = fitted(windows).calibration
+    assert {point.load.shared_tokens for point in calibration.measured[0].points} == {0}
+    assert ask(calibration, **LLAMA, **traffic, cache_hit=0.9, concurrency=60)["limit"] == "KV capacity"
 
 
 def test_a_queue_beside_a_roomy_cache_reveals_the_schedulers_cap(day):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sweepfit.predict.model.block_pool import BlockPool
+from sweepfit.predict.model.block_pool import BlockPool, Piece
 from sweepfit.predict.model.scheduler import Request, Scheduler, Work, run
 
 SCRAPE_S, OUTSIDE_MS, SIGMA = 15, 5, 0.6
@@ -44,6 +44,7 @@ class Case(NamedTuple):
     output_tokens: int
     seed: int
     duration_s: int = 1800
+    shared_tokens: int = 0  # of every prompt, which the prefix cache then holds
 
     @property
     def users(self):
@@ -82,9 +83,13 @@ CASES = {
     f"{name}, {traffic[0]}, {traffic[1]} in, {traffic[2]} out": Case(server, *traffic, seed)
     for seed, ((name, server), traffic) in enumerate(itertools.product(_SERVERS.items(), _TRAFFIC), 100)
 }
+CASES |= {
+    f"{name}, ramp, 2000 in, 70% cached, 300 out": Case(_SERVERS[name], "ramp", 2000, 300, seed, shared_tokens=1408)
+    for seed, name in enumerate(["padded", "undescribed"], 200)
+}
 
 
-def on_ours(server, users):
+def on_ours(server, users, shared):
     """Each request's times and lengths, and the output tokens up to each time."""
     steps = []
 
@@ -94,13 +99,15 @@ def on_ours(server, users):
             return super().postprocess(now_ms, repeats)
 
     scheduler = Counting(BlockPool(server.pool_tokens), server.max_num_seqs, server.max_num_batched_tokens)
-    senders = [(Request(prompt, output, at_ms) for at_ms, prompt, output in user) for user in users]
+    prefix = (Piece("system", shared),) if shared else ()
+    senders = [(Request(prompt, output, at_ms, prefix=prefix) for at_ms, prompt, output in user) for user in users]
     ended = list(run(scheduler, senders, server.step_ms, OUTSIDE_MS))
-    rows = [(r.sent_ms, r.first_token_ms, r.last_token_ms, r.input_tokens, r.output_tokens) for r in ended]
+    names = ("sent_ms", "first_token_ms", "last_token_ms", "input_tokens", "output_tokens", "cached_tokens")
+    rows = [[getattr(one, name) for name in names] for one in ended]
     return np.array(rows), np.array(sorted(steps + [(one.first_token_ms, 1) for one in ended]))
 
 
-def on_vllm(server, users):
+def on_vllm(server, users, shared):
     import real_scheduler
 
     def step_ms(work):
@@ -108,13 +115,15 @@ def on_vllm(server, users):
         pairs = sum(now * (before + now / 2) for now, before in prompts)
         return server.step_ms(Work(len(contexts), sum(contexts), sum(now for now, _ in prompts), pairs))
 
+    def prompt(size):
+        return [999] * shared + rng.integers(1000, 10_000, size - shared).tolist()
+
     rng = np.random.default_rng(0)
-    senders = [((at, rng.integers(1000, 10_000, size).tolist(), output) for at, size, output in user) for user in users]
+    senders = [((at, prompt(size), output) for at, size, output in user) for user in users]
     limits = {name: getattr(server, name) for name in ("max_num_seqs", "max_num_batched_tokens")}
     ended, steps = real_scheduler.serve(senders, step_ms, kv_tokens=server.pool_tokens, outside_ms=OUTSIDE_MS, **limits)
-    return np.array([(r.sent_ms, r.first_ms, r.last_ms, r.input_tokens, r.output_tokens) for r in ended]), np.array(
-        steps
-    )
+    rows = [(r.sent_ms, r.first_ms, r.last_ms, r.input_tokens, r.output_tokens, r.cached_tokens) for r in ended]
+    return np.array(rows), np.array(steps)
 
 
 def observe(case, serve=on_ours):
@@ -123,33 +132,34 @@ def observe(case, serve=on_ours):
 
     def lengths(count):
         draws = rng.lognormal(0, SIGMA, (count, 2))
-        return (
-            (draws / draws.mean(axis=0) * (case.input_tokens, case.output_tokens)).round().clip(2).astype(int).tolist()
-        )
+        own = draws / draws.mean(axis=0) * (case.input_tokens - case.shared_tokens, case.output_tokens)
+        return (own.round().clip(2).astype(int) + np.array([case.shared_tokens, 0])).tolist()
 
     requests = iter([(0, *pair) for pair in lengths(max(2500, 12 * case.users))])
-    rows, steps = serve(case.server, [requests] * case.users)
+    rows, steps = serve(case.server, [requests] * case.users, case.shared_tokens)
     begin_ms, end_ms = np.sort(rows[:, 0])[[3 * case.users, -1]]
     tok_s = 1000 * steps[(begin_ms < steps[:, 0]) & (steps[:, 0] <= end_ms), 1].sum() / (end_ms - begin_ms)
-    _, first, last, _, output = rows[(begin_ms < rows[:, 2]) & (rows[:, 2] <= end_ms)].T
+    _, first, last, _, output, _ = rows[(begin_ms < rows[:, 2]) & (rows[:, 2] <= end_ms)].T
     truth = {"output_tok_s": tok_s, "tpot_mean_ms": ((last - first) / (output - 1)).mean()}
 
     # Poisson arrivals at a rate that varies, by thinning.
     shares = rng.uniform(size=rng.poisson(tok_s / case.output_tokens * case.duration_s))
     sent_ms = 1000 * case.duration_s * np.sort(shares[rng.uniform(size=len(shares)) < SHAPES[case.shape](shares)])
-    rows, steps = serve(case.server, [[(at, *pair)] for at, pair in zip(sent_ms, lengths(len(sent_ms)), strict=True)])
+    users = [[(at, *pair)] for at, pair in zip(sent_ms, lengths(len(sent_ms)), strict=True)]
+    rows, steps = serve(case.server, users, case.shared_tokens)
     return truth, [_metrics(rows, steps, 1000 * at_s) for at_s in range(0, case.duration_s + 1, SCRAPE_S)]
 
 
 def _metrics(rows, steps, at_ms):
-    sent, first, last, prompt, output = rows.T
+    sent, first, last, prompt, output, cached = rows.T
     started, ended, tokens = first <= at_ms, last <= at_ms, steps[steps[:, 0] <= at_ms, 1].sum()
     found = {
         "num_requests_running": (sent <= at_ms).sum() - ended.sum(),
         "request_success_total": ended.sum(),
         "prompt_tokens_total": prompt[started].sum(),
         "generation_tokens_total": tokens,
-        "prefix_cache_hits_total": 0,
+        "prefix_cache_queries_total": prompt[started].sum(),
+        "prefix_cache_hits_total": cached[started].sum(),
         "time_to_first_token_seconds_count": started.sum(),
         "time_to_first_token_seconds_sum": (first - sent)[started].sum() / 1000,
         "inter_token_latency_seconds_count": tokens - started.sum(),
@@ -186,7 +196,7 @@ def at_full_load(case, calibration):
     from sweepfit import api
 
     lengths = {"input_tokens": case.input_tokens, "output_tokens": case.output_tokens, "lengths": "lognormal"}
-    names = {"model": case.server.model, "gpu": case.server.gpu}
+    names = {"model": case.server.model, "gpu": case.server.gpu, "cache_hit": case.shared_tokens / case.input_tokens}
     return api.predict(calibration=calibration, concurrency=case.users, tails=False, **names, **lengths)[0]
 
 

@@ -11,6 +11,7 @@ from sweepfit.predict.calibration.file import SHIPPED, load_calibration
 from sweepfit.predict.deployment import deployment_of
 from sweepfit.predict.load import load_of
 from sweepfit.results import store
+from sweepfit.results.production.demand import production_demand
 from tests.support.browser import NARROW, chromium, overflows, watched_page
 from tests.support.production import made_up_windows
 
@@ -41,6 +42,20 @@ def test_its_size_does_not_grow_with_the_fleet(out):
     )
     assert api.report(out, calibration=SHIPPED)["fleets"][0]["demand"]["replicas_at_peak"] == 10
     assert (out / "report.html").stat().st_size < 700_000
+
+
+@pytest.mark.slow
+def test_its_headroom_is_that_of_size_with_a_windowed_models_pool_too(out):
+    # vLLM's figure counts a long request's windowed layers once, so this is about 60,000 tokens in every layer.
+    windowed = {"model": "gemma-3-27b-it", "gpu": "H200", "max_model_len": 131_072}
+    windows = made_up_windows(days=0.7, peak_req_s=1, input_tokens=4000, **windowed)
+    store.write_points(out, [replace(one, kv_cache_tokens=300_000, engine_waiting=50) for one in windows])
+    calibration = api.fit(out, out=out / "fit.json")["calibration"]
+    fleet = api.report(out, calibration=calibration)["fleets"][0]
+    today = api.size(demand=out, calibration=calibration)["headroom"]
+    assert fleet["headroom"]["value"] == pytest.approx(today["growth"]) and fleet["queued"]
+    pool = load_calibration(calibration).measured[0].points[0].kv_cache_tokens
+    assert 50_000 < pool < 80_000 and production_demand(store.read_points(out)).labels.kv_cache_tokens == pool
 
 
 @pytest.mark.slow

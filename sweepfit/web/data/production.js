@@ -10,6 +10,7 @@ function fleetView(fleet, model) {
   const dots = latencies && parity([{ name: fleet.title, points: fleet.points, ...look(0) }], model);
   return section(`In production: ${fleet.title}`,
     fleet.impossible && callout("bad", `Check the GPU and --tp: ${fleet.impossible}.`),
+    fleet.queued && callout("bad", "Requests queued at the peak, so the demand may be higher than what was served, and the headroom lower."),
     fleet.verdict && callout(fleet.drifted ? "bad" : "good", bullets(fleet.verdict.split("\n"))),
     demand ? tiles(
       tile("Headroom at the peak", headroom ? times(headroom.value) : UNKNOWN,

@@ -65,3 +65,15 @@ def test_a_wrong_gpu_is_caught_and_idle_time_is_no_fault(cli, out):
     assert "error beyond_hardware" in cli("check", out, status=3).stdout
     saved(out, made_up_windows(peak_req_s=0.01))
     assert "few requests" in cli("check", out).stdout
+
+
+@pytest.mark.parametrize(("model", "pool"), [("Llama-3.1-8B", 1_000_000), ("Llama-3.1-70B", 400_000)])
+def test_a_cache_that_one_gpu_cannot_hold_gives_away_an_unstated_tp(cli, out, model, pool):
+    windows = [replace(one, model=model, kv_cache_tokens=pool) for one in made_up_windows(days=0.2, peak_req_s=1)]
+    assert "cannot fit beside the weights in 1 x H100" in cli("check", saved(out, windows), status=3).stdout
+    assert "--tp" in cli("fit", out, status=2).stderr
+    assert all(one["valid"] for one in api.check(saved(out, [replace(one, tp=4) for one in windows])))
+
+
+def test_windows_are_not_compared_as_levels(cli, out):
+    assert "check --calibration" in cli("compare", saved(out, made_up_windows(days=0.1)), out, status=2).stderr

@@ -49,6 +49,8 @@ SERVERS = [
     server("twice-b", instance="twice:8000", rate=wavy, offset_s=7),
     server("alike", labels={"site": "east"}),
     server("alike", labels={"site": "west"}, rate=lambda at_s: 5.2 + 0 * at_s),
+    *(server("in-step", instance=pod, labels={"pod": pod}) for pod in ("p0", "p1")),
+    server("windowed", config={"kv_cache_size_tokens": "1234567", "kv_cache_max_concurrency": "9.419005"}),
     server("settings", end_s=HOUR + 50),
     server("settings", HOUR + 80, config={"cache_dtype": "fp8", "num_gpu_blocks": "56000"}),
     server("upgrade", end_s=HOUR + 50, labels={"vllm_version": "0.34.0"}),
@@ -94,9 +96,13 @@ def test_a_steady_server_gives_its_true_figures(imported, job):
     )
 
 
+def test_the_context_limit_follows_from_the_pool_and_its_concurrency(imported):
+    assert {window.max_model_len for window in imported("windowed")} == {131_072}
+
+
 def test_data_parallel_engines_are_one_replica(imported):
     window = imported("dp")[0]
-    assert (window.dp, window.kv_cache_tokens) == (2, 896_000)
+    assert (window.dp, window.kv_cache_tokens) == (2, 448_000)
     assert (window.request_rate, window.tpot_mean_ms, window.kv_usage) == pytest.approx((10, 8.5, 10.81 / 400))
 
 
@@ -112,6 +118,7 @@ def test_data_parallel_engines_are_one_replica(imported):
         ("scaled", 5 * 10_200, {"partial": 1}, 0, 0, 0),
         ("twice-.", 5 * 7200 + 380, {}, 0, 0, 0),
         ("alike", 10.2 * 7200, {}, 0, 0, 0),
+        ("in-step", 10 * 7200, {}, 0, 0, 0),
         ("settings", 5 * 7170, {"changed": 1}, 1, 1, 0),
         ("upgrade", 5 * 7170, {"partial": 2}, 0, 1, 1),
     ],
