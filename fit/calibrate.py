@@ -1,5 +1,6 @@
 """Points in, calibration out, with its error on points that it did not see."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -23,6 +24,8 @@ from sweepfit.predict.calibration.pooling import hardware_name
 from sweepfit.predict.deployment import HARDWARE, IDENTITY, OWN_SOURCE
 from sweepfit.results.point import Point
 from sweepfit.results.sweeps import group
+
+log = logging.getLogger(__name__)
 
 MAX_POINTS = 20_000
 _STAND_IN_MISS = 0.15  # the mean error in tokens/s and TPOT, in logs, past which a curve is used
@@ -59,6 +62,8 @@ def fit_points(points: Iterable[Point], validate: bool = False, offline: bool = 
             leaves = calibration.offsets.get("deployment", {}) | alone.offsets["deployment"]
             offsets = calibration.offsets | {"deployment": leaves}
             calibration = replace(calibration, offsets=offsets, measured=calibration.measured + alone.measured)
+            if same[0][0].from_production:  # their labels are typed by hand, or are an alias
+                log.warning(f"{same[0][0].model} gets only a small step model, since {same[0][1]}")
             continue
         for_curves += [(point, why) for point, why in same if not point.from_production]
         lack = "no small step model fits these windows, and the step-time model cannot be used"

@@ -18,7 +18,8 @@ from sweepfit.results.production.windows import window_length_s, windows
 
 MAX_FILES, MAX_MB = 20_000, 50
 MARK = rf"(?m)^({pattern(['running'])})[{{ ]"
-_DATE = r"(20\d\d)-?(\d\d)-?(\d\d)[T_ -]?(\d\d)[:_-]?(\d\d)(?:[:_-]?(\d\d))?Z?"
+_BOMS = b"\xef\xbb\xbf\xff\xfe"
+_DATE = r"(20\d\d)-?(\d\d)-?(\d\d)[T_ -]?(\d\d)[:._-]?(\d\d)(?:[:._-]?(\d\d)(?:\.\d+)?)?Z?"
 _UNIX = r"(?<!\d)(1\d{9})(?:\.?(\d{3})\d*)?(?!\d)"
 
 
@@ -40,7 +41,7 @@ def _is_dump(file: Path) -> bool:
     with suppress(OSError):
         if file.is_file():  # reading a pipe would use it up
             with file.open("rb") as opened:
-                return bool(re.search(MARK.encode(), opened.read(MB).replace(b"\0", b"")))
+                return bool(re.search(MARK.encode(), opened.read(MB).replace(b"\0", b"").lstrip(_BOMS)))
     return False
 
 

@@ -18,7 +18,9 @@ def command(options: ReportOptions, format: Format) -> int:
     written = report(options)
     if not print_data((written.sweeps or written.fleets) if format is Format.csv else written, format):
         for fleet in written.fleets:
-            if isinstance(room := fleet["headroom"], dict):
+            if fleet["impossible"]:
+                print_line(f"{fleet['title']}: {fleet['impossible']}. Check --gpu and --tp.")
+            elif isinstance(room := fleet["headroom"], dict):
                 figures = "{value:.1f} times as much (80%: {low:.1f} to {high:.1f})".format(**room)
                 caution = ", by a calibration that production has drifted from" if fleet["drifted"] else ""
                 caution += ". Requests queued then, so the demand may have been higher" if fleet["queued"] else ""

@@ -14,7 +14,7 @@ from sweepfit.web.page import report_page, write_report
 from sweepfit.web.shown import Shown
 from sweepfit.web.verdict import Terms, verdict
 
-_OF_A_FLEET = ("title", "demand", "capacity", "headroom", "drifted", "queued")
+_OF_A_FLEET = ("title", "demand", "capacity", "headroom", "drifted", "queued", "impossible")
 
 
 class ReportOptions(DeploymentLabels, Terms):

@@ -137,7 +137,8 @@ def test_a_queue_beside_a_roomy_cache_reveals_the_schedulers_cap(day):
     assert answer["limit"] == "scheduler cap"
 
 
-def test_windows_with_no_description_get_the_small_step_model(day):
+def test_windows_with_no_description_get_the_small_step_model(day, caplog):
     calibration = fitted([replace(one, model="ours") for one in day]).calibration
+    assert "ours gets only a small step model, since" in caplog.text
     answer = ask(calibration, model="ours", **LENGTHS, concurrency=(), rate=4)
     assert answer["pred_tpot_mean_ms"] == pytest.approx(SLOWER * at_rate(None, 4)["pred_tpot_mean_ms"], rel=0.05)

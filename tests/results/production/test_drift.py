@@ -71,7 +71,7 @@ def test_a_wrong_gpu_is_caught_and_idle_time_is_no_fault(cli, out):
 def test_a_cache_that_one_gpu_cannot_hold_gives_away_an_unstated_tp(cli, out, model, pool):
     windows = [replace(one, model=model, kv_cache_tokens=pool) for one in made_up_windows(days=0.2, peak_req_s=1)]
     assert "cannot fit beside the weights in 1 x H100" in cli("check", saved(out, windows), status=3).stdout
-    assert "--tp" in cli("fit", out, status=2).stderr
+    assert "--tp" in cli("fit", out, status=2).stderr and "--tp" in cli("report", out).stdout
     assert all(one["valid"] for one in api.check(saved(out, [replace(one, tp=4) for one in windows])))
 
 

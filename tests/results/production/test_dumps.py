@@ -43,6 +43,15 @@ def test_dumps_of_two_replicas_with_more_coming_later(tmp_path, out, naming):
     assert figures == [("a", "00:00Z", 60, 5), ("a", "01:00Z", 60, 5), ("b", "00:00Z", 60, 8), ("b", "01:00Z", 60, 8)]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])
+def test_dumps_saved_on_windows(tmp_path, out, encoding):
+    (tmp_path / "dumps").mkdir()
+    for minute in range(3):
+        page = Server({}, -21, 200, scrape_s=20).page(60 * minute).replace("\n", "\r\n")
+        (tmp_path / "dumps" / f"2026-12-14T00.0{minute}.00.{minute}234567Z.txt").write_bytes(page.encode(encoding))
+    assert [one["request_rate"] for one in api.import_results(tmp_path / "dumps", out=out)] == [5, 5]
+
+
 def sglang_page(done):
     """With the labels that SGLang 1.0 gives: two ranks of one engine, priorities, and streamed or not."""
     lines = []
