@@ -156,8 +156,9 @@ def _current_deployment(busy: Sequence[Point]) -> Labels:
     since_s = max(map(start_s, busy)) - 3600
     recent = group((one for one in busy if start_s(one) >= since_s), lambda one: (one.sweep_id, one.gpu, one.tp))
     last = max(max(recent, key=lambda alike: sum(map(requests_in, alike))), key=start_s)
-    names = (*IDENTITY, *SETTINGS, "max_model_len")
-    return Labels(**{name: getattr(last, name) for name in names} | {"kv_cache_tokens": pool_tokens(last)})
+    labels = Labels(**{name: getattr(last, name) for name in (*IDENTITY, *SETTINGS, "max_model_len")})
+    labels.kv_cache_tokens = pool_tokens(last)
+    return labels
 
 
 def pool_tokens(window: Point) -> int | None:
