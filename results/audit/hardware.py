@@ -2,13 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 
 from sweepfit.common.errors import InputError
 from sweepfit.configs.models.lookup import load_model
+from sweepfit.configs.models.spec import BITS
 from sweepfit.predict.deployment import deployment_of
+from sweepfit.predict.memory.budget import stated_pool_bytes, stored_layout
 from sweepfit.predict.memory.vllm import weight_bytes
 from sweepfit.predict.model.roofline import max_output_tok_s
 from sweepfit.results.audit.flags import flag
@@ -18,6 +20,7 @@ from sweepfit.results.sweeps import e2e_ms, is_conversation, is_open
 
 # Data sheets round, and cards boost their clocks.
 MARGIN = 1.05
+BUSIEST = 20
 MEAN_OVER_MEDIAN = 1.25
 # The lengths that favour a point most, where it states none.
 KINDEST_INPUT_TOKENS, KINDEST_OUTPUT_TOKENS = 1, 100
@@ -44,6 +47,34 @@ def beyond_hardware(point: Point) -> Iterator[Flag]:
     elif tokens > MARGIN * limit:
         guess = "" if point.tp or point.gpu_count else ", if it ran on one GPU"
         evidence = f"{tokens:,.0f} tokens/s is over the {limit:,.0f} that the {point.gpu}'s data sheet allows{guess}"
+        yield flag("beyond_hardware", evidence)
+
+
+def windows_beyond_hardware(alike: Sequence[Point]) -> list[list[Flag]]:
+    """For each production window of one deployment. Of thousands, only the busiest are tried, unless one fails."""
+    busiest = sorted(alike, key=lambda one: one.output_tok_s or 0)[-BUSIEST:]
+    busiest += sorted(alike, key=_prompt_tok_s)[-BUSIEST:]
+    pool = list(_pool_too_large(min(busiest, key=lambda one: one.kv_cache_tokens or 0)))
+    too_fast = not pool and any(any(beyond_hardware(one)) for one in busiest)
+    return [list(beyond_hardware(one)) if too_fast else pool for one in alike]
+
+
+def _prompt_tok_s(window: Point) -> float:
+    return (window.request_rate or 0) * (window.input_tokens or 0) * (1 - (window.cache_hit_measured or 0))
+
+
+def _pool_too_large(window: Point) -> Iterator[Flag]:
+    """Metrics do not state tp, but the KV cache gives it away. Left unsaid, it would halve the GPUs of every answer."""
+    try:
+        deployment = deployment_of(window)
+    except InputError:
+        return
+    if window.engine == "vllm" and BITS[deployment.model.weight_dtype] >= 16:  # quantised ones may bring an FP8 cache
+        deployment = replace(deployment, kv_dtype=deployment.kv_dtype or "auto")
+    layout = stored_layout(deployment)
+    if window.kv_cache_tokens and not (layout.state or layout.window_per_token or stated_pool_bytes(deployment)):
+        cards = f"{deployment.tp * deployment.pp} x {deployment.gpu.name}"
+        evidence = f"its KV cache of {window.kv_cache_tokens:,} tokens cannot fit beside the weights in {cards}"
         yield flag("beyond_hardware", evidence)
 
 

@@ -44,6 +44,9 @@ def compare(options: CompareOptions) -> "list[Comparison]":
     from sweepfit.results.load import load_points
 
     baseline, candidate = (audit(load_points(path, as_repeats=True)) for path in (options.baseline, options.candidate))
+    if any(point.from_production for point in (*baseline, *candidate)):
+        advice = "`fit` the baseline, and give that file to `check --calibration` on the candidate"
+        raise InputError(f"production windows share no levels to compare. Instead, {advice}.")
     required = [f"{name}_p{options.percentile}_ms" for name in ("ttft", "tpot") if options.percentile]
     required += [GOODPUT] * options.goodput
     rows = compare_points(baseline, candidate, options.threshold, required, options.all_levels)
