@@ -160,6 +160,9 @@ def _search(
     stand_in: Deployment | None,
 ) -> Search:
     calibration, named = load_calibration(options.calibration), gpus[0] if len(gpus) == 1 else None
+    for alike in calibration.by_hardware.values():
+        if len(runs := sorted({one.labels.run_label or "no label" for one in alike.values()})) > 1:
+            log.warning(f"only one of the runs {', '.join(runs[:10])} is used. Fit the one that you will deploy alone.")
     if stand_in:
         only = [replace(stand_in, dp=1)]
         return Search(checkpoint, only, frozenset(), stand_in.tp, stand_in.pp, prices, calibration, named, tunes=False)

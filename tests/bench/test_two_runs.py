@@ -88,7 +88,7 @@ def test_runs_are_joined_only_if_known_to_be_repeats(tmp_path, one, other, flag,
     assert len({point["sweep_id"] for point in points}) == len(labels)
 
 
-def test_fit_and_report_keep_two_runs(tmp_path):
+def test_fit_and_report_keep_two_runs(tmp_path, caplog):
     runs, file = [save(tmp_path / "fast", 1), save(tmp_path / "slow", 1.6)], tmp_path / "c.json"
     titles = [sweep["title"] for sweep in api.report(*runs, out=tmp_path / "r.html")["sweeps"]]
     assert sorted(title.split(",")[0] for title in titles) == ["fast", "slow"]
@@ -99,6 +99,8 @@ def test_fit_and_report_keep_two_runs(tmp_path):
     assert "give --label" in api.predict(calibration=file, concurrency=8, tails=False)[0]["assumed"]
     with pytest.raises(api.InputError, match="It has: fast, slow"):
         api.predict(calibration=file, concurrency=8, run_label="other")
+    api.size(**LLAMA, rate=1, tp=1, calibration=file)
+    assert "only one of the runs fast, slow" in caplog.text
 
 
 def test_a_copy_is_no_second_run_and_an_import_keeps_two(tmp_path):
