@@ -1,8 +1,8 @@
 """How near the closed form's conversations are to a real prefix cache, and how long a fleet of them takes to size.
 
-    python -m benchmarks.conversations ../shared [ours] [vllm] [timing]
+    python -m benchmarks.conversations ../shared [ours] [vllm] [windowed] [timing]
 
-`ours` takes two minutes, and `vllm` about ten. Only seed 0 was looked at while the closed form was written.
+Each of the first three takes minutes. Only seed 0 was looked at while the closed form was written.
 """
 
 import subprocess
@@ -88,12 +88,13 @@ def quick(scenes):
 
 
 def vllm(shared):
-    kinds = {
-        "vLLM's scheduler": [(0, 60, False, 1), *quick((seed, 60, False, 1) for seed in range(3000, 3200))[:7]],
-        "vLLM's scheduler, windowed models": quick((seed, 30, True, 1) for seed in range(4000, 4200))[:3],
-    }
-    runs = {title: runs_of(scenes, 2000) for title, scenes in kinds.items()}
-    table(HEADER, [row(title, own, real(shared / "peers", own)) for title, own in runs.items()])
+    runs = runs_of([(0, 60, False, 1), *quick((seed, 60, False, 1) for seed in range(3000, 3200))[:7]], 2000)
+    table(HEADER, [row("vLLM's scheduler", runs, real(shared / "peers", runs))])
+
+
+def windowed(shared):
+    runs = runs_of(quick((seed, 30, True, 1) for seed in range(4200, 4400))[:3], 1000)
+    table(HEADER, [row("vLLM's scheduler, windowed models", runs, real(shared / "peers", runs))])
 
 
 def timing(_shared):
@@ -107,6 +108,6 @@ def timing(_shared):
 
 
 if __name__ == "__main__":
-    parts = {"ours": ours, "vllm": vllm, "timing": timing}
+    parts = {"ours": ours, "vllm": vllm, "windowed": windowed, "timing": timing}
     for name in sys.argv[2:] or parts:
         parts[name](Path(sys.argv[1]).resolve())

@@ -155,11 +155,12 @@ def for_users(case: Case[Any], coef: Coefficients[Any], users: Any) -> Outcome[A
         queued_ms, others_per_ms = cycle_ms - life_ms - rest_ms, others / cycle_ms
         inside = 1 + others_per_ms * (life_ms + queued_ms)
 
-        # The misses that this makes. A checkpoint has been idle since its prompt was read.
-        free = caches * coef.idle_pool - others_per_ms * life_ms
+        # The misses that this makes. A checkpoint has been idle for a life longer, since its prompt was read. In that
+        # time the others leave their stale parts, and the histories whose checkpoints they did not find.
+        left_meanwhile = case.checkpointed * (case.stale_size + miss * case.history_size)
+        free = caches * coef.idle_pool - others_per_ms * life_ms * (1 + left_meanwhile)
         away_ms = case.think_ms + api_ms + case.turns_away * cycle_ms
-        idle_ms = wait_ms + queued_ms + case.checkpointed * life_ms
-        off_gpu, miss = _evicted(case, free, others_per_ms, away_ms, idle_ms) * np.minimum(others, 1)
+        off_gpu, miss = _evicted(case, free, others_per_ms, away_ms, wait_ms + queued_ms) * np.minimum(others, 1)
         reload = off_gpu - miss
 
     def mean(values: Any) -> Any:

@@ -14,7 +14,7 @@ from sweepfit.common.validation import ANY_CASE, Number, Share, Whole
 from sweepfit.configs.conversations import SETTINGS, Conversations
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.configs.traces import TraceOptions
-from sweepfit.predict.load import MAX_TOKENS, SPREADS, Spread
+from sweepfit.predict.load import MAX_TOKENS, SPREADS
 from sweepfit.predict.model.simulation import MAX_PERCENTILE
 from sweepfit.predict.sizing.demand import PERIOD_S, Demand
 from sweepfit.predict.sizing.trace import short_of_a_day, trace_demand, trace_summary
@@ -111,7 +111,7 @@ def demand_of(options: DemandOptions, model: ModelSpec | None, production: "Prod
         warn_of_no_effect(options, ["kv_offload_gib", "routing"], "without conversations or a trace")
         stated = {name: value for name, value in stated.items() if name not in ("kv_offload_gib", "routing")}
     if production:
-        demand = _of_production(production)
+        demand = production.as_demand()
         notes.append(_summary(production))
     elif trace and not talk:
         if not trace.req_s:
@@ -129,19 +129,6 @@ def demand_of(options: DemandOptions, model: ModelSpec | None, production: "Prod
             for name in sorted({"input_tokens", "output_tokens"} - stated.keys()):
                 raise InputError(f"{name} is needed too: a request's mean length, from 1 to {MAX_TOKENS:,}.", name)
     return Asked(replace(demand, amount=demand.amount * growth, **stated), notes, trace)
-
-
-def _of_production(seen: "ProductionDemand") -> Demand:
-    """What is cached in production is mostly each user's own history."""
-    known = seen.input_spread is not None and seen.output_spread is not None
-    return Demand(
-        *("rate", seen.mean_req_s, seen.input_tokens, seen.output_tokens),
-        cache_hit=round(seen.cache_hit, 3),
-        shared_tokens=0,
-        spread=Spread(min(seen.input_spread or 0, 1), min(seen.output_spread or 0, 1)) if known else None,
-        peak_to_mean=max(seen.peak_req_s / seen.mean_req_s, 1),
-        hourly_to_mean=tuple(None if req_s is None else req_s / seen.mean_req_s for req_s in seen.hourly_req_s),
-    )
 
 
 def _summary(seen: "ProductionDemand") -> str:

@@ -110,6 +110,12 @@ def _from_production(options: SizeOptions) -> "tuple[SizeOptions, ProductionDema
 
     points = audit(load_points(options.demand))
     seen = production_demand(points, options.model if isinstance(options.model, str) else None)
+    for code, what in (
+        ("beyond_hardware", "faster than their GPU can be, so check gpu and tp"),
+        ("overloaded", "overloaded, so the real demand may be higher"),
+    ):
+        if count := sum(point.flagged(code) for point in points):  # type: ignore[arg-type]
+            log.warning(f"{count:,} of the windows are {what}. `sweepfit check` has more.")
     names = ["model"] if options.gpu or options.model not in (None, seen.labels.model) else _AS_IN_PRODUCTION
     same = {
         name: value for name in names if (value := getattr(seen.labels, name)) and name not in options.model_fields_set
