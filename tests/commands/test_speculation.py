@@ -13,6 +13,7 @@ SPECULATIONS = [
 @pytest.mark.parametrize("speculation", SPECULATIONS)
 def test_the_three_commands_agree(speculation):
     asked = SERVER | speculation | {"input_tokens": 100, "output_tokens": 2000}
+    asked |= {"max_num_seqs": 1024, "max_num_batched_tokens": 8192}  # or `size` would choose its own
     for users in (1, 10_000):  # the second fills the KV pool, from which a draft takes its memory
         point = size(**asked, concurrency=users)["operating_point"]
         (row,) = predict(**asked, concurrency=round(point["running"]), tails=False)
