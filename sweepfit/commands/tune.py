@@ -1,7 +1,9 @@
 """`sweepfit tune`: the engine's settings that serve a workload best within latency targets, by measuring."""
 
+import math
 import shlex
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -36,7 +38,7 @@ class _Engine(Options):
     out: Annotated[Path | None, BLANK_IS_NONE, Option("Results folder. [runs/tune-MODEL]")] = None
     gpu: Annotated[str | None, Option("The card, for --sky or a dry run; or CPU.")] = None
     gpus: Annotated[Gpus | None, Option("GPUs to lay it out on. [--tp, or all here; 1 elsewhere]")] = None
-    tp: Annotated[Gpus | None, Option("Tensor-parallel size of the defaults. [--gpus]")] = None
+    tp: Annotated[Gpus | None, Option("Tensor-parallel size of the defaults. [the widest]")] = None
     flags: Annotated[str | None, Option("Your flags for vllm serve: the defaults to beat.", metavar="FLAGS")] = None
     command: Annotated[str | None, Option("What starts the engine, as in a campaign.", metavar="COMMAND")] = None
     allow_fp8_cache: Annotated[bool, Option("Try an FP8 KV cache, which can change the model's answers.")] = False
@@ -103,6 +105,7 @@ def tune(options: TuneOptions) -> "TuneResult | Plan":
 
 def _campaign(options: TuneOptions) -> Campaign:
     from sweepfit.bench.engine.telemetry import gpu_names
+    from sweepfit.configs.models.lookup import load_model
 
     if unused := [name for name in _UNUSED if getattr(options, name) != Workload.model_fields[name].default]:
         raise InputError(f"tune chooses its own levels, of generated prompts. Leave out {unused[0]}.", unused[0])
@@ -118,7 +121,11 @@ def _campaign(options: TuneOptions) -> Campaign:
         raise InputError("tune starts vLLM, and chooses its layout. Give that with --gpus and --tp.", "flags")
     here = not (options.host or options.sky or defaults.gpu == CPU)
     gpus = options.gpus or options.tp or (here and len(gpu_names())) or 1
-    replicas, spare = divmod(gpus, tp := options.tp or gpus)
+    tp = options.tp or gpus
+    if tp > 1 and not options.tp:
+        with suppress(InputError):  # vLLM starts only if its ranks share the heads evenly
+            tp = math.gcd(gpus, load_model(options.model).heads)
+    replicas, spare = divmod(gpus, tp)
     if spare:
         raise InputError(f"--tp must divide the {gpus} GPUs, and {tp} does not.", "tp")
     flags = f"{defaults.flags} --data-parallel-size {replicas}".strip() if replicas > 1 else defaults.flags
@@ -142,7 +149,7 @@ def _plan(search: "Search", folder: Path, here: bool) -> "Plan":
     forecast = search.forecast()
     guesses = {one: forecast.guess(one) for one in search.candidates(forecast)}
     ranked = dict.fromkeys([search.defaults, *search.searched, *sorted(guesses, key=guesses.__getitem__, reverse=True)])
-    users = forecast.guess(search.defaults).users or FIRST_USERS
+    users = (first := forecast.guess(search.defaults)).users or FIRST_USERS
     levels = tuple(dict.fromkeys(max(round(users * share), 1) for share in (0.85, 1, 1.15)))
     likely = replace(
         campaign,
@@ -150,6 +157,8 @@ def _plan(search: "Search", folder: Path, here: bool) -> "Plan":
         workloads=(campaign.workloads[0].model_copy(update={"concurrency": levels}),),
     )
     plan = plan_campaign(likely, folder, here)
+    if not any(guess.users for guess in (first, *guesses.values())) and plan.levels[0].pred_output_tok_s:
+        plan.notes.append("No setting is predicted to meet the targets, even for one user. Check them first.")
     plan.notes.append("Each result changes what is measured next. Confirming a gain takes 2 or 4 starts more.")
     return plan
 

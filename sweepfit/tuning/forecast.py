@@ -51,8 +51,9 @@ class Forecast:
             self.limits = scheduler_limits(deployment_of(labels, offline=False))
             # The fit tells deployments apart by their flags. Here the settings are columns of one deployment.
             own = [self._labelled(point, setting) for setting in points for point in points[setting]]
-        except InputError:
-            pass  # a stand-in has one set of limits, so it is fitted to the defaults alone
+        except InputError:  # a stand-in has one set of limits, so it is fitted to the defaults alone
+            if self.most_users <= self.limits[0]:  # or it would take the few that ran at once for the limit
+                own = [replace(point, max_num_seqs=self.limits[0]) for point in own]
         with suppress(InputError):
             self.calibration = fit_points(own).calibration if own else self.calibration
         for measured in self.calibration.measured:
@@ -77,10 +78,11 @@ class Forecast:
         return setting.max_num_seqs or min(self.limits[0], tokens), tokens
 
     def place(self, setting: Setting) -> tuple[float, ...]:
-        """A step begins users / output_tokens prompts on average. Budgets past a few times that are all alike."""
-        (seqs, tokens), demand = self.limits_of(setting), self.demand
-        most = 3 * demand.input_tokens * (1 + self.most_users / demand.output_tokens) + self.most_users
-        return setting.tp, 1 + setting.fp8_cache, seqs, min(tokens, most)
+        """Limits that never bind are all alike. A step begins users / output_tokens prompts on average."""
+        (seqs, tokens), demand, users = self.limits_of(setting), self.demand, self.most_users
+        new_tokens = demand.turn_tokens or demand.input_tokens * (1 - demand.cache_hit)
+        most = 3 * new_tokens * (1 + users / demand.output_tokens) + users
+        return setting.tp, 1 + setting.fp8_cache, min(seqs, 2 * users), min(tokens, most)
 
     def _labelled(self, point: Point, setting: Setting) -> Point:
         seqs, tokens = self.limits_of(setting)
@@ -112,7 +114,7 @@ class Forecast:
                 continue  # vLLM refuses more sequences than tokens, unless it chose their number itself
             speed = self.guess(setting, tails=False).output_tok_s
             groups.setdefault(setting._replace(max_num_seqs=None), {})[setting] = speed
-        return [next(one for one in same if same[one] >= 0.99 * max(same.values())) for same in groups.values()]
+        return [next(one for one in same if same[one] >= 0.95 * max(same.values())) for same in groups.values()]
 
     def beliefs(self, guesses: Mapping[Setting, Guess], measured: Mapping[Setting, float]) -> dict[Setting, Belief]:
         """Each guess, corrected by a Gaussian process over the misses so far. It smooths the measured ones too.

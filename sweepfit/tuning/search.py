@@ -124,8 +124,13 @@ class Search:
         guesses = {one: forecast.guess(one) for one in [*self.searched, *candidates]}
         beliefs = forecast.beliefs(guesses, self.speeds)
         hopes = {one: sum(beliefs[one]) for one in candidates}  # a deviation above what is expected
+        # One layout's points cannot tell a slow card from a slow link, so the third start is of another.
+        due = [one.tp for one in self.searched] == 2 * [self.defaults.tp]
+        others = {one: hopes[one] for one in hopes if due and one.tp != self.defaults.tp and guesses[one].users}
+        hopes = others or hopes
         best, leader = max(hopes, key=hopes.__getitem__, default=None), max(self.searched, key=beliefs.__getitem__)
-        if not best or hopes[best] + beliefs[best].deviation < WORTH * beliefs[leader].output_tok_s:
+        # Near a TTFT target the predictor's errors have long tails, so it gives up only at three deviations.
+        if not best or not (others or hopes[best] + 2 * beliefs[best].deviation > WORTH * beliefs[leader].output_tok_s):
             return None
         found, guessed = self.searched[leader].users, guesses[leader].users
         users = guesses[best].users * (found / guessed if found and guessed else 1)

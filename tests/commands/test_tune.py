@@ -51,6 +51,13 @@ def test_a_dry_run_begins_with_the_defaults_and_has_fp8_only_if_allowed(out):
     assert "fp8 KV" in planned(allow_fp8_cache=True)[1]
 
 
+@pytest.mark.slow
+def test_the_defaults_have_a_tp_that_starts_and_a_hopeless_target_is_told(out):
+    plan = api.tune(**ASKED | {"tpot_target_ms": 1}, gpus=6, out=out, dry_run=True)
+    assert plan["levels"][0]["deployment"] == "Qwen/Qwen3-8B, H100, TP 2, --data-parallel-size 3"
+    assert "No setting is predicted to meet" in str(plan["notes"])
+
+
 @pytest.mark.parametrize(
     ("change", "said"),
     [

@@ -59,3 +59,18 @@ def test_a_gain_rests_on_fresh_starts_and_on_their_scatter(defaults, other, gain
     search.take(points)
     assert search.leader() == OTHER and search.gain(OTHER).value == pytest.approx(gain)
     assert (search.gain(OTHER).low > 0) == beyond_noise
+
+
+@pytest.mark.slow
+def test_no_start_goes_to_a_limit_that_never_binds_and_the_third_is_of_another_layout():
+    server, campaign = draw(201)  # conversations on two GPUs with a slow link: 800 new tokens a turn, some 30 users
+    search = searched(server, replace(campaign, tuning=campaign.tuning._replace(starts=3, percentile=None)))
+    assert [one.tp for one in search.searched] == [2, 2, 1]
+    assert not [one for one in search.candidates(search.forecast()) if one.tp == 2 and (one[3] or 0) > 8192]
+
+
+@pytest.mark.slow
+def test_the_few_that_run_at_once_are_not_taken_for_an_unknown_model_s_limit():
+    server, campaign = draw(102)  # some 16 users, who mostly think
+    search = searched(server, replace(campaign, tuning=campaign.tuning._replace(starts=1)))
+    assert not any(one.max_num_seqs for one in search.candidates(search.forecast()))
