@@ -3,17 +3,17 @@
 import logging
 import os
 import re
-import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from sweepfit.bench.campaign.machines import Machine, needs_gpu, this_machine
+from sweepfit.bench.campaign.run import CampaignRun
 from sweepfit.bench.engine import probe
-from sweepfit.bench.engine.command import container_run, split_command
+from sweepfit.bench.engine.command import split_command
 from sweepfit.bench.engine.install import DEFAULT_VERSION, FIRST_DRIVERS, cuda_of, newest_cuda, version_for
-from sweepfit.bench.engine.probe import Disk, Facts, Question
+from sweepfit.bench.engine.probe import Facts, Question
 from sweepfit.bench.engine.process import hub_token
 from sweepfit.bench.engine.telemetry import IN_USE_GIB
 from sweepfit.common.errors import InputError, SweepfitError
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # An estimate for vLLM with PyTorch, CUDA's libraries and FlashInfer's kernels.
 INSTALL_BYTES = 12e9
+USUAL_SHARE = 0.9  # of a GPU's memory: the least that a release of vLLM takes by default
 
 
 @dataclass(frozen=True)
@@ -36,54 +37,69 @@ class Finding:
 
 
 Probe = Callable[[list[Question]], list[Facts]]
+Findings = dict[Finding, list[ServerSpec]]  # with the deployments that each bears on
 
 
 def probe_here(questions: list[Question]) -> list[Facts]:
     return probe.gather(questions, hub_token())
 
 
-def examine(campaign: Campaign, ask: Probe = probe_here) -> list[Finding]:
+def examine(campaign: Campaign, ask: Probe = probe_here) -> Findings:
     """Of the deployments that the machine behind `ask` would start on its GPUs."""
     deployments = list(filter(needs_gpu, campaign.deployments))
     if not deployments:
-        return []
+        return {}
     if not (answers := ask([Question("", "", None, None, {}), *map(_question, deployments)])):
-        return [Finding("engine", "unknown", "the checks could not be run on that machine.")]
-    findings, kept, machine = [], campaign.deployments, answers.pop(0)
+        return {Finding("engine", "unknown", "the checks could not be run on that machine."): []}
+    findings: Findings = {}
+    kept, gpus, taken = campaign.deployments, answers.pop(0).gpus, dict[tuple[int, str], float]()
     try:
-        if machine.gpus:
-            kept = this_machine(campaign, [gpu.name for gpu in machine.gpus]).campaign.deployments
+        if gpus:
+            kept = this_machine(campaign, [gpu.name for gpu in gpus]).campaign.deployments
     except InputError as error:
-        findings.append(Finding("gpus", "problem", str(error)))
-    cases = [(each, facts) for each, facts in zip(deployments, answers, strict=True) if each in kept]
-    for deployment, facts in cases:
-        for finding in (check(deployment, facts) for check in (_driver, _gpus, _compiler, _access)):
-            # A container brings its own software, token, volumes and choice of GPUs, which cannot be seen from here.
-            if finding.status == "problem" and _in_container(deployment):
-                finding = Finding(finding.check, "unknown", f"the container may differ, but here {finding.message}")
-            findings.append(finding)
+        findings[Finding("gpus", "problem", str(error))] = deployments
+    for deployment, facts in zip(deployments, answers, strict=True):
+        if deployment not in kept:
+            continue
+        own = [check(deployment, facts) for check in (_driver, _gpus, _compiler, _access)]
+        own += _disks(deployment, facts, taken)
         if not facts.program and not _installs(deployment, facts):
             problem = f"there is no program {_program(deployment)}. Install it, or correct the command."
-            findings.append(Finding("engine", "unknown" if deployment.command else "problem", problem))
-    return [
-        Finding(each.check, "overruled", each.message)
-        if each.status == "problem" and each.check in campaign.skip_checks
-        else each
-        for each in dict.fromkeys([*findings, *_disks(cases)])
-    ]
+            own.append(Finding("engine", "problem", problem))
+        for finding in own:
+            # A container, a script or a scheduler may bring its own software, token, disks and choice of GPUs.
+            if finding.status == "problem" and deployment.command and (not facts.program or facts.headers is None):
+                finding = Finding(finding.check, "unknown", f"its command may see otherwise, but {finding.message}")
+            if finding.status == "problem" and finding.check in campaign.skip_checks:
+                finding = replace(finding, status="overruled")
+            findings.setdefault(finding, []).append(deployment)
+    return findings
 
 
-def insist(findings: list[Finding]) -> list[str]:
-    """Raises every problem at once. Otherwise it gives the notes that are worth keeping."""
+def refusal(campaign: Campaign, findings: Findings) -> tuple[list[ServerSpec], SweepfitError]:
+    """The deployments that can go ahead, and every problem of the others at once."""
+    problems = [finding for finding in findings if finding.status == "problem"]
+    stopped = [each for each in campaign.deployments if any(each in findings[problem] for problem in problems)]
+    ready = [each for each in campaign.deployments if each not in stopped]
+    which = f" for {'; '.join(map(str, stopped))}" if ready else ""
+    lines = "".join(f"\n- {problem.check}: {problem.message}" for problem in problems)
+    checks = ",".join(dict.fromkeys(problem.check for problem in problems))
+    return ready, SweepfitError(f"the machine is not ready{which}:{lines}\nTo try anyway, give --skip-check {checks}.")
+
+
+def ready_here(run: CampaignRun, campaign: Campaign) -> list[ServerSpec]:
+    """As with a failed start, a problem stops only the deployments that it bears on."""
+    ready, error = refusal(campaign, findings := examine(campaign))
     for finding in findings:
         if finding.status in ("note", "unknown", "overruled"):
             log.info(f"Check of {finding.check} ({finding.status}): {finding.message}")
-    if problems := [finding for finding in findings if finding.status == "problem"]:
-        lines = "".join(f"\n- {problem.check}: {problem.message}" for problem in problems)
-        checks = ",".join(dict.fromkeys(problem.check for problem in problems))
-        advice = f"To try anyway, give `run` --skip-check {checks}."
-        raise SweepfitError(f"the machine is not ready:{lines}\n{advice}")
-    return [finding.message for finding in findings if finding.status == "note"]
+    if len(ready) < len(campaign.deployments):
+        if not ready:
+            raise error
+        log.info(error)
+        run.errors.append(error)
+    run.notes += [finding.message for finding in findings if finding.status == "note"]
+    return ready
 
 
 def shipped_weight_bytes(machine: Machine) -> float:
@@ -106,10 +122,6 @@ def _program(deployment: ServerSpec) -> str | None:
 def _question(deployment: ServerSpec) -> Question:
     revision, folder = deployment.flag("--revision") or "main", deployment.flag("--download-dir")
     return Question(str(deployment.model), revision, folder, _program(deployment), deployment.env)
-
-
-def _in_container(deployment: ServerSpec) -> bool:
-    return container_run(shlex.split(deployment.command)) is not None
 
 
 def _installs(deployment: ServerSpec, facts: Facts) -> str | None:
@@ -136,6 +148,8 @@ def _driver(deployment: ServerSpec, facts: Facts) -> Finding:
         return Finding("driver", "unknown", f"driver {driver} runs CUDA up to {newest_cuda(name, driver)}.x.")
     engine = f"vLLM {version}" if version else facts.program
     if needed > newest_cuda(name, driver):
+        if facts.cuda_compat:
+            return Finding("driver", "unknown", f"{engine} needs CUDA {needed}, which cuda-compat may give {driver}.")
         advice = f"Use a machine with driver {FIRST_DRIVERS.get(needed, 'newer than that')} or later"
         if (older := version_for(name, driver)) != DEFAULT_VERSION and deployment.engine_name == "vllm":
             advice += f", or set vllm_version: {older}, which is the choice where no vllm is on PATH"
@@ -155,7 +169,8 @@ def _gpus(deployment: ServerSpec, facts: Facts) -> Finding:
         return Finding("gpus", "ok", f"{len(gpus)} x {busiest.name}: idle.")
     held = f"something holds {used_gib:.0f} GiB of {busiest.name}"
     with suppress(ValueError):
-        if float(deployment.flag("--gpu-memory-utilization") or 1) <= 1 - used_gib / (busiest.total_gib or 1):
+        share = float(deployment.flag("--gpu-memory-utilization") or USUAL_SHARE)
+        if share <= 1 - used_gib / (busiest.total_gib or 1):
             return Finding("gpus", "note", f"{held}. The engine's share is free, but other work there slows it.")
     return Finding("gpus", "problem", f"{held}. Stop it (see nvidia-smi), or name idle GPUs in CUDA_VISIBLE_DEVICES.")
 
@@ -184,43 +199,37 @@ def _access(deployment: ServerSpec, facts: Facts) -> Finding:
     refusals = {
         "GatedRepo": f"{model} is gated. Accept its licence on Hugging Face, and {token}.",
         "RepoNotFound": f"Hugging Face shows no {model}. Check the name. If it is private, {token}.",
+        "NoFolder": f"that machine has no {model}. Copy it there, or give a Hub id.",
         "RevisionNotFound": f"{model} has no such revision. Correct --revision.",
     }
     if facts.access not in refusals:
         return Finding("access", "unknown", f"Hugging Face told nothing of {model}: {facts.access[:40]}.")
     # A command may know the name as its own, and the cache may hold the whole model.
-    may_work = facts.cached_bytes > 1e8 or (deployment.command and facts.access == "RepoNotFound")
+    may_work = facts.cached_bytes > 1e8 or (deployment.command and facts.access in ("RepoNotFound", "NoFolder"))
     return Finding("access", "unknown" if may_work else "problem", refusals[facts.access])
 
 
-def _disks(cases: list[tuple[ServerSpec, Facts]]) -> Iterator[Finding]:
-    """What is yet to be downloaded, summed over each file system."""
-    needs: dict[int, dict[str, tuple[Disk, float, str]]] = {}
-    for deployment, facts in cases:
-        version, model = _installs(deployment, facts), str(deployment.model)
-        wanted = []
-        if version and not any(name.startswith(f"vllm-{version}-") for name in facts.installed):
-            # On one file system uv links the files of its cache, and elsewhere it copies them.
-            wanted.append((f"vLLM {version}", facts.install_disk, INSTALL_BYTES, "XDG_CACHE_HOME"))
-            if facts.uv_disk.device != facts.install_disk.device:
-                wanted.append((f"uv's copy of vLLM {version}", facts.uv_disk, INSTALL_BYTES, "UV_CACHE_DIR"))
-        if not deployment.random_weights and facts.access not in ("folder", "offline"):
-            size = facts.weight_bytes or _shipped_bytes(model)
-            if _in_container(deployment) or not size:
-                yield Finding("disk", "unknown", f"the room for {model}: its size or its volume is not known.")
-            elif size - facts.cached_bytes > 0.02 * size:
-                wanted.append((model, facts.weights_disk, size - facts.cached_bytes, "HF_HOME"))
-        for what, disk, size, variable in wanted:
-            needs.setdefault(disk.device, {})[what] = disk, size, variable
-    for parts in needs.values():
-        disks, sizes, variables = zip(*parts.values(), strict=True)
-        listed = " and ".join(
-            f"{what} ({size / 1e9:,.1f} GB, in {disk.path})" for what, (disk, size, _) in parts.items()
-        )
-        free = disks[0].free_bytes if all(disk.writable for disk in disks) else 0
-        message = f"{free / 1e9:,.1f} GB can be written, for {listed}."
-        if sum(sizes) <= free:
+def _disks(deployment: ServerSpec, facts: Facts, taken: dict[tuple[int, str], float]) -> Iterator[Finding]:
+    """`taken` has the bytes of the earlier downloads that fit, by file system and name. It adds to that."""
+    version, model, wanted = _installs(deployment, facts), str(deployment.model), []
+    if version and not any(name.startswith(f"vllm-{version}-") for name in facts.installed):
+        wanted.append((f"vLLM {version}", facts.install_disk, INSTALL_BYTES, "XDG_CACHE_HOME"))
+        if facts.uv_disk.device != facts.install_disk.device:  # on one file system uv links the files of its cache
+            wanted.append((f"uv's copy of vLLM {version}", facts.uv_disk, INSTALL_BYTES, "UV_CACHE_DIR"))
+    if not deployment.random_weights and facts.access not in ("folder", "NoFolder", "offline"):
+        if not (size := facts.weight_bytes or _shipped_bytes(model)):
+            yield Finding("disk", "unknown", f"the size of {model} is not known.")
+        elif size - facts.cached_bytes > 0.02 * size:
+            wanted.append((model, facts.weights_disk, size - facts.cached_bytes, "HF_HOME"))
+    for what, disk, size, variable in wanted:
+        if (disk.device, what) in taken:
+            continue
+        before = {name: used for (device, name), used in taken.items() if device == disk.device}
+        free = disk.free_bytes * disk.writable - sum(before.values())
+        after = f" after {', '.join(before)}" if before else ""
+        message = f"{what} ({size / 1e9:,.1f} GB, in {disk.path}) has {max(free, 0) / 1e9:,.1f} GB of room{after}."
+        if size <= free:
+            taken[disk.device, what] = size
             yield Finding("disk", "ok", message)
         else:
-            advice = f"Free some, or export {' and '.join(dict.fromkeys(variables))} to a larger disk."
-            yield Finding("disk", "problem", f"only {message} {advice}")
+            yield Finding("disk", "problem", f"{message} Free some, or export {variable} to a larger disk.")

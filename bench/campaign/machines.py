@@ -5,10 +5,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeVar
 
 from sweepfit.bench.campaign.levels import declared_labels
 from sweepfit.bench.engine import telemetry
+from sweepfit.bench.engine.install import DEFAULT_VERSION, version_for
+from sweepfit.bench.engine.probe import find_program
 from sweepfit.common.errors import InputError
 from sweepfit.configs.campaign import Campaign, gpu_name, same_gpu
 from sweepfit.configs.labels import Labels
@@ -41,7 +44,16 @@ class Machine:
         return deployment.gpu and gpu_name(deployment.gpu)
 
     def labels_of(self, deployment: ServerSpec) -> Labels:
-        return declared_labels(deployment) | Labels(gpu=self.gpu_of(deployment))
+        labels = declared_labels(deployment) | Labels(gpu=self.gpu_of(deployment))
+        if self.gpus and needs_gpu(deployment) and not (deployment.command or labels.engine or labels.engine_version):
+            labels.engine_version = self._older_vllm
+        return labels
+
+    @cached_property
+    def _older_vllm(self) -> str | None:
+        """The release that would be installed here in place of the usual one."""
+        version = version_for(self.gpus[0], telemetry.driver_version() or "")
+        return None if version == DEFAULT_VERSION or find_program("vllm") else version
 
     def without(self, deployments: Sequence[ServerSpec]) -> "Machine":
         kept = tuple(deployment for deployment in self.campaign.deployments if deployment not in deployments)

@@ -142,6 +142,8 @@ def _prediction_notes(machine: Machine, levels: list[PlannedLevel]) -> list[str]
     notes = []
     if ignored:
         notes.append(f"The predictions ignore what may change speed or memory: {', '.join(dict.fromkeys(ignored))}.")
+    for version in {machine.labels_of(each).engine_version for each in deployments if not each.vllm_version} - {None}:
+        notes.append(f"This driver or GPU is too old for the usual vLLM, so the predictions are for {version}.")
     if any(machine.labels_of(deployment).spec_decode for deployment in deployments):
         notes.append("Speculation is predicted at a typical acceptance and draft cost, without the draft's memory.")
     return notes

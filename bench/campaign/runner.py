@@ -6,7 +6,7 @@ import subprocess
 import time
 from collections.abc import Iterable
 
-from sweepfit.bench.campaign.doctor import examine, insist
+from sweepfit.bench.campaign.doctor import ready_here
 from sweepfit.bench.campaign.levels import SweepLevel, levels_of, missing_levels, sweep_ids
 from sweepfit.bench.campaign.machines import MIN_LEVELS, Machine, needs_gpu, time_slices
 from sweepfit.bench.campaign.priority import best_levels
@@ -26,15 +26,13 @@ from sweepfit.results.point import Point
 log = logging.getLogger(__name__)
 
 
-def measure_here(run: CampaignRun, machine: Machine, checked: bool = False) -> None:
+def measure_here(run: CampaignRun, machine: Machine) -> None:
     campaign, deadline = machine.campaign, run.began + machine.budget_s()
     run.notes += machine.left_out
     if machine.gpus:
         check_same_gpu(run.folder, sweep_ids(campaign, filter(needs_gpu, campaign.deployments)), machine.gpus[0])
-    to_do = run.work_left(machine).campaign
-    if not checked:
-        run.notes += insist(examine(to_do))
-    runners = [DeploymentRunner(run, campaign, deployment, deadline) for deployment in to_do.deployments]
+    ready = ready_here(run, run.work_left(machine).campaign)
+    runners = [DeploymentRunner(run, campaign, deployment, deadline) for deployment in ready]
     for runner, until in time_slices(runners, time.monotonic, deadline):
         runner.measure(until)
     if left := sum(runner.left()[1] for runner in runners):
@@ -65,7 +63,7 @@ class DeploymentRunner:
             try:
                 with serving(self.deployment, self.run.folder / "logs", self.deadline) as (server, engine):
                     if "model" not in self.campaign.skip_checks:
-                        check_model(self.deployment, server)
+                        self.run.notes += check_model(self.deployment, server) - set(self.run.notes)
                     check_same_server(self.run.folder, {sweep.sweep_id for sweep, _ in self.levels}, server.labels)
                     prepared: list[Sweep] = []
                     while self._measure_on(server, engine, prepared) and self._has_work():

@@ -65,17 +65,20 @@ def serving(deployment: ServerSpec, logs: Path, deadline: float) -> Iterator[tup
         yield replace(server, labels=labels), engine
 
 
-def check_model(deployment: ServerSpec, server: Server) -> None:
-    """At a url, a name with no slash is only an alias, and so is one that the points do not carry."""
+def check_model(deployment: ServerSpec, server: Server) -> set[str]:
+    """Raises if it runs another model, and gives a note if it may. At a url, a name with no slash is only an alias."""
     asked = str(deployment.model)
     if deployment.url and not ("/" in asked and server.labels.model == asked):
-        return
+        return set()
     root = other_model(server, asked)
     # SGLang's root is the name that it serves under.
-    if root and not (deployment.engine_name == "sglang" and root == deployment.flag("--served-model-name")):
-        raise SweepfitError(
-            f"the server runs {root}, not {asked}. Correct that, or add --skip-check model if they are the same."
-        )
+    if not root or (deployment.engine_name == "sglang" and root == deployment.flag("--served-model-name")):
+        return set()
+    if deployment.url and re.match(r"[/.~]|\w+://", root) and "/models--" not in root:  # a folder may have any name
+        return {f"{deployment}: the server loaded {root}. Check that this is {asked}, which its points say."}
+    raise SweepfitError(
+        f"the server runs {root}, not {asked}. Correct that, or add --skip-check model if they are the same."
+    )
 
 
 def _sglang_settings(server: Server, path: Path) -> Point:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -64,6 +65,7 @@ class Facts(NamedTuple):
     driver_error: str | None
     program: str | None
     cuda: str | None  # that the program was built for
+    cuda_compat: bool  # NVIDIA's libraries that let an old driver run a newer CUDA are asked for
     python: str
     headers: bool | None
     compiler: str | None
@@ -72,7 +74,7 @@ class Facts(NamedTuple):
     installed: list[str]  # our environments
     weights_disk: Disk
     cached_bytes: int
-    access: str  # ok, folder, offline, unreachable, or the Hub's code for its refusal
+    access: str  # ok, folder, offline, unreachable, NoFolder, or the Hub's code for its refusal
     has_token: bool
     weight_bytes: int | None
 
@@ -110,6 +112,7 @@ def gather(questions: list[Question], secrets: Mapping[str, str]) -> list[Facts]
                 driver_error=driver_error,
                 program=program,
                 cuda=cuda,
+                cuda_compat="compat" in env.get("LD_LIBRARY_PATH", "") or _on(env, "VLLM_ENABLE_CUDA_COMPATIBILITY"),
                 python=python,
                 headers=headers,
                 compiler=shutil.which(env.get("CC", "gcc")) or shutil.which("clang"),
@@ -126,13 +129,18 @@ def gather(questions: list[Question], secrets: Mapping[str, str]) -> list[Facts]
     return facts
 
 
+def _on(env: Mapping[str, str], *names: str) -> bool:
+    return any(env.get(name, "").lower() in ("1", "on", "yes", "true") for name in names)
+
+
 def _expand(path: str) -> Path:
     return Path(os.path.expandvars(os.path.expanduser(path)))  # noqa: PTH111 (never raises)
 
 
 def _size(folder: Path) -> int:
+    """A cache that was copied has files in place of its links to blobs/."""
     with suppress(OSError):
-        return sum(path.stat().st_size for path in folder.glob("blobs/*"))
+        return sum({path.stat().st_ino: path.stat().st_size for path in folder.rglob("*") if path.is_file()}.values())
     return 0
 
 
@@ -195,13 +203,14 @@ class _StayPut(HTTPRedirectHandler):
 
 
 def _ask_hub(question: Question, env: Mapping[str, str], token: str, deadline: float) -> tuple[str, int | None]:
-    if question.model.count("/") != 1 or question.model[0] in "./~" or os.path.exists(question.model):  # noqa: PTH110
+    if question.model.startswith(("/", ".", "~")) and not os.path.exists(_expand(question.model)):  # noqa: PTH110
+        return "NoFolder", None
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", question.model) or os.path.exists(question.model):  # noqa: PTH110
         return "folder", None
-    switches = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "VLLM_USE_MODELSCOPE", "SGLANG_USE_MODELSCOPE")
-    if any(env.get(name, "").lower() in ("1", "on", "yes", "true") for name in switches):
+    if _on(env, "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "VLLM_USE_MODELSCOPE", "SGLANG_USE_MODELSCOPE"):
         return "offline", None
     hub, headers = env.get("HF_ENDPOINT") or "https://huggingface.co", {"Authorization": f"Bearer {token}"}
-    model, revision = quote(question.model), quote(question.revision, safe="")
+    model, revision = question.model, quote(question.revision, safe="")
     found: list[tuple[str, int | None]] = [("unreachable", None)]
 
     def get(path: str, method: str) -> bytes:

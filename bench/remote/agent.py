@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 MARK = b"@sweepfit "
+SPARE_TOKEN = "SPARE_HF_TOKEN"  # of the caller's `hf auth login`, for a machine that has none
 BUNDLE = Path(__file__).absolute().parent
 JOB = BUNDLE.parent
 HOME = JOB.parent.parent
@@ -79,6 +80,9 @@ def log_in() -> None:
         found = {name: value for name, _, value in entries if name}
     found["PATH"] = os.pathsep.join(filter(None, [found.get("PATH"), os.environ.get("PATH")]))
     os.environ.update(found, **{name: value for name, value in os.environ.items() if name.endswith(("_TOKEN", "_KEY"))})
+    spare, own = os.environ.pop(SPARE_TOKEN, ""), Path(os.environ.get("HF_HOME") or "~/.cache/huggingface", "token")
+    if spare and not (os.environ.get("HF_TOKEN") or os.access(own.expanduser(), os.R_OK)):
+        os.environ["HF_TOKEN"] = spare
     # RunPod moves these two to its volume, and vLLM's install belongs with them.
     with suppress(KeyError, ValueError):
         volume = os.path.commonpath([os.environ["HF_HOME"], os.environ["UV_CACHE_DIR"]])

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
-from sweepfit.bench.campaign.doctor import Finding, examine, insist
+from sweepfit.bench.campaign.doctor import Findings, examine, refusal
 from sweepfit.bench.campaign.levels import sweep_ids
 from sweepfit.bench.campaign.machines import Machine
 from sweepfit.bench.campaign.run import CampaignRun
+from sweepfit.bench.client.settings import HUB_ID
 from sweepfit.bench.remote import skypilot
 from sweepfit.bench.remote.agent import Outcome
 from sweepfit.bench.remote.bundle import write_bundle, write_scripts
@@ -37,7 +38,7 @@ def check_place(campaign: Campaign, host: str | None, sky: str | None) -> None:
         raise InputError("--sky rents a GPU for each deployment, so each needs a gpu and no url. Give --gpu.", "gpu")
 
 
-def examine_host(campaign: Campaign, host: str) -> list[Finding]:
+def examine_host(campaign: Campaign, host: str) -> Findings:
     check_host(host)
     with tempfile.TemporaryDirectory() as scratch:
         write_scripts(Path(scratch))
@@ -48,12 +49,10 @@ def examine_host(campaign: Campaign, host: str) -> list[Finding]:
 
 def measure_on_host(run: CampaignRun, campaign: Campaign, host: str) -> None:
     def work(job: RemoteJob, part: Machine) -> Outcome:
-        (job.bundle / "checked").touch()  # from here, before even sweepfit is installed there
         if not job.send_bundle():
-            findings = examine(part.campaign, job.probe)
-            try:
-                run.notes += insist(findings)
-            except SweepfitError as error:
+            # The job checks too. This spares even our own install where nothing can run.
+            ready, error = refusal(part.campaign, examine(part.campaign, job.probe))
+            if not ready:
                 return Outcome([str(error)], [])
             if job.stopping.is_set():
                 return Outcome([], [])
@@ -64,6 +63,15 @@ def measure_on_host(run: CampaignRun, campaign: Campaign, host: str) -> None:
 
 
 def measure_on_sky(run: CampaignRun, machines: list[Machine], infra: str) -> None:
+    def work(job: RemoteJob, part: Machine) -> Outcome:
+        # Only the Hub can be asked before renting. An image or a volume may hold its own models.
+        asked = part.campaign.deployments
+        access = {found: stopped for found, stopped in examine(part.campaign).items() if found.check == "access"}
+        ready, error = refusal(part.campaign, access)
+        if not ready and all(HUB_ID.fullmatch(str(each.model)) and "image_id" not in each.skypilot for each in asked):
+            return Outcome([str(error)], [])
+        return skypilot.run_task(job, part, infra, run.folder / "logs", run.began)
+
     clusters = {}
     for machine in machines:
         gpu = re.sub(r"[^a-z0-9]+", "-", str(machine.gpu).lower())
@@ -73,7 +81,7 @@ def measure_on_sky(run: CampaignRun, machines: list[Machine], infra: str) -> Non
                 hopeless.append(deployment)
                 run.errors.append(InputError(f"{deployment}: {reason}"))
         clusters[f"sweepfit-{gpu.strip('-')}-{job_name(run.folder, gpu)}"] = machine.without(hopeless)
-    _run_jobs(run, clusters, lambda job, part: skypilot.run_task(job, part, infra, run.folder / "logs", run.began))
+    _run_jobs(run, clusters, work)
 
 
 def _run_jobs(run: CampaignRun, machines: dict[str, Machine], work: Callable[[RemoteJob, Machine], Outcome]) -> None:

@@ -25,7 +25,7 @@ from pydantic import TypeAdapter
 from sweepfit.bench.client.http import KEY_VARIABLES
 from sweepfit.bench.engine.probe import Facts, Question
 from sweepfit.bench.engine.process import hub_token
-from sweepfit.bench.remote.agent import MARK, Outcome, Status
+from sweepfit.bench.remote.agent import MARK, SPARE_TOKEN, Outcome, Status
 from sweepfit.common.errors import InputError, SweepfitError
 from sweepfit.common.files import read_text, write_text
 from sweepfit.common.secrets import variables_in
@@ -70,6 +70,8 @@ def job_name(folder: Path, machine: str) -> str:
 def secrets_for(campaign: Campaign) -> dict[str, str]:
     """Only what the campaign can use leaves this machine."""
     token = hub_token() if any(not deployment.url for deployment in campaign.deployments) else {}
+    if token and not os.environ.get("HF_TOKEN"):
+        token = {SPARE_TOKEN: token["HF_TOKEN"]}
     names = KEY_VARIABLES if any(deployment.url for deployment in campaign.deployments) else ()
     own = [name for deployment in campaign.deployments for name in variables_in(deployment.headers)]
     return token | {name: os.environ[name] for name in (*names, *own) if os.environ.get(name)}

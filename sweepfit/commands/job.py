@@ -30,7 +30,7 @@ def main(bundle: str, results: str, outcome: str, began_at: str) -> None:
                 from sweepfit.tuning.starts import tune_here as measure
 
                 campaign = replace(campaign, tuning=Tuning(*json.loads(path.read_text())))
-            measure(run, this_machine(campaign), checked=Path(bundle, "checked").exists())
+            measure(run, this_machine(campaign))
     except SweepfitError as error:
         run.errors.append(error)
     except KeyboardInterrupt:

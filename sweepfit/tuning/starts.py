@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from sweepfit.bench.campaign.doctor import examine, insist
+from sweepfit.bench.campaign.doctor import ready_here
 from sweepfit.bench.campaign.levels import SweepLevel, sweep_ids
 from sweepfit.bench.campaign.machines import Machine, needs_gpu
 from sweepfit.bench.campaign.resume import check_same_gpu
@@ -33,17 +33,15 @@ class _StartRunner(DeploymentRunner):
         return self.left()[0]
 
 
-def tune_here(run: CampaignRun, machine: Machine, checked: bool = False) -> None:
+def tune_here(run: CampaignRun, machine: Machine) -> None:
     campaign, deadline = machine.campaign, run.began + machine.budget_s()
     defaults, search = campaign.deployments[0], Search(machine, store.read_points(run.folder))
     if machine.gpus and needs_gpu(defaults):
         check_same_gpu(run.folder, sweep_ids(campaign, campaign.alternatives), machine.gpus[0])
         if len(machine.gpus) > defaults.gpu_count:
             run.notes.append(f"Tuned on {defaults.gpu_count} of {len(machine.gpus)} GPUs. --gpus gives it more.")
-    if not run.work_left(machine).campaign.deployments:
+    if not ready_here(run, run.work_left(machine).campaign):
         return
-    if not checked:
-        run.notes += insist(examine(campaign))
     hurried = False  # so the search leaves time for the two starts that confirm its leader
     while chosen := search.next_start(may_search=not hurried and len(search.failed) < MAX_FAILURES):
         (start, users), began, own = chosen, time.monotonic(), replace(run, errors=[])

@@ -8,7 +8,7 @@ import pytest
 from sweepfit import api
 from sweepfit.cli.main import run
 from sweepfit.common.errors import InputError, SweepfitError
-from tests.support.campaigning import TOKEN, nvidia_smi, program, stand_in_hub, starts, write_campaign
+from tests.support.campaigning import TOKEN, nvidia_smi, plug_in_gpus, program, stand_in_hub, starts, write_campaign
 
 pytestmark = pytest.mark.slow
 
@@ -52,20 +52,21 @@ def test_every_problem_is_told_at_once_with_its_remedy_and_nothing_is_downloaded
     assert run(["doctor", str(path)]) == 1
 
 
-def test_a_check_can_be_overruled(tools, tmp_path, out):
-    path = write_campaign(tmp_path, [{"model": "org/gated"}], [{"concurrency": 1}])
-    with pytest.raises(SweepfitError, match="is gated"):
-        api.run(path, out=out, skip_check="disk")
+def test_a_problem_stops_only_its_own_deployment_and_can_be_overruled(tools, tmp_path, out):
+    path = write_campaign(tmp_path, [{"model": ["org/gated", "org/huge", "org/open"]}], [{"concurrency": 1}])
     with pytest.raises(InputError, match="skip_checks"):
         api.run(path, out=out, skip_check="acess")
-    assert not starts(tmp_path)
-    assert api.run(path, out=out, skip_check=["disk,access"])["points"]
+    result = api.run(path, out=out, skip_check=["access,gpus"])
+    assert [point["model"] for point in result["points"]] == ["org/gated", "org/open"] and len(starts(tmp_path)) == 2
+    assert "not ready for org/huge:\n- disk" in result["errors"][0]
 
 
 def test_access_follows_the_token_and_the_cache(tools, tmp_path, monkeypatch):
     assert statuses(model="org/missing")["access"] == statuses(model="org/gated")["access"] == "problem"
-    (blobs := tmp_path / "hf/hub/models--org--gated/blobs").mkdir(parents=True)
-    with (blobs / "weights").open("w") as file:
+    assert statuses(model=str(tmp_path / "on-my-laptop"))["access"] == "problem"
+    assert statuses(model="org/gated:Q4_K_M")["access"] == "unknown"  # vLLM's name for a GGUF file
+    (copied := tmp_path / "hf/hub/models--org--gated/snapshots/9216db").mkdir(parents=True)
+    with (copied / "weights").open("w") as file:
         file.truncate(10**9)
     assert statuses(model="org/gated")["access"] == "unknown"
     monkeypatch.setenv("HF_TOKEN", TOKEN)
@@ -78,8 +79,10 @@ def test_a_check_that_cannot_be_made_says_so_and_stops_nothing(tools, tmp_path):
         ["driver", "gpus", "access", "disk"], "unknown"
     )
     nvidia_smi(tools, used_mib=[70_000])
-    container = write_campaign(tmp_path, [{"model": "org/gated", "command": "docker run image"}])
-    assert set(statuses(container).values()) == {"unknown"}
+    for command in ("docker run image", str(program(tmp_path / "on-the-idle-gpu.sh", ""))):
+        assert (
+            "problem" not in statuses(write_campaign(tmp_path, [{"model": "org/gated", "command": command}])).values()
+        )
 
 
 def test_only_the_gpus_that_the_engine_takes_need_be_idle(tools, tmp_path, monkeypatch):
@@ -88,6 +91,8 @@ def test_only_the_gpus_that_the_engine_takes_need_be_idle(tools, tmp_path, monke
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,0")
     assert statuses(model="org/open")["gpus"] == "problem"
     assert statuses(write_campaign(tmp_path, [{"flags": "--gpu-memory-utilization 0.5"}]))["gpus"] == "note"
+    nvidia_smi(tools, used_mib=[4, 3000])  # a desktop's
+    assert statuses(model="org/open")["gpus"] == "note"
 
 
 def test_an_installed_engine_is_judged_by_its_own_python(tools, tmp_path):
@@ -100,6 +105,18 @@ def test_an_installed_engine_is_judged_by_its_own_python(tools, tmp_path):
     nvidia_smi(tools, driver="570.195.03")
     found = {row["check"]: row["message"] for row in api.doctor(engine="sglang") if row["status"] == "problem"}
     assert "needs CUDA 13" in found["driver"] and "no Python.h" in found["compiler"]
+    compat = {"command": None, "engine": "sglang", "env": {"LD_LIBRARY_PATH": "/usr/local/cuda/compat"}}
+    assert statuses(write_campaign(tmp_path, [compat]))["driver"] == "unknown"
+
+
+def test_a_dry_run_predicts_for_the_vllm_that_an_old_driver_gets(tools, out, monkeypatch):
+    def planned(driver):
+        plug_in_gpus(monkeypatch, ["NVIDIA H100 80GB HBM3"], driver)
+        plan = api.run("calibration", model="Qwen/Qwen3-32B", out=out, dry_run=True)
+        return max(level["pred_output_tok_s"] or 0 for level in plan["levels"]), "0.19.1" in str(plan["notes"])
+
+    (old_tok_s, old_noted), (new_tok_s, new_noted) = planned("570.195.03"), planned("580.95.05")
+    assert old_tok_s < new_tok_s and old_noted and not new_noted  # its KV cache is smaller
 
 
 def test_weights_are_counted_where_the_deployment_sends_them(tools, tmp_path):

@@ -8,22 +8,31 @@ from sweepfit.bench.client.server import connect
 from sweepfit.bench.engine.identity import other_model
 from sweepfit.commands.run import measure_campaign
 from sweepfit.common.errors import SweepfitError
+from tests.bench.test_two_runs import serving
 from tests.support.campaigning import plug_in_gpus, program, write_campaign
 from tests.support.fake_vllm import FAKE_VLLM
+from tests.support.plain_server import plain_server  # noqa: F401
 
 ONE_LEVEL = [{"concurrency": 1}]
 
 
 @pytest.mark.slow
 def test_another_model_is_never_measured_under_the_name_asked_for(tmp_path, out):
-    def campaign(root, **settings):
+    def campaign(root):
         deployment = {"model": "Qwen/Qwen3-32B", "flags": f"--root {root}", "env": {"HF_HUB_OFFLINE": "1"}}
-        return write_campaign(tmp_path, [deployment], ONE_LEVEL, **settings)
+        return write_campaign(tmp_path, [deployment], ONE_LEVEL)
 
     with pytest.raises(SweepfitError, match="runs Qwen/Qwen3-32B-FP8, not Qwen/Qwen3-32B"):
         measure_campaign(campaign("Qwen/Qwen3-32B-FP8"), out)
     assert measure_campaign(campaign("/hub/models--Qwen--Qwen3-32B/snapshots/9216db"), out)
-    assert measure_campaign(campaign("/mnt/models", skip_checks=["model"]), tmp_path / "overruled")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("root", "noted"), [("/mnt/models", False), ("/runs/7/step-900", True)])
+def test_a_running_server_s_folder_may_have_any_name(tmp_path, out, plain_server, root, noted):  # noqa: F811
+    url = serving(plain_server, id="Qwen/Qwen3-32B", root=root)
+    result = api.run(write_campaign(tmp_path, [{"url": url, "model": "Qwen/Qwen3-32B"}], ONE_LEVEL), out=out)
+    assert result["points"] and (f"loaded {root}" in str(result["notes"])) == noted
 
 
 @pytest.mark.vllm

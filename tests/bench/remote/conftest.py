@@ -97,5 +97,6 @@ def box(sshd, tmp_path, monkeypatch):
     yield sshd
     for name in ("gate", ".bashrc"):
         (sshd.home / name).unlink(missing_ok=True)
-    for path in sshd.home.glob(".sweepfit/jobs/*/*/agent.py"):
-        subprocess.run([sys.executable, path, "stop"], check=True)
+    for worker in sshd.home.glob(".sweepfit/jobs/*/worker.json"):
+        if not worker.with_name("outcome.json").exists():
+            subprocess.run([sys.executable, next(worker.parent.glob("*/agent.py")), "stop"], check=True)

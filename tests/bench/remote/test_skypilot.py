@@ -18,6 +18,7 @@ from tests.support.campaigning import (
     assert_token_arrived_unseen,
     nvidia_smi,
     program,
+    stand_in_hub,
     starts,
     write_campaign,
 )
@@ -170,3 +171,12 @@ def test_skypilot_s_own_parsers_take_our_tasks_and_command_lines(tmp_path, sky):
         *([cloud, {name: 4}, True, ["HF_TOKEN"]] for cloud, name in h200),
         *([cloud, {name: 1}, True, []] for cloud, name in h100),
     ]
+
+
+@pytest.mark.slow
+def test_no_machine_is_rented_for_a_model_that_cannot_be_read(box, no_real_sky, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    with stand_in_hub() as hub, pytest.raises(SweepfitError, match="shows no org/missing"):
+        monkeypatch.setenv("HF_ENDPOINT", hub)
+        api.run("calibration", model="org/missing", gpu="H100", sky="runpod", out=tmp_path / "out")
+    assert not (tmp_path / "sky-calls").exists()

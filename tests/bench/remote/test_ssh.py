@@ -108,9 +108,9 @@ def test_a_pod_s_own_variables_reach_the_checks_and_the_engine(box, tmp_path, mo
         assert f"HF_HOME: {volume}/huggingface" in log.read_text() and f"token: *** {len(TOKEN)}" in log.read_text()
 
         set_up_as_runpod(box, tmp_path, hub, f"export UV_CACHE_DIR={volume}/uv/ CUDA_VISIBLE_DEVICES=0")
-        found = {row["check"]: row["message"] for row in api.doctor(model="org/gated", host="box")}
-    assert f"{volume}/sweepfit" in found["disk"] and f"{volume}/huggingface/hub" in found["disk"]
-    assert "vLLM 0.19.1 is used" in found["driver"] and found["access"] == "org/gated can be read."
+        found = str(api.doctor(model="org/gated", host="box"))
+    assert f"{volume}/sweepfit" in found and f"{volume}/huggingface/hub" in found
+    assert "vLLM 0.19.1 is used" in found and "org/gated can be read." in found
 
 
 @pytest.mark.slow
@@ -123,15 +123,14 @@ def test_a_host_is_checked_before_anything_is_installed_there(box, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_token_of_hf_auth_login_is_passed_on(box, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("here", "there"), [(TOKEN, ""), ("expired", TOKEN)], ids=["passed on", "the machine's own"])
+def test_the_token_of_hf_auth_login_serves_a_machine_that_has_none(box, tmp_path, monkeypatch, here, there):
     monkeypatch.delenv("HF_TOKEN")
-    (tmp_path / "token").write_text(TOKEN)
+    (tmp_path / "token").write_text(here)
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
     with stand_in_hub() as hub:
-        set_up_as_runpod(box, tmp_path, hub, "export HF_TOKEN=the-template-s")
-        words = "doctor", "--model", "org/gated", "--host", "box"
-        with in_background(tmp_path, *words, env={"HF_HOME": str(tmp_path)}) as process:
-            process.wait(90)
-    assert "org/gated can be read" in (tmp_path / "said").read_text()
+        set_up_as_runpod(box, tmp_path, hub, f"export HF_TOKEN={there}")
+        assert "org/gated can be read" in str(api.doctor(model="org/gated", host="box"))
 
 
 @pytest.mark.slow
