@@ -2,7 +2,7 @@
 
 usage: python benchmarks/tune.py [FIRST_SEED [COUNT]]
 
-Seeds below 100 were used in developing the search. Those from 100 on were not.
+Seeds below 213 were seen in developing the search. Those from 213 on were not.
 """
 
 import sys
@@ -20,7 +20,7 @@ def finalists(server, search) -> list:
     return [distinct[speed] for speed in sorted(distinct)[-6:]]
 
 
-def main(first: int = 100, count: int = 20) -> None:
+def main(first: int = 213, count: int = 6) -> None:
     print("seed model gpus defaults leader advised | starts levels | true gain, and as reported")
     for seed in range(first, first + count):
         server, campaign = draw(seed)

@@ -66,7 +66,8 @@ def test_no_start_goes_to_a_limit_that_never_binds_and_the_third_is_of_another_l
     server, campaign = draw(201)  # conversations on two GPUs with a slow link: 800 new tokens a turn, some 30 users
     search = searched(server, replace(campaign, tuning=campaign.tuning._replace(starts=3, percentile=None)))
     assert [one.tp for one in search.searched] == [2, 2, 1]
-    assert not [one for one in search.candidates(search.forecast()) if one.tp == 2 and (one[3] or 0) > 8192]
+    forecast = search.forecast()
+    assert forecast.place(Setting(2, False, 2048, 32768)) == forecast.place(search.defaults)
 
 
 @pytest.mark.slow
