@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from sweepfit.common.errors import InputError
@@ -84,7 +84,8 @@ class Deployment:
             object.__setattr__(self, "kv_dtype", choice("kv_dtype", self.kv_dtype, KV_BYTES))
         check_parallel(self.model, self.tp, self.pp)
         if self.ep > self.tp * self.dp:
-            raise InputError(f"ep takes 1 to tp x dp ({self.tp * self.dp}), not {self.ep}.", "ep")
+            hint = "Raise dp, for data-parallel attention, or tp."
+            raise InputError(f"ep takes 1 to tp x dp ({self.tp * self.dp}), not {self.ep}. {hint}", "ep")
         if pool := self.prefill_pool:
             if self.pp > 1:
                 raise InputError("pp must be 1 with prefill_gpus: vLLM moves no cache into a pipeline.", "pp")
@@ -92,7 +93,7 @@ class Deployment:
             object.__setattr__(self, "prefill_tp", pool.tp)
             object.__setattr__(self, "prefill_ep", pool.ep)
 
-    @property
+    @cached_property
     def prefill_pool(self) -> "Deployment | None":
         """As a deployment of its own. It is laid out as the decode pool is, as far as its size allows."""
         if not (gpus := self.prefill_gpus):

@@ -201,6 +201,7 @@ def stage_memory(deployment: Deployment, context: int, sequences: int) -> list[D
     return stages
 
 
+@lru_cache(maxsize=4096)
 def missing_for_one(deployment: Deployment, context: int) -> float:
     """The bytes that a replica lacks to hold one sequence: with separate pools, one of each."""
     pools = filter(None, (deployment, deployment.prefill_pool))

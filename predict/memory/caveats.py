@@ -1,7 +1,9 @@
 """What vLLM runs well, and why a real server may do worse than predicted."""
 
+import re
 from dataclasses import replace
 
+from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.models.spec import BITS, GGUF_BITS, ModelSpec
 from sweepfit.predict.deployment import Deployment, Speculation
 from sweepfit.predict.memory.budget import max_num_seqs_to_start, state_blocks
@@ -30,6 +32,11 @@ def has_kernels(deployment: Deployment) -> bool:
         return bool(gpu.tflops_fp4) if dtype == "nvfp4" else gpu.family not in ("turing", "volta")
     # Only NVIDIA's cards have fast kernels that unpack a format for which they have no units.
     return gpu.family != "tpu" and dtype in ("fp8", "int8", "mxfp4") and bool(gpu.tflops_fp8)
+
+
+def has_rdma(gpu: Accelerator) -> bool:
+    """NVIDIA allows GeForce cards no direct transfers, to a network card or to each other."""
+    return not re.match(r"RTX [2-9]0[5-9]0", gpu.name)
 
 
 def release_note(deployment: Deployment) -> str:
@@ -73,6 +80,8 @@ def vllm_caveats(deployment: Deployment) -> list[str]:
         caveats.append(f"Only {gpu.node_gpus} of these cards share a link, so a replica's ranks talk over PCIe.")
     if deployment.ep > max(deployment.tp, deployment.machine_gpus) and not deployment.prefill_gpus:
         caveats.append("Across machines, vLLM's kernels for experts suit prompts or decoding, not both: expect worse.")
+    if deployment.prefill_gpus and not has_rdma(gpu):
+        caveats.append(f"{gpu.name} has no RDMA, so a cache moves through the host's memory: expect worse.")
     if deployment.tp > 1 and not gpu.link_gb_s:
         caveats.append("With no link between the cards, tp runs over PCIe, whose speed depends on the host.")
     return caveats

@@ -28,28 +28,22 @@ _BATCHES = 2.0 ** np.arange(11)
 _TRIED = 3  # for each speed: so many in all, and the best of so many GPUs
 
 
-def gpus_of(fleet: Fleet, demand: Demand) -> int | None:
-    fleet.simulate_tails()
-    exact = fleet.replicas(demand)
-    return None if exact is None else fleet.deployment.gpus * demand.whole_replicas(exact)
-
-
 def levers(search: Search, fleet: Fleet, demand: Demand) -> Iterator[Lever]:
     """Another format may suit another layout, which is searched for, but with the same caps."""
-    ours, gpus, search = fleet.deployment, gpus_of(fleet, demand), replace(search, tunes=False)
+    ours, gpus, search = fleet.deployment, fleet.gpus(demand), replace(search, tunes=False)
 
     def lever(name: str, in_use: bool, otherwise: int | None, caveat: str | None = None) -> Lever:
         return Lever(name, in_use, *((gpus, otherwise) if in_use else (otherwise, gpus)), caveat)
 
     def cheapest(deployments: list[Deployment]) -> int | None:
         found = search.cheapest(deployments, demand)
-        return gpus_of(found[0], demand) if found else None
+        return found[0].gpus(demand) if found else None
 
     def searched(other: Deployment) -> int | None:
         return cheapest(search.layouts([other], demand))
 
     def asked(**changes: Any) -> int | None:
-        return gpus_of(Fleet(ours, other := replace(demand, **changes), search.calibration), other)
+        return Fleet(ours, other := replace(demand, **changes), search.calibration).gpus(other)
 
     plain = next(base for base in search.bases if base.gpu.name == ours.gpu.name)
     base = replace(plain, model=ours.model, kv_dtype=ours.kv_dtype, speculation=ours.speculation, draft=ours.draft)
@@ -103,7 +97,7 @@ def frontier(search: Search, deployments: Sequence[Deployment], chosen: Fleet, d
         for fleet in search.cheapest(dict.fromkeys([*tried, chosen.deployment]), wanted):
             if fleet.barely_meets(wanted):
                 continue
-            one, gpus = fleet.deployment, gpus_of(fleet, wanted) or 0
+            one, gpus = fleet.deployment, fleet.gpus(wanted) or 0
             usd = gpus * price.usd_per_gpu_hour * MONTH_HOURS if (price := search.prices.get(one.gpu.name)) else None
             points = [slower for slower in points if (slower.usd_per_month or slower.gpus) < (usd or gpus)]
             replica = one.gpu.name, one.model.weight_dtype, one.tp, one.pp, settings_of(one)

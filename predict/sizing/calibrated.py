@@ -7,7 +7,7 @@ from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.memory.caveats import model_caveats, release_note
-from sweepfit.predict.sizing.alternatives import frontier, gpus_of, levers
+from sweepfit.predict.sizing.alternatives import frontier, levers
 from sweepfit.predict.sizing.demand import Demand
 from sweepfit.predict.sizing.explain import fleet_notes, fleet_warnings, fleet_working, search_notes
 from sweepfit.predict.sizing.fleet import Fleet
@@ -21,7 +21,7 @@ from sweepfit.predict.trace import TraceProfile
 
 OPTIONS_LISTED = 8
 ASSUMED_TOKENS = 1000
-_WIDEST_HAIR = 1.25
+_THINNEST_HAIR, _WIDEST_HAIR = 1.1, 1.25
 MAX_GPUS = 1_000_000
 SAFE_CONTEXT = 2048  # every model takes this many
 
@@ -37,17 +37,13 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
         notes += [*model_caveats(checkpoint, search.bases[0].speculation, None), release_note(deployments[-1])]
         return Sizing("calibrated", asked.effective_tokens, why, notes)
     (fleet, best), options = ranked[0], [option for _, option in ranked]
-    demand, deployment, listed = (
-        fleet.demand,
-        fleet.deployment,
-        not search.gpu or len(ranked) > 1,
-    )
+    demand, deployment, listed = fleet.demand, fleet.deployment, not search.gpu or len(ranked) > 1
     warnings = fleet_warnings(fleet, best, checkpoint)
     notes += fleet_notes(fleet, best, trace) + (search_notes([one for one, _ in ranked], options) if listed else [])
     hit = best.operating_point.cache_hit if best.operating_point and demand.turns else demand.cache_hit
     unshared, if_unshared = replace(asked, shared_tokens=0), None
     if asked.cache_hit and asked.shared_tokens == math.inf:
-        if_unshared = gpus_of(Fleet(deployment, unshared, calibration), unshared) or 0
+        if_unshared = Fleet(deployment, unshared, calibration).gpus(unshared) or 0
     return Sizing(
         "calibrated",
         replace(demand, cache_hit=hit).effective_tokens,
@@ -67,13 +63,15 @@ def _ranked(search: Search, deployments: list[Deployment], demand: Demand) -> li
     """The cheapest first, unless it beats a better known fleet by a hair. That one is always in the list."""
     fleets = search.cheapest(deployments, demand, 1 if search.gpu else OPTIONS_LISTED)
     known = _better_known(search, deployments, demand, fleets[0]) if fleets else []
-    fleets[:1] = [search.plainest(fleet, demand) for fleet in fleets[:1]]
+    plain = 1 if demand.percentile or demand.turns else len(fleets)  # those take too long for the whole list
+    fleets[:plain] = [search.plainest(fleet, demand) for fleet in fleets[:plain]]
     fleets += [fleet for fleet in known if all(fleet.deployment != other.deployment for other in fleets)]
     fleets.sort(key=lambda fleet: search.cost(fleet, demand)[0])
     ranked = [(one, sized(one, search.prices.get(one.deployment.gpu.name), search.checkpoint)) for one in fleets]
     for pair in (pair for pair in ranked if known and pair[0].deployment == known[0].deployment):
         guess, sure = ((one.gpus_hi or 4 * one.gpus) / one.gpus for _, one in (ranked[0], pair))
-        hair = min(max(guess / sure, 1) ** 0.5, _WIDEST_HAIR)  # half of how much further up its range reaches
+        # Half of how much further up its range reaches.
+        hair = min(max((guess / sure) ** 0.5, _THINNEST_HAIR), _WIDEST_HAIR)
         if search.cost(pair[0], demand)[0] <= hair * search.cost(ranked[0][0], demand)[0]:
             return [pair, *(other for other in ranked if other is not pair)]
     return ranked

@@ -82,6 +82,11 @@ class Demand:
         return self.amount / PERIOD_S[self.kind] / self.counted_tokens / self.requests_each
 
     @property
+    def planned_level(self) -> float:
+        """What the replicas' highest loads must add up to."""
+        return self.level * self.peak_to_mean / self.utilization
+
+    @property
     def unit(self) -> str:
         return "users" if self.kind == "concurrency" else "conversations/s" if self.turns else "requests/s"
 

@@ -103,6 +103,13 @@ def fleet_warnings(fleet: Fleet, best: SizedFleet, checkpoint: ModelSpec) -> lis
             "The targets leave each replica under a tenth of what it could carry, so this is the wrong GPU for them, "
             "or they are barely possible. Loosen them a little, or let the search choose the GPU and the layout."
         )
+    elif not (demand.ttft_target_ms or demand.tpot_target_ms):
+        share = fleet.highest_level(demand) / fleet.ceiling(demand)
+        if share < 0.5 and best.replicas - demand.spares > 1:
+            warnings.append(
+                f"So that requests do not wait, each replica carries {share:.0%} of what it could. "
+                "If they may wait, as in a batch job, give a long TTFT target."
+            )
     if best.gpus_hi is None:
         warnings.append("At the slow end of the interval the targets are out of reach: measure before you buy.")
     if best.changes_answers:
@@ -132,7 +139,9 @@ def fleet_notes(fleet: Fleet, best: SizedFleet, trace: TraceProfile | None) -> l
         notes.append(f"Its caches give {demand.cache_hit:.0%} hits, and endless ones {trace.hit(math.inf):.0%}.")
         notes += filter(None, [trace.cold_cache_note(held * trace.req_s / demand.amount)])
     if not demand.tpot_target_ms and demand.utilization == 1:
-        notes.append("With no TPOT target, batches are as large as they can be. If people read along, give one.")
+        notes.append("With no TPOT target, tokens may come slowly. If people read along, give one.")
+    if deployment.prefill_gpus:
+        notes.append("The range and what moves it count whole copies of these pools. Pools can also grow by a server.")
     if (demand.turns or demand.trace_hit) and demand.routing == "affinity" and best.replicas > 1:
         notes.append("Each conversation is taken to stay on one replica. That needs a router that keeps it there.")
     if best.price is None:
@@ -152,7 +161,7 @@ def search_notes(fleets: list[Fleet], options: list[SizedFleet]) -> list[str]:
         notes.append("For the model as it is, name one gpu, or give weight_dtype, kv_dtype auto and spec_decode none.")
     costs = [option.cost.usd_per_month or option.gpus for option in options]
     if min(costs) < costs[0]:
-        notes.append("Option 2 is cheaper, but by less than its range is wider. Measure it before you prefer it.")
+        notes.append("Option 2 is a little cheaper, but more of a guess. Measure it before you prefer it.")
     for (rank, above), (lower_rank, below) in combinations(enumerate(options, 1), 2):
         if TRUST.index(above.basis) > TRUST.index(below.basis):
             return [

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,6 +51,7 @@ class Fleet:
         self._spread = demand.spread or calibration.usual_spread(deployment)
         self._levels: dict[Demand, float] = {}
         self._ceilings: dict[Load, float] = {}
+        self._means: dict[Load, Means] = {}
         self._tail_loads: dict[float, Load] = {}  # by their share of the ceiling
         self._tails: dict[float, tuple[float, float]] = {}
 
@@ -98,9 +99,15 @@ class Fleet:
 
     def carries_more(self, other: "Fleet") -> bool:
         """On means, by enough to matter, and quicker than finding how much."""
-        demand = other.demand
-        level = other.highest_level(demand) * _MATTERS
-        level = math.ceil(level) if self.closed else level
+        return self._carries(demand := other.demand, other.highest_level(demand) * _MATTERS)
+
+    def suffices(self, gpus: int) -> bool:
+        """Whether so many meet the demand, which is quicker than finding how many do."""
+        demand, replicas = self.demand, gpus // self.deployment.gpus - self._asked.spares
+        return replicas > 0 and self._carries(demand, demand.planned_level / replicas)
+
+    def _carries(self, demand: Demand, level: float) -> bool:
+        level = math.ceil(level - 1e-9) if self.closed else level
         return self.takes(demand.context) and level <= self.ceiling(demand) and self._excess(demand)(level) <= 0
 
     def barely_meets(self, demand: Demand) -> bool:
@@ -110,8 +117,8 @@ class Fleet:
         return used < _NEARLY_IDLE * most and (self.replicas(demand) or 0) > 1
 
     def unqueued_ttft_ms(self, demand: Demand) -> float:
-        """What stands for a TTFT target where a rate comes with none. Users have their ceiling instead."""
-        if self.closed or demand.ttft_target_ms:
+        """What stands for a missing TTFT target. Users have their ceiling, which shows no queue for a prefill pool."""
+        if demand.ttft_target_ms or (self.closed and not self.deployment.prefill_gpus):
             return math.inf
         idle_ms = self.means(demand, MIN_RATE).ttft_ms
         return idle_ms + max(idle_ms, _UNQUEUED_MS)
@@ -128,6 +135,12 @@ class Fleet:
         exact = self._exact(settled)
         return max(exact, too_few + 1e-6) if exact < math.inf else None
 
+    def gpus(self, demand: Demand) -> int | None:
+        """With the spares, and at the demand's percentile."""
+        self.simulate_tails()
+        exact = self.replicas(demand)
+        return None if exact is None else self.deployment.gpus * demand.whole_replicas(exact)
+
     def known_tail_ratios(self, shares: Array) -> list[Array]:
         """As `_tail_ratios`, for many shares, from the idle load and those that have been simulated already."""
         self._tail_ratios(0)
@@ -136,7 +149,7 @@ class Fleet:
 
     def _exact(self, demand: Demand) -> float:
         level = self.highest_level(demand)
-        return demand.level * demand.peak_to_mean / (level * demand.utilization) if level else math.inf
+        return demand.planned_level / level if level else math.inf
 
     def _settled(self, demand: Demand) -> tuple[Demand, int]:
         """Where the hit rate depends on the number of replicas: on the fewest that will do, and one fewer than that."""
@@ -169,21 +182,29 @@ class Fleet:
         if not self.takes(demand.context):
             return 0
         ceiling = self.ceiling(demand)
-        if not demand.tpot_target_ms and demand.ttft_target_ms in (math.inf, None if self.closed else math.inf):
+        if not demand.tpot_target_ms and (demand.ttft_target_ms or self.unqueued_ttft_ms(demand)) == math.inf:
             return ceiling
         steps, excess = self._steps(ceiling), self._excess(demand)
         if not self._tail_loads:
             return _highest(excess, steps[0], ceiling, whole=self.closed)
-        first_miss = bisect_left(steps, True, key=lambda level: excess(level) > 0)
+        # The tails give out near where the means do, so starting there takes the fewest simulations.
+        on_means = self._excess(demand, tails=False)
+        first_miss = bisect_left(steps, True, key=lambda level: on_means(level) > 0)
+        start = first_miss
+        while first_miss and excess(steps[first_miss - 1]) > 0:
+            first_miss -= 1
+        while start <= first_miss < len(steps) and excess(steps[first_miss]) <= 0:
+            first_miss += 1
         low, high = steps[max(first_miss - 1, 0)], steps[min(first_miss, len(steps) - 1)]
         return _highest(excess, low, high, whole=self.closed)
 
-    def _excess(self, demand: Demand) -> Callable[[float], float]:
+    def _excess(self, demand: Demand, tails: bool = True) -> Callable[[float], float]:
         """For a level, the log of the latency that is furthest over its target."""
         ceiling, ttft_ms = self.ceiling(demand), demand.ttft_target_ms or self.unqueued_ttft_ms(demand)
 
         def excess(level: float) -> float:
-            found, (ttft_ratio, tpot_ratio) = self.means(demand, level), self._tail_ratios(level / ceiling)
+            found = self.means(demand, level)
+            ttft_ratio, tpot_ratio = self._tail_ratios(level / ceiling) if tails else (1, 1)
             ttft = found.ttft_ms * (ttft_ratio if demand.ttft_target_ms else 1) / ttft_ms
             tpot = found.tpot_ms * tpot_ratio * (demand.output_tokens > 1) / (demand.tpot_target_ms or math.inf)
             return math.log(max(1e-9, ttft, tpot))
@@ -210,17 +231,16 @@ class Fleet:
     def load(self, demand: Demand, level: float) -> Load:
         users = max(1, min(round(level), MAX_USERS)) if self.closed else None
         rate = None if self.closed else min(max(level, MIN_RATE), MAX_RATE)
-        load = Load(demand.input_tokens, demand.output_tokens, users, rate, demand.cache_hit)
-        load = replace(
-            load, spread=self._spread.output, input_spread=self._spread.input, shared_tokens=demand.shared_tokens
-        )
-        if not demand.turns:
-            return load
-        caches = {"kv_offload_gib": demand.kv_offload_gib, "scattered_over": demand.scattered_over}
-        return replace(load, conversations=demand.conversations, **caches)  # type: ignore[arg-type]
+        more: dict[str, Any] = {"spread": self._spread.output, "input_spread": self._spread.input}
+        more["shared_tokens"] = demand.shared_tokens
+        if demand.turns:
+            more |= {name: getattr(demand, name) for name in ("conversations", "kv_offload_gib", "scattered_over")}
+        return Load(demand.input_tokens, demand.output_tokens, users, rate, demand.cache_hit, **more)
 
     def means(self, demand: Demand, level: float) -> Means:
-        return means(self.deployment, self.load(demand, level), self.calibration)
+        if (load := self.load(demand, level)) not in self._means:
+            self._means[load] = means(self.deployment, load, self.calibration)
+        return self._means[load]
 
 
 def _highest(excess: Callable[[float], float], low: float, high: float, whole: bool) -> float:

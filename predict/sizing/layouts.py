@@ -8,7 +8,7 @@ from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import Load
 from sweepfit.predict.memory.budget import stage_memory
-from sweepfit.predict.memory.caveats import linked_tp_sizes
+from sweepfit.predict.memory.caveats import has_rdma, linked_tp_sizes
 from sweepfit.predict.memory.placement import missing_bytes
 from sweepfit.predict.memory.vllm import tp_sizes
 from sweepfit.predict.model.pools import decoding, pools_of
@@ -40,7 +40,8 @@ def layouts_for(
     for tp in sizes if model.experts else ():
         expert = expert or fitting(*((tp, ep) for ep in _EXPERT_RANKS if ep > tp and model.experts % ep == 0))[:3]
     # Prefill gains nothing from a larger server than holds the weights. Decode gains room, or speed.
-    pairs = [] if load.conversations else [(kind[0], one) for kind in (tensor, expert) for one in kind]
+    apart = not load.conversations and has_rdma(base.gpu)
+    pairs = [(kind[0], one) for kind in (tensor, expert) for one in kind if apart]
     # One pool spans machines only if it must, as vLLM's kernels for that suit either prompts or decoding.
     together = [one for one in expert if one.ep <= base.machine_gpus] or expert[:1]
     return [*wide, *together, *(_balanced(*pair, load, calibration, tpot_target_ms) for pair in pairs)]
@@ -65,4 +66,15 @@ def _balanced(
     worth = {n: min(n[0] * pools.prefill_per_ms, n[1] * decode_per_ms) / gpus(n) for n in counts}
     enough = _NEARLY_AS_GOOD * max(worth.values())
     readers, decoders = min((servers for servers in worth if worth[servers] >= enough), key=gpus)
-    return replace(one_each, prefill_gpus=readers * prefill.gpus, dp=decoders * decode.dp)
+    return with_servers(one_each, readers, decoders)
+
+
+def servers_of(pools: Deployment) -> tuple[int, int]:
+    """Those that read prompts, and those that decode."""
+    reader_gpus = max(pools.prefill_tp or 1, pools.prefill_ep or 1)
+    return pools.prefill_gpus // reader_gpus, pools.decode_gpus // max(pools.tp, pools.ep)
+
+
+def with_servers(pools: Deployment, readers: int, decoders: int) -> Deployment:
+    now = servers_of(pools)
+    return replace(pools, prefill_gpus=pools.prefill_gpus // now[0] * readers, dp=pools.dp // now[1] * decoders)

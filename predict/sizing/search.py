@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from itertools import count
+from itertools import count, product
 from typing import Any
 
 from sweepfit.configs.accelerators import Accelerator
-from sweepfit.configs.models.spec import ModelSpec
+from sweepfit.configs.models.spec import BITS, ModelSpec
 from sweepfit.configs.prices import Price
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.deployment import Deployment
@@ -18,8 +18,8 @@ from sweepfit.predict.memory.caveats import has_kernels, linked_tp_sizes
 from sweepfit.predict.memory.defaults import scheduler_limits
 from sweepfit.predict.sizing.demand import Demand
 from sweepfit.predict.sizing.fleet import Fleet
-from sweepfit.predict.sizing.layouts import layouts_for
-from sweepfit.predict.sizing.variants import changes_answers, variants
+from sweepfit.predict.sizing.layouts import layouts_for, servers_of, with_servers
+from sweepfit.predict.sizing.variants import has_fp8_cache, variants
 
 PP_SIZES = (1, 2, 4, 8)
 CAPS: dict[str, tuple[Any, ...]] = {
@@ -29,16 +29,17 @@ CAPS: dict[str, tuple[Any, ...]] = {
 _ROOMY: dict[str, Any] = {"max_num_seqs": 1024, "max_num_batched_tokens": 8192}
 _LARGEST = 4  # a replica has up to this many times the fewest GPUs that hold the model, or else one machine's
 _TUNING_GAIN = 0.85  # other caps are taken to leave at least this share of the cost of the default or roomy ones
-_MAX_SIMULATED = 20  # fleets, after which a list at a percentile ends. Twice as many may go to find the first.
+_MAX_SIMULATED = 40  # fleets, after which a list at a percentile ends
 
 
 class _Costed(IntEnum):
     """How far a fleet's cost has been worked out. At equal costs, the lower goes first."""
 
     WHOLLY = 0
-    TUNED = 1  # on means, where the targets are percentiles
-    ON_MEANS = 2
-    WITHOUT_TARGETS = 3
+    UNROUNDED = 1  # separate pools are not yet cut to the demand
+    TUNED = 2  # on means, where the targets are percentiles
+    ON_MEANS = 3
+    WITHOUT_TARGETS = 4
 
 
 @dataclass(frozen=True)
@@ -93,16 +94,17 @@ class Search:
         """A GPU with no price is ranked by its number."""
         return deployment.gpus * self.prices.get(deployment.gpu.name, Price(1)).usd_per_gpu_hour
 
-    def cost(self, fleet: Fleet, demand: Demand, share: float = 1) -> tuple[float, int, float]:
+    def cost(self, fleet: Fleet, demand: Demand, share: float = 1, whole: bool = True) -> tuple[float, int, float]:
         """Of whole replicas. Ties go to the plainer, and then by the part of them that is needed."""
         deployment, exact = fleet.deployment, (fleet.replicas(demand) or math.inf) * share
-        marks = (
-            changes_answers(deployment, self.checkpoint)
-            + bool(deployment.speculation)
-            + (deployment.gpus > deployment.tp)
-        )
-        each = self.hourly_usd(deployment)
-        return round(each * demand.whole_replicas(exact), 6) if exact < math.inf else exact, marks, each * exact
+        narrowed = BITS[deployment.model.weight_dtype] < BITS[self.checkpoint.weight_dtype]
+        marks = 2 * narrowed + has_fp8_cache(deployment) + bool(deployment.speculation)
+        marks += deployment.gpus > deployment.tp
+        each, replicas = self.hourly_usd(deployment), demand.whole_replicas(exact) if exact < math.inf else exact
+        if not whole and self._resizes(deployment):  # the least that other numbers of its servers could cost
+            smallest = with_servers(deployment, 1, 1).gpus / deployment.gpus
+            replicas = max(exact, smallest) + demand.spares * smallest
+        return round(each * replicas, 6), marks, each * exact
 
     def cheapest(self, deployments: Iterable[Deployment], demand: Demand, wanted: int = 1) -> list[Fleet]:
         """The best of each GPU and weight format, cheapest first.
@@ -112,28 +114,34 @@ class Search:
         relaxed = replace(demand, ttft_target_ms=math.inf, tpot_target_ms=None)
         gain, serial = _TUNING_GAIN if self._open_caps() else 1, count()
         fleets = [Fleet(one, demand, self.calibration) for seed in deployments for one in self._starts(seed, demand)]
-        heap = sorted((self.cost(one, relaxed, gain), _Costed.WITHOUT_TARGETS, next(serial), one) for one in fleets)
+        first = _Costed.WITHOUT_TARGETS
+        heap = sorted((self.cost(one, relaxed, gain, whole=False), first, next(serial), one) for one in fleets)
 
         def push(fleet: Fleet, costed: _Costed, share: float = 1) -> None:
-            heapq.heappush(heap, (self.cost(fleet, demand, share), costed, next(serial), fleet))
+            cost = self.cost(fleet, demand, share, whole=costed is _Costed.WHOLLY)
+            heapq.heappush(heap, (cost, costed, next(serial), fleet))
 
         best: dict[tuple[str, str], Fleet] = {}
-        simulated = 0
-        while heap and len(best) < wanted and simulated < _MAX_SIMULATED * (1 if best else 2):
+        simulated: list[object] = []
+        while heap and len(best) < wanted and len(simulated) < _MAX_SIMULATED:
             (hourly, *_), costed, _, fleet = heapq.heappop(heap)
             kind = fleet.deployment.gpu.name, fleet.deployment.model.weight_dtype
-            if hourly == math.inf or kind in best:
+            # Below the cheapest, the tails are simulated only of the pools and of the single server that lead on means.
+            family = kind, bool(fleet.deployment.prefill_gpus)
+            if hourly == math.inf or kind in best or (best and costed >= _Costed.TUNED and family in simulated):
                 continue
             if costed is _Costed.WITHOUT_TARGETS:
                 push(fleet, _Costed.ON_MEANS, gain)
             elif costed is _Costed.ON_MEANS:
                 # Caps that are best on means may be worse in the tail than the defaults.
                 for one in dict.fromkeys([self._tuned(fleet, demand), *([] if best else [fleet])]):
-                    push(one, _Costed.TUNED if demand.percentile else _Costed.WHOLLY)
+                    push(one, _Costed.TUNED if demand.percentile else _Costed.UNROUNDED)
             elif costed is _Costed.TUNED:
-                simulated += 1
+                simulated.append(family)
                 fleet.simulate_tails()
-                push(fleet, _Costed.WHOLLY)
+                push(fleet, _Costed.UNROUNDED)
+            elif costed is _Costed.UNROUNDED:
+                push(self._resized(fleet, demand), _Costed.WHOLLY)
             else:
                 best[kind] = fleet
         if not best and demand.percentile and (able := [fleet for fleet in fleets if fleet.highest_level(relaxed)]):
@@ -147,11 +155,31 @@ class Search:
         """Without each choice of the search that saves no GPU."""
         for names in (("speculation", "draft"), ["kv_dtype"], CAPS, *([name] for name in CAPS)):
             plain = replace(fleet.deployment, **{name: getattr(self.bases[0], name) for name in names})
-            trial = Fleet(self.calibration.settle(with_draft_counted(plain))[0], demand, self.calibration)
-            if trial.deployment != fleet.deployment:
-                trial.simulate_tails()
-                fleet = trial if self.cost(trial, demand)[0] <= self.cost(fleet, demand)[0] else fleet
+            if (plain := self.calibration.settle(with_draft_counted(plain))[0]) != fleet.deployment:
+                fleet = self._within(plain, demand, fleet.gpus(demand) or 0) or fleet
         return fleet
+
+    def _within(self, deployment: Deployment, demand: Demand, gpus: int) -> Fleet | None:
+        """Its fleet, if that takes no more than so many GPUs."""
+        fleet = Fleet(deployment, demand, self.calibration)
+        return fleet if fleet.suffices(gpus) and (fleet.gpus(demand) or math.inf) <= gpus else None
+
+    def _resizes(self, deployment: Deployment) -> bool:
+        return bool(deployment.prefill_gpus) and not (self.bases[0].prefill_gpus or deployment.measured)
+
+    def _resized(self, fleet: Fleet, demand: Demand) -> Fleet:
+        """A pair of pools may be dozens of GPUs, but each grows by a server at a time."""
+        if not self._resizes(pools := fleet.deployment):
+            return fleet
+        exact, now, trials = fleet.replicas(demand) or 0, fleet.gpus(demand) or 0, {}
+        for replicas in {max(math.floor(exact), 1), math.ceil(exact)}:
+            # One of the pools has room to spare, and may do with a server fewer than its share.
+            shares = (math.ceil(count * exact / replicas) for count in servers_of(pools))
+            for counts in product(*({share, max(share - 1, 1)} for share in shares)):
+                trial = with_servers(pools, *counts)
+                trials[trial] = trial.gpus * (replicas + demand.spares)
+        fewer = sorted((trial for trial in trials if trials[trial] < now), key=trials.__getitem__)
+        return next(filter(None, (self._within(trial, demand, trials[trial]) for trial in fewer)), fleet)
 
     def _open_caps(self) -> list[str]:
         return [name for name in CAPS if self.tunes and not getattr(self.bases[0], name)]

@@ -58,7 +58,7 @@ def _print_fleet(fleet: SizedFleet, answer: Sizing) -> None:
     if answer.frontier:
         print_line()
         points = [(at.request_tok_s, at.gpus, at.gpu, _replica(at), at.usd_per_month) for at in answer.frontier]
-        print_table(("tokens/s a user", "GPUs", "gpu", "replica", "$ a month"), points)
+        print_table(("mean tokens/s a user", "GPUs", "gpu", "replica", "$ a month"), points)
     print_line()
     moves = [
         (row.input, row.low, row.gpus_at_low or "none", row.high, row.gpus_at_high or "none")
@@ -105,8 +105,10 @@ def _replica(fleet: SizedFleet | FrontierPoint) -> str:
     layout = f"tp {fleet.tp}, pp {fleet.pp}" if fleet.pp > 1 else f"tp {fleet.tp}"
     settings = dict(fleet.settings)
     if prefill := settings.pop("prefill_gpus", None):
-        layout = f"{prefill} prefill + {settings.pop('decode_gpus')} decode GPUs, {layout}"
-    shown = (f"{_SHORT.get(name, name)} {value}" for name, value in settings.items() if not name.startswith("prefill"))
+        tp, ep = settings.pop("prefill_tp"), settings.pop("prefill_ep")
+        own = f"tp {tp}" + f", ep {ep}" * (ep != 1)
+        layout = f"{prefill} prefill GPUs ({own}) + {settings.pop('decode_gpus')} decode, {layout}"
+    shown = (f"{_SHORT.get(name, name)} {value}" for name, value in settings.items())
     return ", ".join([layout, str(fleet.weight_dtype), *shown])
 
 
