@@ -19,7 +19,7 @@ from sweepfit.predict.model.batch import (
 from sweepfit.predict.model.number import Number, maximum, minimum
 from sweepfit.predict.model.step import POOL_FIELDS, Case, kv_size, length_share, step
 
-_BISECTIONS = 22
+_BISECTIONS = 12
 _FEWEST = 1e-9  # requests that decode, on average
 
 
@@ -117,14 +117,19 @@ def serve_apart(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Numbe
         before_ms = before_ms + outside_ms(case, coef, at.running)
         return at, before_ms, minimum(most, users / (before_ms + at.life_ms))
 
-    # Little's law: running = rate x life. By bisection, in logs.
+    def excess(running: Number) -> Number:
+        at, _, rate = around(running)
+        return running - rate * at.life_ms
+
+    # Little's law: running = rate x life. Bisection in logs, then one secant step.
     low, high = _FEWEST + 0 * most, minimum(pools.slots, users) + 0 * most
+    below, above = -low, maximum(excess(high), 0.0)
     for _ in range(_BISECTIONS):
-        middle = (low * high) ** 0.5
-        at, before_ms, rate = around(middle)
-        under = middle < rate * at.life_ms
-        low, high = under * middle + (1 - under) * low, under * high + (1 - under) * middle
-    at, before_ms, rate = around(high)
+        error = excess(middle := (low * high) ** 0.5)
+        under, over = error < 0, error >= 0
+        low, below = under * middle + over * low, under * error + over * below
+        high, above = over * middle + under * high, over * error + under * above
+    at, before_ms, rate = around(low + (high - low) * below / (below - above))
 
     # Those who are neither being read nor decoding wait for the slower pool.
     surplus_ms = maximum(users / rate - before_ms - at.life_ms, 0.0)

@@ -36,7 +36,7 @@ def levers(search: Search, fleet: Fleet, demand: Demand) -> Iterator[Lever]:
         return Lever(name, in_use, *((gpus, otherwise) if in_use else (otherwise, gpus)), caveat)
 
     def cheapest(deployments: list[Deployment]) -> int | None:
-        found = search.cheapest(deployments, demand)
+        found = search.cheapest(deployments, demand, quick=True)
         return found[0].gpus(demand) if found else None
 
     def searched(other: Deployment) -> int | None:

@@ -14,6 +14,9 @@ from sweepfit.predict.sizing.sized import TRUST
 from sweepfit.predict.sizing.variants import has_fp8_cache
 from sweepfit.predict.trace import TraceProfile
 
+_READING_MS = 100  # a token
+_BATCH_JOB_MS = 60_000  # nobody is watching for a first token that may take this long
+
 
 def arithmetic_working(demand: Demand, replicas: int, each: int) -> list[str]:
     req_s, exact = demand.nominal_req_s, arithmetic_gpus(demand)
@@ -116,6 +119,9 @@ def fleet_warnings(fleet: Fleet, best: SizedFleet, checkpoint: ModelSpec) -> lis
         narrowed = [f"{best.weight_dtype} weights"] * (best.weight_dtype != checkpoint.weight_dtype)
         narrowed += ["an fp8 cache"] * has_fp8_cache(deployment)
         warnings.append(f"With {' and '.join(narrowed)}, the model's answers can change: check their quality.")
+    tpot_ms = (best.operating_point and best.operating_point.tpot_ms) or 0
+    if tpot_ms > _READING_MS and not demand.tpot_target_ms and (demand.ttft_target_ms or 0) < _BATCH_JOB_MS:
+        warnings.append(f"A user gets {1000 / tpot_ms:.2g} tokens a second. If people read along, give a TPOT target.")
     warnings += [*model_caveats(checkpoint, deployment.speculation, deployment.draft), *vllm_caveats(deployment)]
     return [*warnings, *_unmeasured([fleet]), *gap_notes(deployment, fleet.calibration)]
 
@@ -138,10 +144,8 @@ def fleet_notes(fleet: Fleet, best: SizedFleet, trace: TraceProfile | None) -> l
         held = best.replicas * replica_cache_tokens(deployment, demand.input_tokens, demand.kv_offload_gib)
         notes.append(f"Its caches give {demand.cache_hit:.0%} hits, and endless ones {trace.hit(math.inf):.0%}.")
         notes += filter(None, [trace.cold_cache_note(held * trace.req_s / demand.amount)])
-    if not demand.tpot_target_ms and demand.utilization == 1:
-        notes.append("With no TPOT target, tokens may come slowly. If people read along, give one.")
     if deployment.prefill_gpus:
-        notes.append("The range and what moves it count whole copies of these pools. Pools can also grow by a server.")
+        notes.append("Other demands and the range count whole copies of these pools, which could grow by a server.")
     if (demand.turns or demand.trace_hit) and demand.routing == "affinity" and best.replicas > 1:
         notes.append("Each conversation is taken to stay on one replica. That needs a router that keeps it there.")
     if best.price is None:

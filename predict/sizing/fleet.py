@@ -101,9 +101,12 @@ class Fleet:
         """On means, by enough to matter, and quicker than finding how much."""
         return self._carries(demand := other.demand, other.highest_level(demand) * _MATTERS)
 
-    def suffices(self, gpus: int) -> bool:
+    def suffices(self, gpus: float, whole: bool = True) -> bool:
         """Whether so many meet the demand, which is quicker than finding how many do."""
-        demand, replicas = self.demand, gpus // self.deployment.gpus - self._asked.spares
+        if gpus == math.inf:
+            return True
+        demand, each = self.demand, self.deployment.gpus
+        replicas = gpus // each - demand.spares if whole else gpus / each
         return replicas > 0 and self._carries(demand, demand.planned_level / replicas)
 
     def _carries(self, demand: Demand, level: float) -> bool:
@@ -120,7 +123,7 @@ class Fleet:
         """What stands for a missing TTFT target. Users have their ceiling, which shows no queue for a prefill pool."""
         if demand.ttft_target_ms or (self.closed and not self.deployment.prefill_gpus):
             return math.inf
-        idle_ms = self.means(demand, MIN_RATE).ttft_ms
+        idle_ms = self.means(demand, self._steps(self.ceiling(demand))[0]).ttft_ms
         return idle_ms + max(idle_ms, _UNQUEUED_MS)
 
     def worst_miss(self) -> Miss:

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -23,13 +24,13 @@ from sweepfit.predict.sizing.variants import has_fp8_cache, variants
 
 PP_SIZES = (1, 2, 4, 8)
 CAPS: dict[str, tuple[Any, ...]] = {
-    "max_num_seqs": (32, 64, 128, 256, 512, 1024, 2048),
-    "max_num_batched_tokens": (1024, 2048, 4096, 8192, 16_384),
+    "max_num_seqs": (16, 32, 64, 128, 256, 512, 1024, 2048),
+    "max_num_batched_tokens": (512, 1024, 2048, 4096, 8192, 16_384),
 }
 _ROOMY: dict[str, Any] = {"max_num_seqs": 1024, "max_num_batched_tokens": 8192}
 _LARGEST = 4  # a replica has up to this many times the fewest GPUs that hold the model, or else one machine's
 _TUNING_GAIN = 0.85  # other caps are taken to leave at least this share of the cost of the default or roomy ones
-_MAX_SIMULATED = 40  # fleets, after which a list at a percentile ends
+_MAX_SIMULATED = 40  # fleets, in a search at a percentile
 
 
 class _Costed(IntEnum):
@@ -106,10 +107,13 @@ class Search:
             replicas = max(exact, smallest) + demand.spares * smallest
         return round(each * replicas, 6), marks, each * exact
 
-    def cheapest(self, deployments: Iterable[Deployment], demand: Demand, wanted: int = 1) -> list[Fleet]:
+    def cheapest(
+        self, deployments: Iterable[Deployment], demand: Demand, wanted: int = 1, quick: bool = False
+    ) -> list[Fleet]:
         """The best of each GPU and weight format, cheapest first.
 
         Each round is slower to work out and can only raise a cost, so only the cheapest so far goes on to the next.
+        After the first, or if `quick`, tails are simulated only of the pools and the single server that lead on means.
         """
         relaxed = replace(demand, ttft_target_ms=math.inf, tpot_target_ms=None)
         gain, serial = _TUNING_GAIN if self._open_caps() else 1, count()
@@ -122,13 +126,15 @@ class Search:
             heapq.heappush(heap, (cost, costed, next(serial), fleet))
 
         best: dict[tuple[str, str], Fleet] = {}
+        fewest: dict[object, float] = defaultdict(lambda: math.inf)  # GPUs, of the fleets whose tails are known
         simulated: list[object] = []
-        while heap and len(best) < wanted and len(simulated) < _MAX_SIMULATED:
+        while heap and len(best) < wanted:
             (hourly, *_), costed, _, fleet = heapq.heappop(heap)
             kind = fleet.deployment.gpu.name, fleet.deployment.model.weight_dtype
-            # Below the cheapest, the tails are simulated only of the pools and of the single server that lead on means.
             family = kind, bool(fleet.deployment.prefill_gpus)
-            if hourly == math.inf or kind in best or (best and costed >= _Costed.TUNED and family in simulated):
+            hurried = best or (quick and fewest[kind] < math.inf)
+            enough = len(simulated) >= _MAX_SIMULATED or (hurried and family in simulated)
+            if hourly == math.inf or kind in best or (enough and costed >= _Costed.TUNED):
                 continue
             if costed is _Costed.WITHOUT_TARGETS:
                 push(fleet, _Costed.ON_MEANS, gain)
@@ -139,9 +145,12 @@ class Search:
             elif costed is _Costed.TUNED:
                 simulated.append(family)
                 fleet.simulate_tails()
-                push(fleet, _Costed.UNROUNDED)
+                # Whether it beats the best of its kind takes half the simulations that its size does.
+                if fleet.suffices(fewest[kind], whole=not self._resizes(fleet.deployment)):
+                    fewest[kind] = min(fewest[kind], fleet.gpus(demand) or math.inf)
+                    push(fleet, _Costed.UNROUNDED)
             elif costed is _Costed.UNROUNDED:
-                push(self._resized(fleet, demand), _Costed.WHOLLY)
+                push(fleet if best and demand.percentile else self._resized(fleet, demand), _Costed.WHOLLY)
             else:
                 best[kind] = fleet
         if not best and demand.percentile and (able := [fleet for fleet in fleets if fleet.highest_level(relaxed)]):
@@ -191,15 +200,20 @@ class Search:
             yield replace(deployment, **{name: _ROOMY[name] for name in self._open_caps()})
 
     def _tuned(self, fleet: Fleet, demand: Demand) -> Fleet:
-        """One cap at a time, until neither helps. Each trial only asks whether it carries more than the best so far."""
+        """One setting at a time, until none helps. Each trial only asks whether it carries more than the best so far."""
         for _ in range(2):
             before = fleet
             for name in self._open_caps():
-                for cap in CAPS[name][:: 2 if demand.turns else 1]:  # conversations take longer to work out
+                for cap in CAPS[name][1::2] if demand.turns else CAPS[name]:  # conversations take longer to work out
                     trial = Fleet(replace(fleet.deployment, **{name: cap}), demand, self.calibration)
                     seqs, tokens = scheduler_limits(trial.deployment)
                     if seqs <= tokens and trial.carries_more(fleet):  # vLLM refuses more sequences than tokens
                         fleet = trial
+            if (pp := fleet.deployment.pp) > 1 and not (self.pp or self.bases[0].pp > 1 or fleet.deployment.measured):
+                # vLLM splits layers unevenly, so a pipeline need not be a power of two.
+                for other in {max(pp - 1, 2), min(pp + 1, PP_SIZES[-1], fleet.deployment.model.layers)} - {pp}:
+                    trial = Fleet(with_draft_counted(replace(fleet.deployment, pp=other)), demand, self.calibration)
+                    fleet = min(fleet, trial, key=lambda one: self.cost(one, demand))
             if fleet is before:
                 break
         return fleet

@@ -182,7 +182,7 @@ def _working(fleet: SizedFleet, answer: Planned) -> Iterator[str]:
     yield f"A replica is one running copy of {fleet.model or 'the model'}, here on {each} GPU{'s' * (each > 1)}."
     yield from answer.working
     if point := fleet.operating_point:
-        whose = f"{point.percentile}% of users wait at most" if point.percentile else "users wait on average"
+        whose = f"{point.percentile}% of requests wait at most" if point.percentile else "users wait on average"
         later = f", and {_figure(point.tpot_ms)} ms for each later one" if point.tpot_ms else ""
         yield f"At the peak, {whose} {_figure(point.ttft_ms)} ms for the first token{later}."
     if today := answer.headroom:
@@ -215,7 +215,9 @@ def _options(answer: Planned) -> Iterator[Table]:
 
 
 def _formats(fleet: SizedFleet) -> str:
-    return f"{fleet.weight_dtype}, {fleet.settings.get('kv_dtype', '16 bits')}"
+    apart = "; prompts on GPUs of their own" * ("prefill_gpus" in fleet.settings)
+    ahead = "; guessing tokens ahead" * ("draft_model" in fleet.settings)
+    return f"{fleet.weight_dtype}, {fleet.settings.get('kv_dtype', '16 bits')}{apart}{ahead}"
 
 
 def _day(by_hour: Sequence[int | None], fixed: int) -> Iterator[Element]:

@@ -32,9 +32,9 @@ SEARCHED = {}
             "weight_dtype": st.sampled_from(["fp8", "bf16"]),
             "kv_dtype": st.sampled_from(["fp8", "auto"]),
             "tp": st.sampled_from([1, 2, 4]),
-            "pp": st.sampled_from([1, 2]),
-            "max_num_seqs": st.sampled_from([128, 256, 512, 1024]),
-            "max_num_batched_tokens": st.sampled_from([1024, 2048, 8192]),
+            "pp": st.sampled_from([1, 2, 3]),
+            "max_num_seqs": st.sampled_from([32, 128, 256, 512]),
+            "max_num_batched_tokens": st.sampled_from([512, 1024, 2048, 8192]),
         }
     ),
 )
@@ -63,7 +63,9 @@ def test_a_shortlist_marks_what_can_change_answers_and_each_option_can_be_asked_
 def test_one_named_gpu_keeps_the_model_as_it_is_and_says_what_would_save():
     found = api.size(model="DeepSeek-R1", gpu="h200", rate=20, input_tokens=4000, output_tokens=1000, tpot_target_ms=50)
     levers = {lever["lever"]: lever for lever in found["levers"]}
-    assert not found["changes_answers"] and not any(lever["in_use"] for lever in levers.values())
+    assert not found["changes_answers"] and not (
+        levers["draft_model mtp"]["in_use"] or levers["kv_dtype fp8"]["in_use"]
+    )
     assert levers["draft_model mtp"]["gpus_with"] < found["gpus"] >= levers["kv_dtype fp8"]["gpus_with"]
 
 
@@ -146,3 +148,47 @@ def test_separate_pools_must_beat_single_servers_by_more_than_a_hair():
     first, second = api.size(**asked, tpot_target_ms=15, ttft_target_ms=500)["options"]
     assert "prefill_gpus" in second["settings"].keys() - first["settings"].keys()
     assert second["gpus"] < first["gpus"] < first["gpus_hi"] < second["gpus_hi"]
+
+
+@pytest.mark.slow
+def test_a_pipeline_need_not_be_a_power_of_two():
+    asked = LLAMA | {"gpu": "l40s", "weight_dtype": "fp8", "kv_dtype": "fp8", "rate": 30, "input_tokens": 6000}
+    assert api.size(**asked)["gpus"] <= api.size(**asked, tp=1, pp=3, max_num_batched_tokens=512)["gpus"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rate", [20, 36])
+def test_pools_are_cut_to_the_demand(rate):
+    asked = {"model": "DeepSeek-R1", "gpu": "h200", "rate": rate, "input_tokens": 3000, "output_tokens": 800}
+    asked |= {"tpot_target_ms": 50, "ttft_target_ms": 2000}
+    found = api.size(**asked)
+    assert "prefill_gpus" in found["settings"]
+    for prefill_gpus in (16, 24, 32):
+        stated = {"prefill_gpus": prefill_gpus, "prefill_ep": 8, "decode_gpus": 32, "ep": 32}
+        assert found["gpus"] <= api.size(**asked, **stated, max_num_batched_tokens=2048)["gpus"]
+
+
+@pytest.mark.slow
+def test_nothing_that_changes_answers_is_chosen_for_no_saving():
+    found = api.size(model="Llama-3.1-8B", gpu="h100,h200", tokens_per_day="1M")
+    assert (found["gpus"], found["weight_dtype"], found["changes_answers"]) == (1, "bf16", False)
+    assert not any(option["settings"] for option in found["options"])
+
+
+@pytest.mark.slow
+def test_gaming_cards_get_no_separate_pools_unless_asked_and_users_do_not_queue_for_them():
+    asked = {"model": "Qwen2.5-7B", "concurrency": 200, "input_tokens": 800, "output_tokens": 300, "tpot_target_ms": 40}
+    found = api.size(**asked, gpu="rtx4090,rtx3090")
+    assert not any("prefill_gpus" in one["settings"] for one in (*found["options"], *found["frontier"]))
+    apart = api.size(**asked, gpu="rtx3090", prefill_gpus=2, decode_gpus=1, max_num_batched_tokens=16384)
+    assert apart["operating_point"]["ttft_ms"] < 1000 and any("no RDMA" in warning for warning in apart["warnings"])
+
+
+def test_what_a_missing_target_costs_stands_by_the_headline():
+    def warnings(**asked):
+        return " ".join(api.size(**CAPS | asked)["warnings"])
+
+    slow = LLAMA | {"gpu": "h200", "tp": 4}
+    assert "give a TPOT target" in warnings(**slow, ttft_target_ms=20_000)
+    assert "target" not in warnings(**slow, ttft_target_ms=1e6)
+    assert "long TTFT target" in warnings(**LLAMA | {"model": "DeepSeek-R1"}, gpu="b200", dp=8, ep=8)
