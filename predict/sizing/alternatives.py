@@ -17,7 +17,7 @@ from sweepfit.predict.model.step import Case
 from sweepfit.predict.sizing.demand import MONTH_HOURS, Demand
 from sweepfit.predict.sizing.fleet import Fleet
 from sweepfit.predict.sizing.records import FrontierPoint, Lever
-from sweepfit.predict.sizing.search import Search
+from sweepfit.predict.sizing.search import CAPS, Search
 from sweepfit.predict.sizing.sized import settings_of
 from sweepfit.predict.sizing.variants import has_fp8_cache, variants, with_fp8_cache, with_mtp
 
@@ -28,16 +28,19 @@ _BATCHES = 2.0 ** np.arange(11)
 _TRIED = 3  # for each speed: so many in all, and the best of so many GPUs
 
 
-def levers(search: Search, fleet: Fleet, demand: Demand) -> Iterator[Lever]:
-    """Another format may suit another layout, which is searched for, but with the same caps."""
-    ours, gpus, search = fleet.deployment, fleet.gpus(demand), replace(search, tunes=False)
+def levers(search: Search, listed: Sequence[Fleet], demand: Demand) -> Iterator[Lever]:
+    """Of the first that is listed. Another format may suit another layout, and other caps if those are quick to try."""
+    ours, gpus = listed[0].deployment, listed[0].gpus(demand)
+    search = replace(search, tunes=search.tunes and not (demand.percentile or demand.turns))
+    caps = {name: getattr(ours, name) for name in CAPS}
 
     def lever(name: str, in_use: bool, otherwise: int | None, caveat: str | None = None) -> Lever:
         return Lever(name, in_use, *((gpus, otherwise) if in_use else (otherwise, gpus)), caveat)
 
     def cheapest(deployments: list[Deployment]) -> int | None:
-        found = search.cheapest(deployments, demand, quick=True)
-        return found[0].gpus(demand) if found else None
+        found = [one for one in listed if replace(one.deployment, **caps) in deployments]
+        found += search.cheapest(deployments, demand, quick=True)
+        return min(filter(None, (one.gpus(demand) for one in found)), default=None)
 
     def searched(other: Deployment) -> int | None:
         return cheapest(search.layouts([other], demand))
@@ -47,7 +50,7 @@ def levers(search: Search, fleet: Fleet, demand: Demand) -> Iterator[Lever]:
 
     plain = next(base for base in search.bases if base.gpu.name == ours.gpu.name)
     base = replace(plain, model=ours.model, kv_dtype=ours.kv_dtype, speculation=ours.speculation, draft=ours.draft)
-    base = replace(base, max_num_seqs=ours.max_num_seqs, max_num_batched_tokens=ours.max_num_batched_tokens)
+    base = replace(base, **caps)
     if ours.gpus > ours.tp and plain.gpus == 1 and not (search.tp or search.pp):
         simple = [one for one in search.layouts([base], demand) if one.gpus == one.tp]
         name = "separate prefill" if ours.prefill_gpus else "a pipeline" if ours.pp > 1 else "data-parallel attention"

@@ -53,7 +53,7 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
         what_ifs(demand, fleet.replicas, deployment.gpus, best.price),
         options if listed else (),
         gpus_if_unshared=if_unshared,
-        levers=() if search.brief else list(levers(search, fleet, asked)),
+        levers=() if search.brief else list(levers(search, [one for one, _ in ranked], asked)),
         warnings=warnings,
         frontier=() if search.brief else frontier(search, deployments, fleet, asked),
     )
@@ -62,6 +62,7 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
 def _ranked(search: Search, deployments: list[Deployment], demand: Demand) -> list[tuple[Fleet, SizedFleet]]:
     """The cheapest first, unless it beats a better known fleet by a hair. That one is always in the list."""
     fleets = search.cheapest(deployments, demand, 1 if search.gpu else OPTIONS_LISTED)
+    fleets.sort(key=lambda fleet: search.cost(fleet, demand))  # pools may be cut by more than the search allowed for
     known = _better_known(search, deployments, demand, fleets[0]) if fleets else []
     plain = 1 if demand.percentile or demand.turns else len(fleets)  # those take too long for the whole list
     fleets[:plain] = [search.plainest(fleet, demand) for fleet in fleets[:plain]]
@@ -69,7 +70,7 @@ def _ranked(search: Search, deployments: list[Deployment], demand: Demand) -> li
     fleets.sort(key=lambda fleet: search.cost(fleet, demand)[0])
     ranked = [(one, sized(one, search.prices.get(one.deployment.gpu.name), search.checkpoint)) for one in fleets]
     for pair in (pair for pair in ranked if known and pair[0].deployment == known[0].deployment):
-        guess, sure = ((one.gpus_hi or 4 * one.gpus) / one.gpus for _, one in (ranked[0], pair))
+        guess, sure = ((one.gpus_hi or 10 * one.gpus) / one.gpus for _, one in (ranked[0], pair))
         # Half of how much further up its range reaches.
         hair = min(max((guess / sure) ** 0.5, _THINNEST_HAIR), _WIDEST_HAIR)
         if search.cost(pair[0], demand)[0] <= hair * search.cost(ranked[0][0], demand)[0]:

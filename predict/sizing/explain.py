@@ -89,7 +89,7 @@ def _demand_working(demand: Demand) -> list[str]:
 
 
 def _factors(demand: Demand) -> str:
-    peak = f" x {demand.peak_to_mean:g} at the peak" if demand.peak_to_mean > 1 else ""
+    peak = f" x {demand.peak_to_mean:.4g} at the peak" if demand.peak_to_mean > 1 else ""
     return f"{peak} / {demand.utilization:g} utilisation" if demand.utilization < 1 else peak
 
 

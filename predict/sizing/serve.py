@@ -36,7 +36,8 @@ def serve_command(deployment: Deployment, checkpoint: ModelSpec, context: int, k
     for role, pool in pools.items():
         gpus = pool.pp * (pool.tp if lockstep(pool) == 1 else pool.ep)
         each = _TRAY_GPUS if pool.machine_gpus == _RACK_GPUS else pool.machine_gpus
-        machines = next(count for count in range(math.ceil(gpus / each), gpus + 1) if gpus % count == 0)
+        together = math.gcd(gpus, pool.tp) if pool.tp <= each else 1  # ranks that must share a machine
+        machines = next(count for count in range(math.ceil(gpus / each), gpus + 1) if gpus % (count * together) == 0)
         words = [*_weights(pool.model, checkpoint), *_flags(pool, longest, kv_offload_gib, role)]
         line = ("VLLM_NIXL_SIDE_CHANNEL_HOST=$THIS_MACHINE " if role else "") + shlex.join(["vllm", "serve", *words])
         if role or pool.gpus > gpus:

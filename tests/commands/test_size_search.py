@@ -61,11 +61,10 @@ def test_a_shortlist_marks_what_can_change_answers_and_each_option_can_be_asked_
 
 @pytest.mark.slow
 def test_one_named_gpu_keeps_the_model_as_it_is_and_says_what_would_save():
-    found = api.size(model="DeepSeek-R1", gpu="h200", rate=20, input_tokens=4000, output_tokens=1000, tpot_target_ms=50)
+    asked = {"model": "DeepSeek-R1", "rate": 20, "input_tokens": 4000, "output_tokens": 1000, "tpot_target_ms": 50}
+    found = api.size(**asked, gpu="h200", tp=8)
     levers = {lever["lever"]: lever for lever in found["levers"]}
-    assert not found["changes_answers"] and not (
-        levers["draft_model mtp"]["in_use"] or levers["kv_dtype fp8"]["in_use"]
-    )
+    assert not found["changes_answers"] and not any(lever["in_use"] for lever in levers.values())
     assert levers["draft_model mtp"]["gpus_with"] < found["gpus"] >= levers["kv_dtype fp8"]["gpus_with"]
 
 
@@ -163,6 +162,7 @@ def test_pools_are_cut_to_the_demand(rate):
     asked |= {"tpot_target_ms": 50, "ttft_target_ms": 2000}
     found = api.size(**asked)
     assert "prefill_gpus" in found["settings"]
+    assert found["levers"][0]["gpus_without"] == found["options"][1]["gpus"]
     for prefill_gpus in (16, 24, 32):
         stated = {"prefill_gpus": prefill_gpus, "prefill_ep": 8, "decode_gpus": 32, "ep": 32}
         assert found["gpus"] <= api.size(**asked, **stated, max_num_batched_tokens=2048)["gpus"]
@@ -188,7 +188,19 @@ def test_what_a_missing_target_costs_stands_by_the_headline():
     def warnings(**asked):
         return " ".join(api.size(**CAPS | asked)["warnings"])
 
-    slow = LLAMA | {"gpu": "h200", "tp": 4}
+    slow = LLAMA | {"gpu": "h200", "tp": 4, "rate": 500}
     assert "give a TPOT target" in warnings(**slow, ttft_target_ms=20_000)
     assert "target" not in warnings(**slow, ttft_target_ms=1e6)
     assert "long TTFT target" in warnings(**LLAMA | {"model": "DeepSeek-R1"}, gpu="b200", dp=8, ep=8)
+
+
+def test_a_command_keeps_each_stage_of_a_pipeline_on_one_machine():
+    assert "--nnodes 3" in api.size(**LLAMA, **CAPS, gpu="h100", tp=4, pp=3)["command"]
+
+
+@pytest.mark.slow
+def test_the_hair_holds_where_pools_turn_out_cheapest_only_once_they_are_cut():
+    asked = {"model": "DeepSeek-R1", "rate": 50, "input_tokens": 4000, "output_tokens": 1000, "tpot_target_ms": 40}
+    options = api.size(**asked, gpu="b200,mi300x")["options"]
+    single = next(one for one in options if "prefill_gpus" not in one["settings"])
+    assert single is options[0] or single["usd_per_month"] > 1.1 * options[0]["usd_per_month"]
