@@ -21,7 +21,7 @@ from sweepfit.predict.trace import TraceProfile
 
 OPTIONS_LISTED = 8
 ASSUMED_TOKENS = 1000
-_THINNEST_HAIR, _WIDEST_HAIR = 1.1, 1.25
+_HAIR = 1.25  # a guess at an unmeasured GPU or layout is often off by more
 MAX_GPUS = 1_000_000
 SAFE_CONTEXT = 2048  # every model takes this many
 
@@ -44,6 +44,9 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
     unshared, if_unshared = replace(asked, shared_tokens=0), None
     if asked.cache_hit and asked.shared_tokens == math.inf:
         if_unshared = Fleet(deployment, unshared, calibration).gpus(unshared) or 0
+    if _single(deployment) and any(search.cost(one, asked)[0] < search.cost(fleet, asked)[0] for one, _ in ranked):
+        # What lost to it by a hair must not come back as a saving.
+        search, deployments = replace(search, large_layouts=False), list(filter(_single, deployments))
     return Sizing(
         "calibrated",
         replace(demand, cache_hit=hit).effective_tokens,
@@ -67,15 +70,10 @@ def _ranked(search: Search, deployments: list[Deployment], demand: Demand) -> li
     plain = 1 if demand.percentile or demand.turns else len(fleets)  # those take too long for the whole list
     fleets[:plain] = [search.plainest(fleet, demand) for fleet in fleets[:plain]]
     fleets += [fleet for fleet in known if all(fleet.deployment != other.deployment for other in fleets)]
-    fleets.sort(key=lambda fleet: search.cost(fleet, demand)[0])
-    ranked = [(one, sized(one, search.prices.get(one.deployment.gpu.name), search.checkpoint)) for one in fleets]
-    for pair in (pair for pair in ranked if known and pair[0].deployment == known[0].deployment):
-        guess, sure = ((one.gpus_hi or 10 * one.gpus) / one.gpus for _, one in (ranked[0], pair))
-        # Half of how much further up its range reaches.
-        hair = min(max((guess / sure) ** 0.5, _THINNEST_HAIR), _WIDEST_HAIR)
-        if search.cost(pair[0], demand)[0] <= hair * search.cost(ranked[0][0], demand)[0]:
-            return [pair, *(other for other in ranked if other is not pair)]
-    return ranked
+    usd = {fleet.deployment: search.cost(fleet, demand)[0] for fleet in fleets}
+    first = [fleet.deployment for fleet in known if usd[fleet.deployment] <= _HAIR * min(usd.values())]
+    fleets.sort(key=lambda fleet: (fleet.deployment not in first, usd[fleet.deployment]))
+    return [(one, sized(one, search.prices.get(one.deployment.gpu.name), search.checkpoint)) for one in fleets]
 
 
 def _better_known(search: Search, deployments: list[Deployment], demand: Demand, cheapest: Fleet) -> list[Fleet]:
@@ -85,10 +83,14 @@ def _better_known(search: Search, deployments: list[Deployment], demand: Demand,
         as_run = filter(search.calibration.find, dict.fromkeys(search.layouts(plain, demand) + deployments))
         if measured := replace(search, tunes=False).cheapest(as_run, demand):
             return measured
-    if cheapest.deployment.gpus == cheapest.deployment.tp * cheapest.deployment.pp:
+    if _single(cheapest.deployment):
         return []
-    found = search.cheapest([one for one in deployments if one.gpus == one.tp * one.pp], demand)
+    found = search.cheapest(filter(_single, deployments), demand)
     return [search.plainest(fleet, demand) for fleet in found]
+
+
+def _single(deployment: Deployment) -> bool:
+    return deployment.gpus == deployment.tp * deployment.pp
 
 
 def headroom(deployment: Deployment, demand: Demand, calibration: Calibration, replicas: int) -> Headroom:

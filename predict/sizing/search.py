@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import count, product
@@ -28,6 +28,7 @@ CAPS: dict[str, tuple[Any, ...]] = {
     "max_num_batched_tokens": (512, 1024, 2048, 4096, 8192, 16_384),
 }
 _ROOMY: dict[str, Any] = {"max_num_seqs": 1024, "max_num_batched_tokens": 8192}
+_SHORT_STEPS = _ROOMY | {"max_num_batched_tokens": 2048}
 _LARGEST = 4  # a replica has up to this many times the fewest GPUs that hold the model, or else one machine's
 _TUNING_GAIN = 0.85  # other caps are taken to leave at least this share of the cost of the default or roomy ones
 _MAX_SIMULATED = 40  # fleets, in a search at a percentile
@@ -56,6 +57,7 @@ class Search:
     calibration: Calibration
     gpu: Accelerator | None  # naming just one also asks for the model as it is
     tunes: bool = True
+    large_layouts: bool = True
     brief: bool = False  # with no levers or frontier, for a page that must keep up with typing
 
     @property
@@ -84,7 +86,7 @@ class Search:
             layout = self.calibration.settle(with_draft_counted(replace(base, tp=tp, pp=pp)))[0]
             if not missing_for_one(layout, demand.context):
                 found.append(layout)
-        if not (self.tp or self.pp):
+        if self.large_layouts and not (self.tp or self.pp):
             load = Fleet(layout, demand, self.calibration).load(demand, 1)
             large = layouts_for(with_draft_counted(base), load, self.calibration, demand.tpot_target_ms)
             large = [self.calibration.settle(with_draft_counted(one))[0] for one in large]
@@ -150,7 +152,10 @@ class Search:
                     fewest[kind] = min(fewest[kind], fleet.gpus(demand) or math.inf)
                     push(fleet, _Costed.UNROUNDED)
             elif costed is _Costed.UNROUNDED:
-                push(fleet if best and demand.percentile else self._resized(fleet, demand), _Costed.WHOLLY)
+                cut = fleet if best and demand.percentile else self._resized(fleet, demand)
+                if cut is not fleet and not demand.percentile:  # the other pool may now be the one to tune for
+                    cut = self._resized(self._tuned(cut, demand), demand)
+                push(cut, _Costed.WHOLLY)
             else:
                 best[kind] = fleet
         if not best and demand.percentile and (able := [fleet for fleet in fleets if fleet.highest_level(relaxed)]):
@@ -193,14 +198,17 @@ class Search:
     def _open_caps(self) -> list[str]:
         return [name for name in CAPS if self.tunes and not getattr(self.bases[0], name)]
 
-    def _starts(self, deployment: Deployment, demand: Demand) -> Iterator[Deployment]:
-        """A small card's default caps can be far from its best."""
-        yield deployment
-        if scheduler_limits(deployment) < tuple(_ROOMY.values()) and not demand.turns and self._open_caps():
-            yield replace(deployment, **{name: _ROOMY[name] for name in self._open_caps()})
+    def _starts(self, deployment: Deployment, demand: Demand) -> Iterable[Deployment]:
+        """Default caps can be far from the best: a small card's, and a prefill pool's, as long steps hold TTFT."""
+        small = scheduler_limits(deployment) < tuple(_ROOMY.values()) and not demand.turns
+        starts = [_SHORT_STEPS] if deployment.prefill_gpus else [{}, _ROOMY] if small else [{}]
+        if deployment.prefill_ep == 1 and deployment.model.experts:  # a step reads them all, however short it is
+            starts.append(_ROOMY)
+        caps = ({name: start[name] for name in self._open_caps() if start} for start in starts)
+        return dict.fromkeys(replace(deployment, **stated) for stated in caps)
 
     def _tuned(self, fleet: Fleet, demand: Demand) -> Fleet:
-        """One setting at a time, until none helps. Each trial only asks whether it carries more than the best so far."""
+        """One setting at a time, until none helps. A trial of a cap only asks whether it beats the best so far."""
         for _ in range(2):
             before = fleet
             for name in self._open_caps():

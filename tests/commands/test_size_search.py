@@ -50,13 +50,15 @@ def test_a_shortlist_marks_what_can_change_answers_and_each_option_can_be_asked_
     found = api.size(**asked, gpu="h100,h200")
     assert {option["gpu"] for option in found["options"]} == {"H100 SXM", "H200 SXM"}
     assert found["changes_answers"] and "answers can change" in found["warnings"][0]
-    assert all(lever["gpus_with"] < lever["gpus_without"] and lever["caveat"] for lever in found["levers"])
+    assert all(lever["gpus_with"] <= lever["gpus_without"] and lever["caveat"] for lever in found["levers"])
+    as_it_is = next(one for one in found["options"] if (one["gpu"], one["weight_dtype"]) == (found["gpu"], "bf16"))
+    assert found["gpus"] < found["levers"][0]["gpus_without"] == as_it_is["gpus"]
     for option in found["options"][:2]:
         same = {name: option[name] for name in ("gpu", "weight_dtype", "tp", "pp")} | option["settings"]
         assert api.size(**asked, **same)["gpus"] <= option["gpus"]
     speeds, costs = zip(*((at["request_tok_s"], at["usd_per_month"]) for at in found["frontier"]), strict=True)
     assert len(speeds) > 2 and list(speeds) == sorted(speeds) and list(costs) == sorted(set(costs))
-    assert costs[speeds.index(20)] == pytest.approx(found["usd_per_month"])
+    assert costs[speeds.index(20)] == pytest.approx(min(one["usd_per_month"] for one in found["options"]))
 
 
 @pytest.mark.slow
@@ -144,7 +146,9 @@ def test_production_gives_the_demand_the_calibration_and_the_headroom(tmp_path, 
 @pytest.mark.slow
 def test_separate_pools_must_beat_single_servers_by_more_than_a_hair():
     asked = {"model": "Llama-3.1-8B", "gpu": "h100", "concurrency": 1000, "input_tokens": 1000, "output_tokens": 300}
-    first, second = api.size(**asked, tpot_target_ms=15, ttft_target_ms=500)["options"]
+    found = api.size(**asked, tpot_target_ms=15, ttft_target_ms=500)
+    first, second = found["options"]
+    assert not any("prefill_gpus" in at["settings"] for at in found["frontier"])
     assert "prefill_gpus" in second["settings"].keys() - first["settings"].keys()
     assert second["gpus"] < first["gpus"] < first["gpus_hi"] < second["gpus_hi"]
 
@@ -203,4 +207,4 @@ def test_the_hair_holds_where_pools_turn_out_cheapest_only_once_they_are_cut():
     asked = {"model": "DeepSeek-R1", "rate": 50, "input_tokens": 4000, "output_tokens": 1000, "tpot_target_ms": 40}
     options = api.size(**asked, gpu="b200,mi300x")["options"]
     single = next(one for one in options if "prefill_gpus" not in one["settings"])
-    assert single is options[0] or single["usd_per_month"] > 1.1 * options[0]["usd_per_month"]
+    assert single is options[0] or single["usd_per_month"] > 1.25 * options[0]["usd_per_month"]
