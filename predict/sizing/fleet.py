@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,8 @@ _UNQUEUED_MS = 500  # with no target, load may add this to the mean TTFT, or els
 _NEARLY_IDLE = 0.1  # of the requests a second that a replica could serve
 _MATTERS = 1.005
 TAIL_EFFORT = 0.4  # of one prediction's, as a search takes dozens
+# The list, the savings and the frontier ask about many of the same fleets.
+_means, _capacity = lru_cache(maxsize=4096)(means), lru_cache(maxsize=4096)(capacity)
 
 
 class Miss(NamedTuple):
@@ -51,7 +54,6 @@ class Fleet:
         self._spread = demand.spread or calibration.usual_spread(deployment)
         self._levels: dict[Demand, float] = {}
         self._ceilings: dict[Load, float] = {}
-        self._means: dict[Load, Means] = {}
         self._tail_loads: dict[float, Load] = {}  # by their share of the ceiling
         self._tails: dict[float, tuple[float, float]] = {}
 
@@ -74,7 +76,7 @@ class Fleet:
         """The highest level with no target: near capacity, or as many users as run at once or add throughput."""
         if (load := self.load(demand, MAX_USERS)) not in self._ceilings:
             if not self.closed:
-                highest = self.share_of_capacity * capacity(self.deployment, load, self.calibration)
+                highest = self.share_of_capacity * _capacity(self.deployment, load, self.calibration)
             elif load.conversations:
                 peak_users = limits(*self.calibration.case(self.deployment, load)).peak_users
                 # Scattered users wait longer and so ask less, which is no reason to take more of them.
@@ -241,9 +243,7 @@ class Fleet:
         return Load(demand.input_tokens, demand.output_tokens, users, rate, demand.cache_hit, **more)
 
     def means(self, demand: Demand, level: float) -> Means:
-        if (load := self.load(demand, level)) not in self._means:
-            self._means[load] = means(self.deployment, load, self.calibration)
-        return self._means[load]
+        return _means(self.deployment, self.load(demand, level), self.calibration)
 
 
 def _highest(excess: Callable[[float], float], low: float, high: float, whole: bool) -> float:
