@@ -20,7 +20,9 @@ def gaps(deployment: Deployment, calibration: Calibration) -> Iterator[Gap]:
     if engine.name not in calibration.offsets.get("engine", ()):
         yield Gap(f"the engine {engine.label!r}, which is taken to be an average one", ("host", "launch", "scheduler"))
     if gpu.vendor not in calibration.offsets.get("vendor", ()):
-        yield Gap(f"a device like {gpu.name}, which is taken to be as efficient as a GPU", ("matrix", "attention"))
+        what = f"a device like {gpu.name}, which is taken to be as efficient as a GPU"
+        old = "what this older calibration did not measure"  # it names no vendors
+        yield Gap(what if calibration.model_version > 1 else old, ("matrix", "attention"))
     if deployment.spans_machines:
         yield Gap(f"ranks beyond one machine's {gpu.node_gpus}", ("link",))
     if deployment.pp > 1:

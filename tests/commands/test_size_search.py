@@ -1,6 +1,7 @@
 """What `size` searches, and the faults of its headline."""
 
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -196,6 +197,11 @@ def test_what_a_missing_target_costs_stands_by_the_headline():
     assert "give a TPOT target" in warnings(**slow, ttft_target_ms=20_000)
     assert "target" not in warnings(**slow, ttft_target_ms=1e6)
     assert "long TTFT target" in warnings(**LLAMA | {"model": "DeepSeek-R1"}, gpu="b200", dp=8, ep=8)
+
+
+def test_an_older_calibration_does_not_call_a_gpu_something_else():
+    old = Path(__file__).parents[1] / "samples/calibration-v1.json"
+    assert "older calibration" in api.size(**LLAMA, **CAPS, gpu="h200", tp=4, calibration=old)["warnings"][-1]
 
 
 def test_a_command_keeps_each_stage_of_a_pipeline_on_one_machine():

@@ -99,6 +99,7 @@ def test_a_price_is_the_flags_then_the_runs_then_a_listed_one_with_its_date(tmp_
     assert "$7.00" in price(7, usd_per_gpu_hour=5)
     assert "$5.00" in price(usd_per_gpu_hour=5)
     assert re.search(r"\d{4}-\d\d-\d\d\)$", price(gpu="H100"))
+    assert price(5, tp=2, prefill_gpus=4, decode_gpus=2).startswith("6 ")
     assert price(gpu="CPU") is None
     assert "say nothing about GPUs" in embedded(tmp_path / "report.html")["notes"][0]
 
