@@ -18,7 +18,7 @@ from sweepfit.results.sweeps import settings_of
 log = logging.getLogger(__name__)
 
 # What shows that a server was started with other flags. Its KV cache varies a little from start to start.
-SERVER_TOLERANCES = {"max_model_len": 0.0, "kv_cache_tokens": 0.15}
+SERVER_TOLERANCES = {"max_model_len": 0.0, "dp": 0.0, "kv_cache_tokens": 0.15}
 
 
 class _ServerDied(SweepfitError):
@@ -76,6 +76,7 @@ def _check_same_server(last: Point, now: Point, folder: Path, moved: bool) -> No
         for name, tolerance in SERVER_TOLERANCES.items()
         if (before := getattr(last, name)) and (after := getattr(now, name))
         if not math.isclose(before, after, rel_tol=tolerance)
+        if last.server_url or not now.dp or name == "max_model_len"  # release 0.1 summed the engines' caches
     ]
     if (then := settings_of(last)) and (settings := settings_of(now)):
         changes += [(name, then.get(name, "unset"), settings.get(name, "unset")) for name in then | settings]

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from sweepfit.bench.conversation import Conversation, Replay, Script, Turn
-from sweepfit.bench.prompts import Plan, RequestMaker
+from sweepfit.bench.prompts import GOLDEN_RATIO, Plan, RequestMaker
 from sweepfit.common.errors import InputError
 from sweepfit.configs.recorded import RecordedRequest
 from sweepfit.configs.traces import Trace
 from sweepfit.configs.workload import MAX_USERS, Level
 
 SAMPLE_TURNS = 10_000  # from which the users' places are drawn
+SHORTEST_ROUND = 4  # of pauses
 LEFTOVERS_UP_TO = 0.95  # the quantile of the users' idle times: an older leftover evicts almost nobody
 
 
@@ -73,9 +74,14 @@ def replayed(plan: Plan, level: Level) -> Iterator[tuple[float, Script]]:
 class Scripts:
     """An endless supply: made up, or drawn from a trace whose conversations have no common clock."""
 
-    def __init__(self, maker: RequestMaker, level: Level) -> None:
-        self.maker, self.plan, self.level, self.rng = maker, maker.plan, level, maker.lengths_rng
-        trace = self.plan.trace
+    def __init__(self, maker: RequestMaker, level: Level, processes: int = 1) -> None:
+        self.maker, self.plan, self.level, self.processes = maker, maker.plan, level, processes
+        # Each level has its own luck, so that none runs through a whole sweep.
+        self.rng = np.random.default_rng([int(maker.lengths_rng.integers(2**63)), round(1e3 * level.load)])
+        self.turns_share = self.rng.random()
+        self.round: list[float] = []
+        trace, talk = self.plan.trace, self.plan.conversations
+        self.think_s = talk.think_s if talk else self.plan.workload.think_s
         self.recorded = [_recorded(trace, thread) for thread in threads(trace)] if trace else []
         openings = Counter(block for script in self.recorded for block in set(script[0].blocks))
         self.common = frozenset(block for block, conversations in openings.items() if conversations > 1)
@@ -85,20 +91,34 @@ class Scripts:
     def begin(self, number: int) -> Conversation | Replay:
         return Replay(self.maker, number, self.common) if self.recorded else Conversation(self.maker, number)
 
+    def pause_s(self, turn: Turn) -> float:
+        """A closed loop's pauses set its throughput, so each round of them has exactly their mean.
+
+        A round is one pause a user, from each equal slice of the exponential, shuffled. What is left of an exponential
+        pause is exponential too, so a user who starts part-way through one draws likewise.
+        """
+        if not (self.think_s and self.level.concurrency and turn.pause_s):
+            return turn.pause_s
+        if not self.round:
+            count = max(self.level.concurrency // self.processes, SHORTEST_ROUND)
+            pauses = -np.log1p(-(self.rng.permutation(count) + self.rng.random(count)) / count)
+            self.round = (pauses * self.think_s / pauses.mean()).tolist()
+        return self.round.pop()
+
     def draw(self) -> Script:
-        think_s = self.plan.workload.think_s
         if conversations := self.plan.conversations:
-            script, tokens, think_s = [], conversations.system_tokens, conversations.think_s
-            for _ in range(self.rng.integers(1, 2 * conversations.turns)):
+            script, tokens = [], conversations.system_tokens
+            self.turns_share = (self.turns_share + GOLDEN_RATIO) % 1  # any few in a row are evenly spread
+            for _ in range(1 + int(self.turns_share * (2 * conversations.turns - 1))):
                 new_tokens, output_tokens = self.maker.lengths()
                 script.append(Turn(tokens + new_tokens, output_tokens))
                 if not self.plan.fits(tokens := tokens + new_tokens + output_tokens):
                     break
         else:
             script = self.recorded[self.rng.integers(len(self.recorded))]
-        if think_s is None:
+        if self.think_s is None:
             return script
-        pauses_s = self.rng.exponential(think_s, len(script))
+        pauses_s = self.rng.exponential(self.think_s, len(script))
         pauses_s[0] *= bool(self.level.concurrency)  # an arrival is its first turn
         return [turn._replace(pause_s=s, gap_s=0.0) for turn, s in zip(script, pauses_s.tolist(), strict=True)]
 

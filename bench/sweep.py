@@ -35,6 +35,7 @@ from sweepfit.results.headings import IRREGULAR
 from sweepfit.results.metrics.figures import summarize
 from sweepfit.results.point import Point
 from sweepfit.results.request import Request
+from sweepfit.results.sweeps import all_kv_tokens
 
 BUSY_CPU_SHARE = 0.8
 SPARE_FILES = 64
@@ -83,6 +84,8 @@ class Sweep:
         here = gpu_labels() if server.is_local else Labels()
         self.deployment = Point() | here | server.revealed | server.labels | self.labels
         self.deployment.model = server.revealed.model or self.deployment.model  # SGLang lists only its alias
+        if self.deployment.tp and (self.deployment.dp or 1) > 1:  # --tp counts one engine's GPUs
+            self.deployment.gpu_count = self.deployment.tp * (self.deployment.pp or 1) * (self.deployment.dp or 1)
         if campaign := self.deployment.extra.get("deployment"):  # it holds the URL
             self.deployment.extra["deployment"] = masked(campaign) if server.url != server.shown_url else campaign
         self.token_s, plan = max(self.trial.tpot_s, MIN_TOKEN_S), self.trial.plan
@@ -182,7 +185,7 @@ class Sweep:
         plan, workload, users = self.trial.plan, self.workload, level.concurrency or 0
         shared_tokens = workload.cache_hit * plan.input_tokens
         each_tokens = (plan.input_tokens or self.trial.prompt_tokens) - shared_tokens + plan.output_tokens / 2
-        room = max(1, ((self.deployment.kv_cache_tokens or math.inf) - shared_tokens) / each_tokens)
+        room = max(1, ((all_kv_tokens(self.deployment) or math.inf) - shared_tokens) / each_tokens)
         admitted = int(min(users, room, (self.deployment.max_num_seqs or math.inf) * (self.deployment.dp or 1)))
         # The first user finishes soon after the window opens, so that even one slow user yields a TTFT.
         first_end_s = (SETTLE_S if workload.warmup_s is None else workload.warmup_s) + 0.5
@@ -205,7 +208,7 @@ class Sweep:
         )
 
     def _equilibrium(self, level: Level) -> tuple[list[User], list[Cached]]:
-        known = not self.deployment.kv_offload_gib and self.deployment.kv_cache_tokens
+        known = not self.deployment.kv_offload_gib and all_kv_tokens(self.deployment)
         scripts = Scripts(RequestMaker(self.trial.plan, level, nonce=0, process=MAX_USERS), level)
         return scripts.equilibrium(self.token_s, known or math.inf)
 

@@ -1,6 +1,7 @@
 """What to send to a server, and for how long."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -17,6 +18,10 @@ DEFAULT_LEVELS = (1, 4, 8, 16, 32, 64, 128, 256, 512)
 DEFAULT_TOKENS = 1000
 MAX_USERS = 65_536
 MAX_EXTRA_BYTES = 100_000
+# A field at any depth whose name says that its text is a key. In a schema, such a name holds an object.
+_KEY_FIELD = re.compile(
+    r'(api[_-]?key|(secret|access)[_-]?key|secret|password|authorization|(access|auth|api|hf)[_-]?token)"\s*:\s*"', re.I
+)
 # Users who think take turns slowly, so their window may run for so many seconds, or so many pauses if that is more.
 TALK_WINDOW_S, TALK_WINDOW_PAUSES = 120, 6
 
@@ -121,7 +126,7 @@ class Workload(ConversationOptions, TraceOptions):
             raise ValueError(f'should be a JSON object such as {{"top_p": 0.9}}, of at most {MAX_EXTRA_BYTES:,} bytes')
         for name in fields.keys() & {"prompt", "messages", *LENGTHS, *STREAMING}:
             raise ValueError(f"should not hold {name}, which the client sets. Use --prompts or --output-tokens")
-        if "api_key" in fields:
+        if _KEY_FIELD.search(text):
             raise ValueError("should hold no key, as it is stored with the results. Use a header")
         check_fields(fields)
         return fields or None

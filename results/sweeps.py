@@ -57,6 +57,11 @@ def figure(point: Point, column: str) -> float:
     return getattr(point, column) or 0
 
 
+def all_kv_tokens(labels: Labels) -> int:
+    """The KV caches of a server's data-parallel engines together; 0 if unknown."""
+    return (labels.kv_cache_tokens or 0) * (labels.dp or 1)
+
+
 def is_open(point: Labels) -> bool:
     return point.load_mode == "open" or bool(point.request_rate and not point.concurrency)
 

@@ -42,7 +42,15 @@ def parse_reading(text: str, at_s: float) -> Reading | None:
 
 
 def parse_cache_config(text: str) -> Labels:
-    return cache_labels([sample.labels for sample in parse_page(text, ["cache_config"])])
+    """The KV cache is one data-parallel engine's, as the predictor counts it."""
+    engines = [*{one.labels.get("engine"): one.labels for one in parse_page(text, ["cache_config"])}.values()]
+    found = cache_labels(engines[:1])
+    if len(engines) > 1:
+        found.dp = len(engines)
+        # vLLM gives each engine its own size in tokens, but the blocks of them all (v1/engine/core_client.py).
+        if found.kv_cache_tokens and not engines[0].get("kv_cache_size_tokens", "").isdigit():
+            found.kv_cache_tokens //= found.dp
+    return found
 
 
 def summarize_readings(readings: Sequence[Reading], start_s: float, end_s: float) -> Point:

@@ -88,7 +88,7 @@ class Generator:
         self.active: dict[Call, asyncio.Task[None]] = {}
         self.unanswered: set[Call] = set()
         self.unread = len(range(process, job.admitted, job.processes))
-        self.scripts = Scripts(self.maker, job.level) if job.plan.converses else None
+        self.scripts = Scripts(self.maker, job.level, job.processes) if job.plan.converses else None
         self.replayed = replayed(job.plan, job.level) if job.plan.trace and not self.scripts else None
         self.conversations = 0
         self.shortened: set[Call] = set()
@@ -278,7 +278,8 @@ class Generator:
         trace, last_due_s = self.job.plan.trace, due_s
         self.conversations += 1
         for number, turn in enumerate(script, first):
-            next_s = due_s or max(self.now_s() + turn.pause_s, last_due_s + turn.gap_s)
+            pause_s = self.scripts.pause_s(turn) if self.scripts else turn.pause_s
+            next_s = due_s or max(self.now_s() + pause_s, last_due_s + turn.gap_s)
             if not (call := talk.ask(turn)):
                 self.status.outgrown += 1
                 break

@@ -16,6 +16,7 @@ from sweepfit.common.secrets import HEADER_NAME
 from sweepfit.common.validation import LISTED, Whole
 from sweepfit.configs.workload import Users, Workload
 from sweepfit.results.point import Point
+from sweepfit.results.sweeps import all_kv_tokens
 
 if TYPE_CHECKING:
     from sweepfit.bench.client.server import Server
@@ -76,7 +77,7 @@ def bench(options: BenchOptions) -> list[Point]:
     server = connect(options.url, options.model, options.headers)
     if "model" not in options.skip_checks:
         _check_model(server, options.model)
-    conversations, kv_tokens = workload.conversations, (server.revealed | server.labels).kv_cache_tokens
+    conversations, kv_tokens = workload.conversations, all_kv_tokens(server.revealed | server.labels)
     if conversations and kv_tokens and not (workload.concurrency or workload.rate):
         near = nearest_the_cliff(LADDER, conversations.within(server.max_model_len), kv_tokens)[:CLIFF_LEVELS]
         levels = {"concurrency": tuple(n for n in LADDER if n in near or (options.search and n > max(near)))}

@@ -57,8 +57,9 @@ def test_a_short_level_agrees_with_a_long_one_on_each_side_of_the_cliff(tmp_path
 
 def test_long_conversations_are_in_equilibrium_at_once(tmp_path):
     load = TALK | {"turns": 40, "turn_tokens": 50, "concurrency": [30], "duration_s": 15}
-    (point,), (cold,) = (simulate(Engine(**SLOW), tmp_path, **load, start=how) for how in ("equilibrium", "together"))
-    assert point.input_tokens_measured == approx(point.input_tokens, rel=0.1)
+    (cold,) = simulate(Engine(**SLOW), tmp_path, **load, start="together")
+    point, *_ = points = simulate(Engine(**SLOW), tmp_path, **load, repeats=3)  # one scatters by 6%
+    assert np.mean([one.input_tokens_measured for one in points]) == approx(point.input_tokens, rel=0.1)
     assert cold.input_tokens_measured < 0.5 * point.input_tokens
     assert point.cache_hit_measured > 0.95
 
@@ -67,8 +68,8 @@ def test_finished_conversations_crowd_the_cache_from_the_start(tmp_path):
     load = TALK | {"turns": 2, "think_s": 100, "turn_tokens": 200, "concurrency": [400], "system_tokens": 0}
     small = SLOW | {"kv_cache_tokens": 60_000}
     (long,) = simulate(Engine(**small), tmp_path, **load, start="together", warmup_s=400, duration_s=300)
-    (short,) = simulate(Engine(**small), tmp_path, **load, warmup_s=0, duration_s=80)
-    assert short.cache_hit_measured == approx(long.cache_hit_measured, abs=0.025)
+    short = [simulate(Engine(**small), tmp_path, **load, warmup_s=0, duration_s=80, seed=n)[0] for n in range(3)]
+    assert np.mean([one.cache_hit_measured for one in short]) == approx(long.cache_hit_measured, abs=0.025)
     assert long.cache_hit_measured < 0.3, "an unlimited cache would hit 42%"
 
 
@@ -83,6 +84,14 @@ def test_a_sweep_names_its_cliff_and_is_otherwise_sound(tmp_path, cli):
     assert point.input_tokens == Conversations(**TALK).prompt_tokens
     printed = cli("check", tmp_path).stdout
     assert "cached %" in printed and "cliff lies between 24 users (8" in printed and "and 80 users" in printed
+
+
+def test_luck_in_the_pauses_does_not_move_the_throughput(tmp_path):
+    load = TALK | {"output_tokens": 5, "turn_tokens": 50, "concurrency": [4, 8, 12], "duration_s": 100}
+    for point in simulate(Engine(**SLOW), tmp_path, **load):
+        assert point.req_s * (5 + point.e2e_mean_ms / 1e3) == approx(point.concurrency, rel=0.05)  # Little's law
+    rows = requests(tmp_path)
+    assert np.nanstd(rows["sent_s"] - rows.groupby(["point_id", "conversation"])["end_s"].shift()) == approx(5, rel=0.2)
 
 
 def test_no_prefix_cache_is_no_cliff(tmp_path, cli):

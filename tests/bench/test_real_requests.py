@@ -131,6 +131,15 @@ def test_no_key_is_shown(sweepfit, gateway, tmp_path, header, status):
     assert KEY not in done.stdout + done.stderr + everything_in(tmp_path)
 
 
+@pytest.mark.parametrize("fields", [{"aws_secret_access_key": KEY}, {"extra_headers": {"Authorization": KEY}}])
+def test_a_key_among_the_fields_is_refused_as_they_are_stored(sent, fields):
+    with pytest.raises(api.InputError, match="should hold no key") as refusal:
+        sent({"messages": HI}, extra_body=fields)
+    assert KEY not in str(refusal.value)
+    schema = {"response_format": {"properties": {"password": {"type": "string"}}}}
+    assert schema.items() <= sent({"messages": HI}, extra_body=schema)[0].items()
+
+
 def test_a_campaign_takes_headers_from_variables(cli, gateway, tmp_path, monkeypatch):
     monkeypatch.setenv("GATEWAY_KEY", f"{KEY}-b")
     deployment, file = {"url": gateway, "headers": {"X-Key": "$GATEWAY_KEY"}}, tmp_path / "c.json"

@@ -46,6 +46,18 @@ def test_a_model_under_the_name_of_another(plain_server, tmp_path, name):
     assert api.bench(url=serving(plain_server, id=name, root="/models/qwen3-32b"), out=tmp_path / "right", **BRIEF)
 
 
+def test_data_parallel_engines_are_counted_and_a_released_folder_of_them_resumes(plain_server, tmp_path):
+    page = "".join(f'vllm:cache_config_info{{engine="{n}",kv_cache_size_tokens="9000"}} 1\n' for n in (0, 1))
+    pages = {"/metrics": page, "/v1/models": '{"data": [{"id": "m"}]}'}
+    url = plain_server(lambda path, _, body: stream(body["max_tokens"]) if body else (200, pages.get(path, "")))
+    (point,) = api.bench(url=url, out=tmp_path, tp=4, **BRIEF)
+    assert (point["dp"], point["gpu_count"], point["kv_cache_tokens"]) == (2, 8, 9000)
+    (old,) = store.read_points(tmp_path)
+    old.dp, old.server_url, old.kv_cache_tokens = None, None, 18_000
+    store.write_points(tmp_path, [old])
+    assert len(api.bench(url=url, out=tmp_path, tp=4, **BRIEF | {"concurrency": 2})) == 2
+
+
 @pytest.mark.parametrize(("size", "flagged"), [(0, False), (16_384, True), (10**9, True)])
 def test_a_gateway_that_buffers(timed_server, tmp_path, size, flagged):
     url = timed_server("--buffer-bytes", size, "--itl-ms", 8)

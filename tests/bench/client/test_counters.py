@@ -26,6 +26,13 @@ def test_old_names_two_engines_and_both_names_at_once():
     assert parse_cache_config('vllm:cache_config_info{block_size="16",num_gpu_blocks="10"} 1').kv_cache_tokens == 160
 
 
+@pytest.mark.parametrize("size", ["", ',kv_cache_size_tokens="160"'])
+def test_the_cache_is_one_data_parallel_engines(size):
+    lines = (f'vllm:cache_config_info{{engine="{n}",block_size="16",num_gpu_blocks="20"{size}}} 1\n' for n in (0, 1))
+    found = parse_cache_config("".join(lines))
+    assert (found.kv_cache_tokens, found.dp) == (160, 2)
+
+
 def test_a_hybrid_models_blocks_are_not_read_as_tokens():
     page = 'vllm:cache_config_info{block_size="16",num_gpu_blocks="856",mamba_block_size="262144"} 1'
     assert parse_cache_config(page).kv_cache_tokens is None
