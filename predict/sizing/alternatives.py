@@ -28,17 +28,20 @@ _BATCHES = 2.0 ** np.arange(11)
 _TRIED = 3  # for each speed: so many in all, and the best of so many GPUs
 
 
+def _kind(one: Deployment) -> tuple[object, ...]:
+    return one.gpu, one.model, one.kv_dtype, one.speculation, one.pp > 1, one.ep > 1, bool(one.prefill_gpus)
+
+
 def levers(search: Search, listed: Sequence[Fleet], demand: Demand) -> Iterator[Lever]:
     """Of the first that is listed. Another format may suit another layout, and other caps if those are quick to try."""
     ours, gpus = listed[0].deployment, listed[0].gpus(demand)
     search = replace(search, tunes=search.tunes and not (demand.percentile or demand.turns))
-    caps = {name: getattr(ours, name) for name in CAPS}
 
     def lever(name: str, in_use: bool, otherwise: int | None, caveat: str | None = None) -> Lever:
         return Lever(name, in_use, *((gpus, otherwise) if in_use else (otherwise, gpus)), caveat)
 
     def cheapest(deployments: list[Deployment]) -> int | None:
-        found = [one for one in listed if replace(one.deployment, **caps) in deployments]
+        found = [one for one in listed if _kind(one.deployment) in map(_kind, deployments)]
         found += search.cheapest(deployments, demand, quick=True)
         return min(filter(None, (one.gpus(demand) for one in found)), default=None)
 
@@ -50,7 +53,7 @@ def levers(search: Search, listed: Sequence[Fleet], demand: Demand) -> Iterator[
 
     plain = next(base for base in search.bases if base.gpu.name == ours.gpu.name)
     base = replace(plain, model=ours.model, kv_dtype=ours.kv_dtype, speculation=ours.speculation, draft=ours.draft)
-    base = replace(base, **caps)
+    base = replace(base, **{name: getattr(ours, name) for name in CAPS})
     if ours.gpus > ours.tp and plain.gpus == 1 and not (search.tp or search.pp):
         simple = [one for one in search.layouts([base], demand) if one.gpus == one.tp]
         name = "separate prefill" if ours.prefill_gpus else "a pipeline" if ours.pp > 1 else "data-parallel attention"

@@ -152,7 +152,7 @@ class Search:
                     fewest[kind] = min(fewest[kind], fleet.gpus(demand) or math.inf)
                     push(fleet, _Costed.UNROUNDED)
             elif costed is _Costed.UNROUNDED:
-                cut = fleet if best and demand.percentile else self._resized(fleet, demand)
+                cut = self._resized(fleet, demand)
                 if cut is not fleet and not demand.percentile:  # the other pool may now be the one to tune for
                     cut = self._resized(self._tuned(cut, demand), demand)
                 push(cut, _Costed.WHOLLY)
