@@ -15,6 +15,7 @@ from sweepfit.predict.deployment import OWN_SOURCE
 from sweepfit.predict.load import load_of
 from sweepfit.predict.model.case import case_of
 from sweepfit.results.point import Point
+from sweepfit.results.sweeps import e2e_ms
 
 MIN_LOADS = 3
 _QUEUED = 0.8  # if a smaller share of the users ran at once, the batch was full
@@ -57,6 +58,12 @@ def with_stand_in(points: Sequence[Point]) -> list[Observation]:
     return []
 
 
+def _sending_users(point: Point) -> float:
+    """Those who are not thinking, by Little's law."""
+    busy_s = (e2e_ms(point) or 0) / 1000
+    return (point.concurrency or 0) * (busy_s / (busy_s + point.think_s) if point.think_s else 1)
+
+
 def _settings(points: Sequence[Point], held_tokens: float) -> tuple[Labels, list[str]]:
     """As reported, or else as the points show, with a sentence for each guess. No data sheet can stand in for them."""
     seqs, budget, pool = (
@@ -64,7 +71,7 @@ def _settings(points: Sequence[Point], held_tokens: float) -> tuple[Labels, list
         for name in ("max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
     )
     most = max(map(running_of, points))
-    users = [point.concurrency or 0 for point in points]
+    users = list(map(_sending_users, points))
     full = most < _QUEUED * max(users)
     guesses = []
     if not seqs:

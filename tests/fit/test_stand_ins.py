@@ -8,9 +8,11 @@ import pytest
 
 from sweepfit import api
 from sweepfit.common.errors import InputError
+from sweepfit.fit.stand_ins import with_stand_in
 from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.model.block_pool import BlockPool
 from sweepfit.predict.model.scheduler import Request, Scheduler, run
+from sweepfit.results.point import Point
 from sweepfit.web.prediction import prediction
 from tests.support.predicting import FIGURES, LEVELS, LLAMA, ask, calibrated, point, write
 from tests.support.real_scheduler import figures
@@ -110,3 +112,11 @@ def test_the_calculator_draws_it(fitted):
     given = {"model": "ours", "gpu": "NPU", "rate": 5, "input_tokens": 400, "output_tokens": 50}
     shown = prediction(given, load_calibration(fitted["calibration"]), None)
     assert shown["row"]["stable"] and len(shown["curve"]) > 5
+
+
+def test_thinking_users_are_no_queue():
+    talk = {"model": "mine", "gpu": "box", "turns": 3, "turn_tokens": 100, "output_tokens": 50, "think_s": 10}
+    speeds = [
+        {"concurrency": n, "tpot_mean_ms": 20, "ttft_mean_ms": 20, "output_tok_s": 50 * n / 11} for n in (11, 33, 99)
+    ]
+    assert with_stand_in([Point(**talk, **one) for one in speeds])[0].deployment.max_num_seqs == 128
