@@ -28,7 +28,7 @@ CAPS: dict[str, tuple[Any, ...]] = {
     "max_num_batched_tokens": (512, 1024, 2048, 4096, 8192, 16_384),
 }
 _ROOMY: dict[str, Any] = {"max_num_seqs": 1024, "max_num_batched_tokens": 8192}
-_SHORT_STEPS = _ROOMY | {"max_num_batched_tokens": 2048}
+_SHORT_STEPS: dict[str, Any] = _ROOMY | {"max_num_batched_tokens": 2048}
 _LARGEST = 4  # a replica has up to this many times the fewest GPUs that hold the model, or else one machine's
 _TUNING_GAIN = 0.85  # other caps are taken to leave at least this share of the cost of the default or roomy ones
 _MAX_SIMULATED = 40  # fleets, in a search at a percentile
@@ -141,8 +141,9 @@ class Search:
             if costed is _Costed.WITHOUT_TARGETS:
                 push(fleet, _Costed.ON_MEANS, gain)
             elif costed is _Costed.ON_MEANS:
+                tuned = fleet if best and demand.turns else self._tuned(fleet, demand)  # too slow for the runners-up
                 # Caps that are best on means may be worse in the tail than the defaults.
-                for one in dict.fromkeys([self._tuned(fleet, demand), *([] if best else [fleet])]):
+                for one in dict.fromkeys([tuned, *([] if best else [fleet])]):
                     push(one, _Costed.TUNED if demand.percentile else _Costed.UNROUNDED)
             elif costed is _Costed.TUNED:
                 simulated.append(family)
@@ -201,7 +202,7 @@ class Search:
     def _starts(self, deployment: Deployment, demand: Demand) -> Iterable[Deployment]:
         """Default caps can be far from the best: a small card's, and a prefill pool's, as long steps hold TTFT."""
         small = scheduler_limits(deployment) < tuple(_ROOMY.values()) and not demand.turns
-        starts = [_SHORT_STEPS] if deployment.prefill_gpus else [{}, _ROOMY] if small else [{}]
+        starts: list[dict[str, Any]] = [_SHORT_STEPS] if deployment.prefill_gpus else [{}, _ROOMY] if small else [{}]
         if deployment.prefill_ep == 1 and deployment.model.experts:  # a step reads them all, however short it is
             starts.append(_ROOMY)
         caps = ({name: start[name] for name in self._open_caps() if start} for start in starts)
@@ -209,7 +210,7 @@ class Search:
 
     def _tuned(self, fleet: Fleet, demand: Demand) -> Fleet:
         """One setting at a time, until none helps. A trial of a cap only asks whether it beats the best so far."""
-        for _ in range(2):
+        for _ in range(1 if demand.turns else 2):
             before = fleet
             for name in self._open_caps():
                 for cap in CAPS[name][1::2] if demand.turns else CAPS[name]:  # conversations take longer to work out
