@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise, takewhile
+from itertools import compress, pairwise, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -45,12 +45,7 @@ def threads(trace: Trace) -> Iterator[list[int]]:
 
 
 def within(trace: Trace, limit_tokens: int | None) -> list[RecordedRequest]:
-    """The requests that are sent, as one that is too long ends its conversation."""
-
-    def fits(index: int) -> bool:
-        return trace[index].input_tokens + (trace[index].output_tokens or 0) <= (limit_tokens or math.inf)
-
-    return [trace[index] for thread in threads(trace) for index in takewhile(fits, thread)]
+    return list(compress(trace, trace.fitting(limit_tokens or math.inf)))
 
 
 def _recorded(trace: Trace, thread: list[int], stretch: float = 1.0) -> Script:

@@ -91,6 +91,8 @@ def objection(point: Point) -> str | None:
     for flag in point.flags or ():
         if flag.code == "irregular_load":
             return f"the model has no such load: {flag.evidence}"
+        if flag.code == "few_turns":
+            return flag.evidence
     if (suspect := str(point.extra.get("suspect") or "")).lower() not in ("", "0", "false", "no"):
         return f"suspect: {suspect}"
     return None

@@ -89,12 +89,8 @@ class TraceProfile:
 
     def _within(self, trace: "Trace", max_context: float) -> "tuple[list[RecordedRequest], list[Turn]]":
         """What is left once each conversation has ended at its first request that is too long."""
-        fits = [line.input_tokens + (line.output_tokens or 0) <= max_context for line in trace]
-        ended: set[int] = set()
-        for index, turn in enumerate(trace.turns):
-            if not fits[index] or turn.conversation in ended:
-                fits[index] = False
-                ended.add(turn.conversation)
+        fits = trace.fitting(max_context)
+        ended = {turn.conversation for turn, sent in zip(trace.turns, fits, strict=False) if not sent}
         if not any(fits):
             raise InputError(f"no conversation of the trace starts within a context of {max_context:,}.", "trace")
         if not all(fits):

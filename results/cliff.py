@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from sweepfit.results.point import Point
+from sweepfit.results.sweeps import all_kv_tokens
 
 # Fewer turns, or less history than a few of the cache's blocks, show nothing.
 MIN_REQUESTS, MIN_HISTORY_TOKENS = 10, 128
@@ -42,7 +43,7 @@ def history_lost(point: Point, usual_tokens: float | None = None) -> float:
 def _is_roomy(point: Point) -> bool:
     users = point.concurrency or (point.mean_in_flight or 0) + (point.req_s or 0) * (point.think_s or 0)
     held_tokens = users * ((point.input_tokens or 0) + (point.output_tokens or 0) - (point.system_tokens or 0))
-    return 0 < held_tokens < ROOMY_SHARE * (point.kv_cache_tokens or 0)
+    return 0 < held_tokens < ROOMY_SHARE * all_kv_tokens(point)
 
 
 def past_cliff(sweep: Sequence[Point]) -> list[Point]:

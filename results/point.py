@@ -15,7 +15,7 @@ FlagCode = Literal[
     "client_lag", "server_pauses", "superlinear", "slow_level", "irregular_load", "few_samples", "drift", "cache_hits",
     "cache_misses", "prompt_length", "random_tokens", "preemption", "other_traffic", "server_counter", "client_busy",
     "outside_engine", "throttled", "overloaded", "collapse", "recovery", "latency_falls", "repeats_disagree",
-    "requests_file", "cache_cliff", "buffered",
+    "requests_file", "cache_cliff", "buffered", "few_turns",
 ]  # fmt: skip
 
 

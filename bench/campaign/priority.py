@@ -16,6 +16,7 @@ from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.deployment import deployment_of
 from sweepfit.predict.load import Load
 from sweepfit.predict.memory.pool import kv_cache
+from sweepfit.results.sweeps import all_kv_tokens
 
 # Past this many points, the next teaches little more than any other.
 MAX_PICKS = 12
@@ -68,7 +69,7 @@ def _around_the_cliff(labels: Labels, levels: list[SweepLevel]) -> list[SweepLev
     places: dict[object, int] = {}
     for sweep in {sweep for sweep, _ in levels}:
         assert sweep.workload.conversations
-        talk, kv_tokens = sweep.workload.conversations.within(labels.max_model_len), labels.kv_cache_tokens
+        talk, kv_tokens = sweep.workload.conversations.within(labels.max_model_len), all_kv_tokens(labels)
         if not kv_tokens:
             cache = kv_cache(deployment := deployment_of(labels))
             kv_tokens = int(deployment.dp * cache.pool_bytes / cache.stored.at(talk.prompt_tokens) * talk.prompt_tokens)

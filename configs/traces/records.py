@@ -46,6 +46,16 @@ class Trace(list[RecordedRequest]):
         self.separate = reading.separate  # conversations with no common clock: each file or session starts at 0
         self.notes = reading.notes  # for the user
 
+    def fitting(self, max_context: float) -> list[bool]:
+        """Whether each request is sent, as the first that is too long ends its conversation."""
+        fits = [line.input_tokens + (line.output_tokens or 0) <= max_context for line in self]
+        ended: set[int] = set()
+        for index, turn in enumerate(self.turns):
+            if not fits[index] or turn.conversation in ended:
+                fits[index] = False
+                ended.add(turn.conversation)
+        return fits
+
 
 def trace_rate(trace: list[RecordedRequest]) -> float:
     """Requests a second, or 0 if all come at once."""

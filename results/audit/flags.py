@@ -65,6 +65,11 @@ FLAGS: dict[FlagCode, tuple[Severity, str, str]] = {
         "a gateway, or the server's tool parser, holds the stream back, so TTFT reads too long and TPOT too short",
         "measure the server directly, or turn off the gateway's buffering (nginx: proxy_buffering off)",
     ),
+    "few_turns": (
+        "warning",
+        "a few random pauses set the throughput, so `fit` leaves this level out",
+        "use a longer --duration, or more users",
+    ),
     "drift": (
         "warning",
         "the server had not settled: it was warming up or throttling, or a queue was growing",

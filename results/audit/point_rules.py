@@ -25,6 +25,7 @@ BUSY_CORE = 0.9
 MAX_HELD_MS = 300
 SMALL_BURST, LARGE_BURST = 3, 8  # chunks
 ASSUMED_REQUESTS_PER_USER = 10
+MIN_TURNS = 10
 # Of the users, the share that stands idle on average while each one's last request ends.
 IDLE_IN_LAST_ROUND = 0.65
 _FAILURES = FAILURES | {"tool_error": "the tool that measured this reported an error"}
@@ -96,6 +97,11 @@ def _thinking(point: Point) -> tuple[float, float]:
         return 0, users * bool(pause_s)
     window_s = point.duration_s or (point.num_requests or ASSUMED_REQUESTS_PER_USER * users) / rate
     return rate * pause_s, 3 * math.sqrt(users * pause_s / window_s)
+
+
+def few_turns(point: Point) -> Iterator[Flag]:
+    if think_s(point) and point.num_requests is not None and point.num_requests < MIN_TURNS:
+        yield flag("few_turns", f"the window held {point.num_requests} of the {MIN_TURNS} turns that a rate needs")
 
 
 def littles_law(point: Point) -> Iterator[Flag]:
@@ -297,5 +303,5 @@ def point_flags(point: Point, prompt_ms: float) -> list[Flag]:
         causes.append(flag("irregular_load", str(why)))
     # A buffer, a freeze or an uneven load also upsets these, which would name the wrong cause, or the same one twice.
     symptoms = () if has_error(causes) else (client,) if why else (client, littles_law, outside_engine, drift)
-    rules = (nothing_measured, failures, missing_tokens, *symptoms, overloaded, server_counters, prompts)
+    rules = (nothing_measured, failures, few_turns, missing_tokens, *symptoms, overloaded, server_counters, prompts)
     return causes + [one for rule in rules for one in rule(point)]

@@ -72,6 +72,8 @@ def run(words: list[str]) -> int:
         sys.stdout.flush()
         return status
     except click.ClickException as error:
+        if "--header" in words and "extra argument" in error.message:  # which would be the header's secret
+            error = click.UsageError("Put each header in quotes: --header 'Name: value'.")
         error.show()
         return error.exit_code
     except click.Abort:

@@ -5,6 +5,7 @@ import logging
 import re
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -20,6 +21,8 @@ from sweepfit.results.sweeps import all_kv_tokens
 
 if TYPE_CHECKING:
     from sweepfit.bench.client.server import Server
+
+log = logging.getLogger(__name__)
 
 
 def _headers(given: object) -> object:
@@ -104,14 +107,20 @@ def _check_model(server: "Server", asked: str | None) -> None:
     from sweepfit.bench.engine.identity import other_model
     from sweepfit.configs.models.lookup import load_model
 
+    def known(name: str) -> object:
+        with suppress(InputError):
+            return load_model(name, offline=True, files=False)
+        return None
+
     name, runs = server.model, server.revealed.model or server.labels.model
-    try:
-        claims = "/" in name or bool(load_model(name, offline=True, files=False))
-    except InputError:
-        claims = False
+    claims = "/" in name or known(name)
     if claims and runs != name and asked != runs:
-        logging.getLogger(__name__).warning(f"the server runs {runs} under the name {name}, and its points say so.")
+        log.warning(f"the server runs {runs} under the name {name}, and its points say so.")
     elif claims and runs == name and (root := other_model(server, name)):
+        # A folder may have any name, unless it is the Hub's cache or is named for another model.
+        found, named = known(Path(root).name), known(name)
+        if "/models--" not in root and not (found and named and found != named):
+            return log.warning(f"the server loaded {root}. Check that this is {name}, which its points say.")
         advice = "Correct that, or add --skip-check model if they are the same."
         raise InputError(f"the server runs {root} under the name {name}. {advice}", "model")
 

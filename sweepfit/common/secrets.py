@@ -24,7 +24,8 @@ def shown_url(url: str) -> str:
 def hide(url: str, values: Iterable[str]) -> None:
     """From now on, `masked` takes these out of any text, with the parts of the URL's path that are not shown."""
     words = [word for value in values for word in (value, *re.split(r"[\s;,=]+", value)) if word != "Bearer"]
-    words += [segment for segment in url.split("/")[3:] if not _PLAIN_SEGMENT.fullmatch(segment)]
+    for segment in (segment for segment in url.split("/")[3:] if not _PLAIN_SEGMENT.fullmatch(segment)):
+        words += [segment, *re.split(r"%..|[^\w-]", segment)]  # a server may quote it in another encoding
     _hidden.update(word for word in words if len(word) >= _SHORTEST_KEY)
 
 

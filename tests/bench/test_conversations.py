@@ -14,6 +14,7 @@ from sweepfit.common.errors import InputError
 from sweepfit.configs.conversations import PRESETS, Conversations
 from sweepfit.configs.labels import Labels
 from sweepfit.configs.workload import Workload
+from sweepfit.fit.observations import objection
 from sweepfit.results.request import Outcome
 from tests.support.simulated_server import Engine, simulate
 
@@ -92,6 +93,11 @@ def test_luck_in_the_pauses_does_not_move_the_throughput(tmp_path):
         assert point.req_s * (5 + point.e2e_mean_ms / 1e3) == approx(point.concurrency, rel=0.05)  # Little's law
     rows = requests(tmp_path)
     assert np.nanstd(rows["sent_s"] - rows.groupby(["point_id", "conversation"])["end_s"].shift()) == approx(5, rel=0.2)
+
+
+def test_a_few_long_pauses_are_no_measure_of_throughput(tmp_path):
+    (point,) = simulate(Engine(**SLOW), tmp_path, **TALK | {"think_s": 600}, concurrency=[1])
+    assert codes(point) == {"few_turns"} and "of the 10 turns" in objection(point)
 
 
 def test_no_prefix_cache_is_no_cliff(tmp_path, cli):

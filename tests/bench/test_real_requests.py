@@ -140,6 +140,13 @@ def test_a_key_among_the_fields_is_refused_as_they_are_stored(sent, fields):
     assert schema.items() <= sent({"messages": HI}, extra_body=schema)[0].items()
 
 
+def test_a_key_is_not_quoted_back(cli, plain_server):
+    url = plain_server(lambda path, _, __: (404, f"no route {path}"))
+    for flags in ((f"{url}/{KEY[::-1]}%3D",), (url, "--header", "Authorization:", "Bearer", KEY)):
+        said = cli("bench", "--url", *flags, status=2).stderr
+        assert KEY not in said and KEY[::-1] not in said
+
+
 def test_a_campaign_takes_headers_from_variables(cli, gateway, tmp_path, monkeypatch):
     monkeypatch.setenv("GATEWAY_KEY", f"{KEY}-b")
     deployment, file = {"url": gateway, "headers": {"X-Key": "$GATEWAY_KEY"}}, tmp_path / "c.json"

@@ -39,11 +39,19 @@ def test_a_second_server_does_not_join_the_sweep(plain_server, tmp_path):
 
 @pytest.mark.parametrize("name", ["Qwen/Qwen3-32B", "Qwen3-32B"])
 def test_a_model_under_the_name_of_another(plain_server, tmp_path, name):
-    url = serving(plain_server, id=name, root="/models/tiny")
-    with pytest.raises(api.InputError, match="runs /models/tiny"):
+    url = serving(plain_server, id=name, root="/models/Qwen3-8B")
+    with pytest.raises(api.InputError, match="runs /models/Qwen3-8B"):
         api.bench(url=url, out=tmp_path, **BRIEF)
     assert api.bench(url=url, out=tmp_path, skip_checks=["model"], **BRIEF)[0]["model"] == name
     assert api.bench(url=serving(plain_server, id=name, root="/models/qwen3-32b"), out=tmp_path / "right", **BRIEF)
+
+
+@pytest.mark.parametrize(
+    ("root", "warns"), [("/mnt/models", False), ("/checkpoint-50", True), ("/Meta-Llama-3.1-8B", True)]
+)
+def test_a_path_that_names_no_other_model(plain_server, tmp_path, caplog, root, warns):
+    assert api.bench(url=serving(plain_server, id="meta-llama/Llama-3.1-8B", root=root), out=tmp_path, **BRIEF)
+    assert (root in caplog.text) == warns
 
 
 def test_data_parallel_engines_are_counted_and_a_released_folder_of_them_resumes(plain_server, tmp_path):
