@@ -83,8 +83,6 @@ class Search:
         for tp, pp in sorted(shapes, key=math.prod):
             if found and tp * pp > max(_LARGEST * found[0].gpus, base.gpu.node_gpus):
                 break
-            if found and demand.turns and base.gpu.link_gb_s and pp > max(2, found[0].pp):  # slow, and tp does better
-                continue
             layout = self.calibration.settle(with_draft_counted(replace(base, tp=tp, pp=pp)))[0]
             if not missing_for_one(layout, demand.context):
                 found.append(layout)
