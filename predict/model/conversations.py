@@ -85,12 +85,6 @@ def _sweep(case: Case[Any], coef: Coefficients[Any]) -> tuple[Array, Array]:
     return users, _per_ms(case, for_users(case, coef, users))
 
 
-def above_peak_users(case: Case[Any], coef: Coefficients[Any]) -> float:
-    """A bound on `limits`, in half of its time."""
-    users, per_ms = _curve(case, coef)
-    return float(users[min((per_ms / users**FLAT).argmax() + 1, len(users) - 1)])
-
-
 def limits(case: Case[Any], coef: Coefficients[Any]) -> Limits:
     """Of one case. On a coarse grid of users, and then on a fine one around the peak and around the cliff."""
 

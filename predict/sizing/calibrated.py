@@ -19,7 +19,7 @@ from sweepfit.predict.sizing.sized import level_factors, sized
 from sweepfit.predict.sizing.variants import variants
 from sweepfit.predict.trace import TraceProfile
 
-OPTIONS_LISTED = 8
+OPTIONS_LISTED = 8  # half as many for conversations, which take longer
 ASSUMED_TOKENS = 1000
 _HAIR = 1.25  # a guess at an unmeasured GPU or layout is often off by more
 MAX_GPUS = 1_000_000
@@ -64,7 +64,7 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
 
 def _ranked(search: Search, deployments: list[Deployment], demand: Demand) -> list[tuple[Fleet, SizedFleet]]:
     """The cheapest first, unless it beats a better known fleet by a hair. That one is always in the list."""
-    fleets = search.cheapest(deployments, demand, 1 if search.gpu else OPTIONS_LISTED)
+    fleets = search.cheapest(deployments, demand, 1 if search.gpu else OPTIONS_LISTED // (2 if demand.turns else 1))
     fleets.sort(key=lambda fleet: search.cost(fleet, demand))  # pools may be cut by more than the search allowed for
     known = _better_known(search, deployments, demand, fleets[0]) if fleets else []
     plain = 1 if demand.percentile or demand.turns else len(fleets)  # those take too long for the whole list

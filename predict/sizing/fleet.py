@@ -14,7 +14,7 @@ from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import MAX_RATE, MAX_USERS, MIN_RATE, Load
 from sweepfit.predict.memory.budget import missing_for_one
-from sweepfit.predict.model.conversations import SAFE_SHARE, above_peak_users, limits
+from sweepfit.predict.model.conversations import SAFE_SHARE, limits
 from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.simulation import tail_ratios
 from sweepfit.predict.reuse import replica_cache_tokens, scattered_hit
@@ -186,10 +186,6 @@ class Fleet:
     def _solve(self, demand: Demand) -> float:
         if not self.takes(demand.context):
             return 0
-        if demand.ttft_target_ms == math.inf and self.closed and demand.turns:  # a search asks only for a bound
-            return self.deployment.dp * above_peak_users(
-                *self.calibration.case(self.deployment, self.load(demand, MAX_USERS))
-            )
         ceiling = self.ceiling(demand)
         if not demand.tpot_target_ms and (demand.ttft_target_ms or self.unqueued_ttft_ms(demand)) == math.inf:
             return ceiling

@@ -31,7 +31,7 @@ _SETTINGS = ("ep", "dp", *LAYOUT, "kv_dtype", "max_num_seqs", "max_num_batched_t
 TRUST = list(BASES)  # the best first
 # The levels that each draw is tried at, over the usual highest one: the closest together around it. A target that
 # leaves less than the lowest is as good as out of reach.
-_TRIED = (10 ** (np.linspace(-1, 1, 41) * abs(np.linspace(-1, 1, 41))))[:-4, None]  # from 0.1 to 4.4
+_TRIED = (10 ** (np.linspace(-1, 1, 41) * abs(np.linspace(-1, 1, 41))))[:, None]
 
 
 def sized(fleet: Fleet, price: Price | None, checkpoint: ModelSpec) -> SizedFleet:
@@ -116,7 +116,7 @@ def level_factors(fleet: Fleet) -> tuple[float, float]:
     if demand.turns:
         usual = fleet.means(demand, highest)
         users = np.maximum(_TRIED * usual.req_s * (demand.think_s + usual.e2e_ms / 1000), 1)
-        users = np.unique(np.maximum(_TRIED * highest, 1).round())[:, None] if fleet.closed else users
+        users = np.maximum(_TRIED * highest, 1).round() if fleet.closed else users
         outcome = for_users(case, coef, np.maximum(users / case.replicas, 1))
         levels = users + 0 * speed if fleet.closed else highest * outcome.output_tok_s / usual.output_tok_s
         peak = (outcome.output_tok_s / users**FLAT).argmax(axis=0)
