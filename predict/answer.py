@@ -27,6 +27,7 @@ from sweepfit.predict.prediction import BASES, Estimate, Prediction
 from sweepfit.predict.reuse import conversation_notes, hit_estimate
 
 _API_AT_RISK = 0.52  # of the API process's fitted ceiling: our H200's fell behind from about here
+_LITTLE_SLACK = 0.85  # users' throughput may fall this far short of what their E2E implies
 _API_BOUND = 0.8  # streaming sets the pace once it takes this share of the TPOT
 _COMPUTE_BOUND = 1.3  # the matrix kernels' time, over that of their reading alone
 _FULL = 0.9  # of what a pool can take
@@ -99,6 +100,9 @@ def answers(
         outcome = serve(case, coef)
         mean = _means(case, coef, outcome)
         ratios = tail_ratios(deployment, load, calibration) if tails else {}
+        if deployment.stands_in and load.mode == "steady":
+            # By Little's law. Under its wide priors, the draw that ends a wide interval can be a wild one.
+            ends[0][0] = max(ends[0][0], min(_LITTLE_SLACK / ends[3][1], 1))
         basis = "transferred" if calibration.described else "specifications"
         if measured:
             basis = _basis(load, places[load.mode, load.spread, load.burstiness])

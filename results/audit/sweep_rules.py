@@ -115,11 +115,8 @@ def collapse(sweep: Sequence[Point]) -> Iterator[Finding]:
                 hits = peak.cache_hit_measured or 0, point.cache_hit_measured or 0
                 if point in fallen and hits[1] < hits[0]:
                     evidence += f", as the hit rate fell from {hits[0]:.0%} to {hits[1]:.0%}"
-                    yield (
-                        point,
-                        flag("cache_cliff", evidence),
-                    )
-                elif not _is_noisy(peak):
+                    yield point, flag("cache_cliff", evidence)
+                elif not _is_noisy(peak) and _bound(point, column, "hi") < _bound(peak, column, "lo"):
                     yield point, flag("collapse", evidence)
         real = [point for point in level if not has_error(one for one in point.flags or () if one.code in inflated)]
         if real:
