@@ -63,9 +63,9 @@ def test_it_agrees_with_a_real_cache_on_both_sides_of_the_cliff(scene, share):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_it_agrees_with_vllm_s_own_cache(shared):
-    truths = real(shared / "peers", [((0,), users, 600) for users in (28, 64)])
+    truths = real(shared / "peers", [((0,), users, 600) for users in (28, 80)])
     assert truths[0]["hit"] > 0.8 > 0.4 > truths[1]["hit"]
-    assert [Scene(0).predicted(users)["hit"] for users in (28, 64)] == pytest.approx(
+    assert [Scene(0).predicted(users)["hit"] for users in (28, 80)] == pytest.approx(
         [t["hit"] for t in truths], abs=0.05
     )
 
