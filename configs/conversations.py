@@ -43,8 +43,13 @@ class Conversations(NamedTuple):
         return 1 - self.max_turns / (2 * self.turns - 1)
 
     def reach(self) -> list[float]:
-        """The chance that a conversation has a first turn, a second, and so on. They add up to its mean turns."""
+        """The chance that a conversation has a first turn, a second, and so on."""
         return [1 - earlier / (2 * self.turns - 1) for earlier in range(self.max_turns)]
+
+    @property
+    def mean_turns(self) -> float:
+        """Fewer than `turns` where `max_context` ends some early."""
+        return sum(self.reach())
 
     @property
     def prompt_tokens(self) -> float:

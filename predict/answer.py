@@ -14,7 +14,7 @@ from sweepfit.predict.calibration.intervals import interval_factors
 from sweepfit.predict.deployment import SETTINGS, Deployment
 from sweepfit.predict.load import Load
 from sweepfit.predict.memory.caveats import release_note, vllm_caveats
-from sweepfit.predict.model.batch import ENDLESS, Batch, Outcome, decode_steps, kv_room, room
+from sweepfit.predict.model.batch import ENDLESS, Batch, Outcome, decode_steps, kv_room, room, served_per_ms
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.conversations import CLIFF_MISS, SAFE_SHARE, cache_hit, limits, with_misses
 from sweepfit.predict.model.number import Array
@@ -216,7 +216,7 @@ def _limit(case: Case, coef: Coefficients, at: Batch) -> str:
 
 def _pool_limit(case: Case, coef: Coefficients, outcome: Outcome) -> str:
     """The part that is full, or else the decode pool, where a request spends its time."""
-    pools, per_ms = pools_of(case, coef), outcome.output_tok_s / (1000 * case.output_tokens * case.replicas)
+    pools, per_ms = pools_of(case, coef), served_per_ms(case, outcome)
     waits = outcome.ttft_ms > outcome.batch.life_ms or per_ms > _FULL * pools.feed_per_ms
     if waits and pools.feed_per_ms < pools.decode_per_ms:
         return "prefill pool" if pools.prefill_per_ms < pools.transfer_per_ms else "cache transfer"

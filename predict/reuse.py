@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from sweepfit.common.values import GIB
-from sweepfit.predict.calibration.coefficients import Coefficients, values_at
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.calibration.intervals import belief_about
 from sweepfit.predict.deployment import Deployment
@@ -24,7 +23,7 @@ _CLIFF_DOUBT = 0.08  # the deviation of the log of where the cliff is, even in a
 
 
 def hit_estimate(deployment: Deployment, load: Load, calibration: Calibration, hit: float) -> Estimate:
-    coef: Coefficients[Array] = Coefficients(*values_at(belief_about(deployment, calibration).draws).T)
+    coef = belief_about(deployment, calibration).drawn_coefficients
     doubt = np.random.default_rng(0).lognormal(0, _CLIFF_DOUBT, len(coef.idle_pool))
     coef = replace(coef, idle_pool=coef.idle_pool * doubt)
     case: Case[Array] = as_run(case_of(deployment, load), coef)  # type: ignore[arg-type]

@@ -118,7 +118,7 @@ class TraceProfile:
         tried = (Conversations(min(count * n // 10, MAX_TURNS), system, new, output, think_s) for n in range(10, 31))
         talk = min((one.within(max_context) for one in tried), key=lambda one: abs(one.prompt_tokens - own - system))
         each = len(turns) / (len(turns) - len(pauses_s))
-        self.rate_factor = float(f"{each / sum(talk.reach()):.3g}")
+        self.rate_factor = float(f"{each / talk.mean_turns:.3g}")
         self.notes.append(
             f"The trace has no common clock, and a conversation in it averages {each:.3g} requests, with a mean prompt "
             f"of {self.input_tokens:,.0f} tokens, {new_tokens:,.0f} of them new. Conversations like that stand for it, "

@@ -11,20 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sweepfit.common.errors import InputError
-from sweepfit.predict.calibration.coefficients import NAMES, PRIORS
+from sweepfit.predict.calibration.coefficients import NAMES, PRIORS, Coefficients, values_at
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.calibration.gaps import gaps
 from sweepfit.predict.deployment import SETTINGS, Deployment
 from sweepfit.predict.load import Load
 from sweepfit.predict.model.arrays import METRICS, log_metrics, stack, with_jacobian
+from sweepfit.predict.model.batch import HORIZON_S
 from sweepfit.predict.model.case import case_of
 from sweepfit.predict.model.number import Array
 
 # The scatter of sound points around the model, in logs, for each of FITTED_METRICS.
 NOISE = np.array([0.04, 0.04, 0.1])
 DRAWS = 200
-# A draw that cannot keep up with an endless rate has no mean wait. It counts with that of a run this long.
-HORIZON_S = 600
 _GAP_WIDENING = 1.6  # of the spreads of the coefficients that no measurement bears on: a judgement, not a fit
 # In logs, on the fast side: the published runs with separate pools are tuned, and beat the draws. Set on those runs.
 _TUNED_POOLS = 0.4
@@ -43,6 +42,10 @@ class Belief(NamedTuple):
     centre: Array
     covariance: Array
     draws: Array  # [draw, coefficient]
+
+    @property
+    def drawn_coefficients(self) -> Coefficients[Array]:
+        return Coefficients(*values_at(self.draws).T)
 
 
 @cache

@@ -10,6 +10,7 @@ from sweepfit.predict.model.number import Number, maximum, minimum, smoothmax
 from sweepfit.predict.model.step import Case, kv_size, length_share, step
 
 ENDLESS = 1e12  # the `requests` of a load that never ends
+HORIZON_S = 600  # an endless load that cannot be kept up with has no mean wait, and counts as a run this long
 TINY = 1e-9  # keeps 0 out of a divisor or a base
 
 # Empirical shapes, which no fit moves.
@@ -44,6 +45,11 @@ class Outcome(NamedTuple, Generic[Number]):
     batch: Batch[Number]
     miss_share: Number | float = 0.0  # of conversations' histories, what is computed again
     reload_share: Number | float = 0.0  # and what comes back from host memory
+
+
+def served_per_ms(case: Case[Number], outcome: Outcome[Number]) -> Number:
+    """Requests, by one replica."""
+    return outcome.output_tok_s / (1000 * case.output_tokens * case.replicas)
 
 
 def decode_steps(case: Case[Number]) -> Number:

@@ -11,6 +11,7 @@ import numpy as np
 
 from sweepfit.predict.calibration.coefficients import NAMES, Coefficients
 from sweepfit.predict.model.batch import (
+    HORIZON_S,
     TINY,
     Batch,
     Outcome,
@@ -20,11 +21,11 @@ from sweepfit.predict.model.batch import (
     kv_sequences,
     outside_ms,
     room,
+    served_per_ms,
 )
 from sweepfit.predict.model.number import Array, Number
 from sweepfit.predict.model.step import Case, step
 
-HORIZON_S = 600  # an open load that cannot be kept up with is taken after so long
 CLIFF_MISS = 0.1  # the share of the histories that is lost at the cliff's edge
 # A rush can tip an open load over the cliff, and it never recovers. In simulated hours, none did up to this share
 # of the capacity, and most did at 98%.
@@ -82,7 +83,7 @@ def _kept_sweep(case: Case, values: tuple[float, ...]) -> tuple[Array, Array]:
 
 def _sweep(case: Case[Any], coef: Coefficients[Any]) -> tuple[Array, Array]:
     users = _most_users(case, coef) ** _on_new_axis(_GRID, case, coef)
-    return users, _per_ms(case, for_users(case, coef, users))
+    return users, served_per_ms(case, for_users(case, coef, users))
 
 
 def limits(case: Case[Any], coef: Coefficients[Any]) -> Limits:
@@ -114,10 +115,6 @@ def cache_hit(case: Case[Number], outcome: Outcome[Number]) -> Number:
 
 def _on_new_axis(values: Array, case: Case[Any], coef: Coefficients[Any]) -> Array:
     return values.reshape(-1, *[1] * np.broadcast(case.users, coef.kv_pool).ndim)
-
-
-def _per_ms(case: Case[Any], outcome: Outcome[Any]) -> Any:
-    return outcome.output_tok_s / (1000 * case.output_tokens * case.replicas)
 
 
 def _most_users(case: Case[Any], coef: Coefficients[Any]) -> Any:

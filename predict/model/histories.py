@@ -28,7 +28,7 @@ def conversations_on(deployment: Deployment, conversations: Conversations) -> Co
 def mean_turn(deployment: Deployment, load: Load, talk: Conversations) -> Load:
     """The turns as single requests, in a cache that forgets nothing."""
     history = float(np.average(_histories(deployment, talk, load.scattered_over), weights=talk.reach()))
-    hit, rate = (talk.system_tokens + history) / talk.prompt_tokens, load.rate and load.rate * sum(talk.reach())
+    hit, rate = (talk.system_tokens + history) / talk.prompt_tokens, load.rate and load.rate * talk.mean_turns
     single = replace(load, conversations=None, rate=rate, input_tokens=talk.prompt_tokens)
     return replace(single, cache_hit=hit, shared_tokens=talk.system_tokens)
 
@@ -50,7 +50,7 @@ def _histories(deployment: Deployment, talk: Conversations, scattered_over: int)
 def with_conversations(case: Case, deployment: Deployment, load: Load, talk: Conversations) -> Case:
     """`case` is that of the mean turn. Arrays have a value for a first turn, a second, and so on."""
     stored, system, scattered = kv_cache(deployment).stored, talk.system_tokens, load.scattered_over
-    chances, earlier = np.array(talk.reach()) / sum(talk.reach()), np.arange(talk.max_turns)
+    chances, earlier = np.array(talk.reach()) / talk.mean_turns, np.arange(talk.max_turns)
     histories, owns = _histories(deployment, talk, scattered), earlier * talk.growth_tokens + talk.turn_tokens
     history_deviation, own_deviation = (math.sqrt(chances @ (one - chances @ one) ** 2) for one in (histories, owns))
     sought_bytes, left_bytes = (float(chances @ one) for one in _bytes(deployment, talk, histories, owns))

@@ -11,7 +11,7 @@ from sweepfit.predict.calibration.coefficients import Coefficients
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import SPREADS, WIDEST_UNIFORM, Load
-from sweepfit.predict.model.batch import ENDLESS, Outcome, chunk_tokens, kv_sequences, outside_ms, room
+from sweepfit.predict.model.batch import ENDLESS, Outcome, chunk_tokens, kv_sequences, outside_ms, room, served_per_ms
 from sweepfit.predict.model.block_pool import BlockPool, Piece
 from sweepfit.predict.model.number import Array
 from sweepfit.predict.model.pools import pools_of, prefill_case
@@ -66,7 +66,7 @@ def tails_of(
 def _apart(case: Case, coef: Coefficients, outcome: Outcome, count: int) -> dict[str, Array]:
     """Each pool alone, at the load that reaches it. What else the mean waits is a backlog."""
     pools, pool, rng = pools_of(case, coef), prefill_case(case), np.random.default_rng(0)
-    per_ms = min(outcome.output_tok_s / (1000 * case.output_tokens * case.replicas), 0.98 * pools.per_ms)
+    per_ms = min(served_per_ms(case, outcome), 0.98 * pools.per_ms)
     steady = {"requests": ENDLESS, "client_cap": ENDLESS, "together": 0, "pool_replicas": 0, "lockstep": 1}
     reader = pool._replace(**steady, output_tokens=1, context_tokens=case.input_tokens, kv_growth=1)
     # A few users cannot bunch as an open load does.
@@ -87,7 +87,7 @@ def _apart(case: Case, coef: Coefficients, outcome: Outcome, count: int) -> dict
 
 def _conversing(case: Case, coef: Coefficients, outcome: Outcome, count: int) -> list[Request]:
     """Turns that lose their history as often as the closed form says. A real cache would need a far longer run."""
-    rng, per_ms = np.random.default_rng(0), outcome.output_tok_s / (1000 * case.output_tokens * case.replicas)
+    rng, per_ms = np.random.default_rng(0), served_per_ms(case, outcome)
     inside = per_ms * (outcome.ttft_ms + (case.output_tokens - 1) * outcome.tpot_ms)
     thinking = _MAX_THINKING if case.requests_per_ms else min(per_ms * case.think_ms, _MAX_THINKING)
     users = max(round(min(inside, room(case, coef) * (1 + _MAX_QUEUE)) + thinking), 1)

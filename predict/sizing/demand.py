@@ -54,7 +54,7 @@ class Demand:
     @property
     def requests_each(self) -> float:
         """For each that a rate counts."""
-        return sum(talk.reach()) if (talk := self.conversations) else 1
+        return talk.mean_turns if (talk := self.conversations) else 1
 
     @property
     def context(self) -> int:

@@ -10,7 +10,7 @@ from sweepfit.configs.labels import LAYOUT
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.configs.prices import Price
 from sweepfit.predict.answer import answers
-from sweepfit.predict.calibration.coefficients import Coefficients, values_at
+from sweepfit.predict.calibration.coefficients import Coefficients
 from sweepfit.predict.calibration.intervals import belief_about, drawn_noise, interval_ranks
 from sweepfit.predict.deployment import Deployment
 from sweepfit.predict.load import MAX_USERS
@@ -107,7 +107,7 @@ def level_factors(fleet: Fleet) -> tuple[float, float]:
     """The ends of the 80% interval of the highest level, over it. 0 where the targets are out of reach."""
     demand, calibration, highest = fleet.demand, fleet.calibration, fleet.highest_level(fleet.demand)
     deployment, load = calibration.settle(fleet.deployment)[0], fleet.load(demand, highest)
-    coef: Coefficients[Any] = Coefficients(*values_at(belief_about(deployment, calibration).draws).T)
+    coef: Coefficients[Any] = belief_about(deployment, calibration).drawn_coefficients
     case: Case[Any] = as_run(case_of(deployment, load), coef)
     speed, tpot_noise, ttft_noise, _ = np.exp(drawn_noise(deployment, [load], calibration)[0].T)
 

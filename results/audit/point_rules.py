@@ -168,7 +168,7 @@ def overloaded(point: Point) -> Iterator[Flag]:
     if not (is_open(point) and offered and served) or point.prompt_source == "trace":
         return
     # Turns come in conversations, so their count is that much noisier.
-    turns = sum(talk.reach()) if (talk := conversations(point)) else 1
+    turns = talk.mean_turns if (talk := conversations(point)) else 1
     offered *= turns
     noise = 2 * math.sqrt(turns / (point.num_requests or offered * (seconds or math.inf)))
     # A run's duration includes the wait for its last request.
