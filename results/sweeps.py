@@ -67,7 +67,9 @@ def is_open(point: Labels) -> bool:
 
 
 def is_conversation(point: Labels) -> bool:
-    return any(getattr(point, name) is not None for name in SETTINGS) or point.workload in PRESETS
+    """Beside a prompt's length and no `turn_tokens`, a column such as `workload` is only a user's label."""
+    stated = any(getattr(point, name) is not None for name in SETTINGS) or point.workload in PRESETS
+    return stated and not (point.turn_tokens is None and point.input_tokens)
 
 
 def load_of(point: Labels) -> float:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from statistics import mean, quantiles, stdev
 
 from sweepfit.common.errors import InputError
-from sweepfit.configs.conversations import Conversations, conversations_of
+from sweepfit.configs.conversations import Conversations
+from sweepfit.predict.load import conversations_in
 from sweepfit.results.audit.flags import OUTCOME_ADVICE, flag, has_error
 from sweepfit.results.headings import IRREGULAR
 from sweepfit.results.point import SPEEDS, Flag, Point, Severity
@@ -77,7 +78,7 @@ def missing_tokens(point: Point) -> Iterator[Flag]:
 
 def conversations(point: Point) -> Conversations | None:
     try:
-        return (talk := conversations_of(vars(point))) and talk.within(point.max_model_len)
+        return (talk := conversations_in(point)) and talk.within(point.max_model_len)
     except InputError:  # a file's own column may be named `workload`
         return None
 

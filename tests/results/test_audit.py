@@ -9,7 +9,7 @@ from sweepfit.results import audit as rules
 from sweepfit.results.audit.flags import FLAGS, OUTCOME_ADVICE, flag
 from sweepfit.results.point import FlagCode, Point
 from sweepfit.results.request import FAILURES
-from sweepfit.results.sweeps import summary, sweeps
+from sweepfit.results.sweeps import is_conversation, summary, sweeps
 from sweepfit.results.table import KINDS
 
 
@@ -230,6 +230,11 @@ def test_any_columns_can_be_audited(points):
     audited = audit(points)
     assert all(point.valid == all(flag.severity == "warning" for flag in point.flags) for point in audited)
     assert sum(summary(sweep).points for sweep in sweeps(audited)) == len(points)
+
+
+def test_a_files_own_column_named_workload_makes_nobody_think():
+    assert codes(level(workload="chat")) == [[]]
+    assert not is_conversation(Point.from_row(level(workload="chat", turns=3)))
 
 
 def test_littles_law_allows_for_users_who_think():
