@@ -35,12 +35,12 @@ CalibrationFile = Annotated[Path | None, AS_GIVEN, Option("Your own calibration,
 Ranks = Annotated[Whole, Field(ge=1, le=4096)]
 
 
-def split_gpus(gpu: Description | Accelerator | None) -> list[Description | Accelerator]:
+def split_gpus(gpu: Description | Accelerator | None, files: bool = True) -> list[Description | Accelerator]:
     """The GPUs of "h100,h200,memory_gib=100", where an edit belongs to the name before it."""
 
     def known(text: str) -> bool:
         with suppress(InputError):
-            return bool(load_accelerator(text))
+            return bool(load_accelerator(text, files=files))
         return False
 
     if not isinstance(gpu, str) or "," not in gpu or len(gpu) > MAX_TEXT or known(gpu):

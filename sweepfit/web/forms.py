@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from sweepfit.commands.memory import MemoryOptions
 from sweepfit.commands.predict import PredictOptions
+from sweepfit.commands.shared import split_gpus
 from sweepfit.commands.size import SizeOptions
 from sweepfit.common.errors import InputError
 from sweepfit.common.options import Options
@@ -126,8 +127,11 @@ def arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("draft_model", "mtp").lower() != "mtp":
         with blaming(lambda _: "draft_model"):
             found["draft_model"] = find_model(given["draft_model"])
-    if gpu := given.get("gpu"):
-        found["gpu"] = list(map(find_gpu, gpu)) if isinstance(gpu, list) else find_gpu(gpu)
+    if isinstance(gpu := given.get("gpu"), list):
+        found["gpu"] = list(map(find_gpu, gpu))
+    elif gpu:
+        named = [find_gpu(str(one)) for one in split_gpus(gpu, files=False)]
+        found["gpu"] = named[0] if len(named) == 1 else gpu
     return found
 
 

@@ -33,29 +33,26 @@ def report_page(title: str, view: str, answer: Mapping[str, Any], **more: object
     """A view's answer as a file to keep or send. It may connect to nothing."""
     made = f"Version {__version__}, {datetime.now(UTC):%Y-%m-%d}"
     data = {"title": title, "made": made, "view": view, "answer": answer, **more}
-    return _page(title, data, ("document",), connect="'none'")
+    return page(title, data, ("document",), "connect-src 'none'")
 
 
-def write_report(path: Path, page: str) -> None:
+def write_report(path: Path, report: str) -> None:
     """Replaces only a report of ours, which page.html gives away by the end of its title."""
     with suppress(OSError), path.open("rb") as file:
         if (head := file.read(_HEAD_BYTES)).strip() and " · sweepfit</title>".encode() not in head:
             raise InputError(f"{path} exists and is not a report. Move it, or give another --out.", "out")
-    write_text(path, page)
+    write_text(path, report)
 
 
-def calculator_page(data: Mapping[str, Any]) -> str:
-    return _page("Calculator", data, ("state", "form", "saved", "app"), connect="'self'")
-
-
-def _page(title: str, data: Mapping[str, Any], own_scripts: tuple[str, ...], connect: str) -> str:
+def page(title: str, data: Mapping[str, Any], own_scripts: tuple[str, ...], allowed: str) -> str:
+    """`allowed` is what the page's policy lets it connect to."""
     scripts = [f"/*\n{asset(licence)}*/\n{asset(library)}" for library, licence in _LIBRARIES.items()]
     scripts += [f'"use strict";\n{asset(f"{name}.js")}' for name in (*_VIEWS, *own_scripts)]
     hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts)
     return Template(asset("page.html")).substitute(
         title=html.escape(title),
         policy=f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data:; "
-        f"connect-src {connect}; base-uri 'none'; form-action 'none'",
+        f"{allowed}; base-uri 'none'; form-action 'none'",
         style=asset("style.css") + asset("views.css"),
         # With no "<" in it, no name in the data can end its script element.
         data=to_json(data).replace("<", "\\u003c"),

@@ -1,20 +1,18 @@
 """Each view's answer, from the function behind the command that it shows."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from sweepfit.commands.memory import MemoryOptions, memory
-from sweepfit.commands.size import SizeOptions, size
 from sweepfit.common.errors import InputError
 from sweepfit.common.options import command_line
-from sweepfit.common.records import plain
 from sweepfit.configs.accelerators import shipped_accelerators
 from sweepfit.configs.models.catalog import shipped_models
 from sweepfit.configs.models.spec import BITS
 from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.memory.vllm import KV_BYTES
+from sweepfit.web.fleet import among_options, fleet, options
 from sweepfit.web.forms import FORMS, Inputs, arguments, blaming, example, flags
 from sweepfit.web.prediction import own_example, prediction
 from sweepfit.web.runs import Runs
@@ -48,20 +46,12 @@ class Views:
         unit = (inputs.model_extra or {}).get("demand_unit")
         with blaming(lambda field: "demand" if field and field == unit else field):
             given = flags("size" if view == "options" else view, inputs)
-            work = {"size": self._size, "options": self._options, "predict": self._predict, "memory": self._memory}
-            reply = work.get(view, self._results)(given)
-            if whole and view == "size" and given.get("model"):
-                with suppress(InputError):
-                    reply["answer"]["options"] = self._options(given)["answer"]["options"]
-            return reply
-
-    def _size(self, given: dict[str, Any]) -> Answer:
-        answer = plain(size(SizeOptions.of(**arguments(given), calibration=self.calibration), brief=True))
-        return {"answer": answer, "command": command_line("size", given | self.calibration_flag)}
-
-    def _options(self, given: dict[str, Any]) -> Answer:
-        of_one_gpu = ("gpu", "tp", "pp", "usd_per_gpu_hour", "tokens_per_gpu_s")
-        return self._size({name: value for name, value in given.items() if name not in of_one_gpu})
+            if view in ("size", "options"):
+                asked = arguments(given) | {"calibration": self.calibration}
+                answer = fleet(asked, whole) if view == "size" else options(asked)
+                shown = given if view == "size" else among_options(given)
+                return {"answer": answer, "command": command_line("size", shown | self.calibration_flag)}
+            return {"predict": self._predict, "memory": self._memory}.get(view, self._results)(given)
 
     def _memory(self, given: dict[str, Any]) -> Answer:
         if not given["gpu"] and "ram_gib" not in given:

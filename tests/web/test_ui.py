@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 from sweepfit.api import InputError, fit, memory, ui
 from sweepfit.web.forms import FORMS, Inputs, example, fields
 from sweepfit.web.page import to_json
-from sweepfit.web.server import MAX_REQUEST_BYTES
+from sweepfit.web.routes import ROUTES
 from sweepfit.web.views import Views
 from tests.support import SAMPLES
 from tests.support.browser import NARROW, WIDE, chromium, downloaded, overflows, served, watched_page
@@ -195,7 +195,7 @@ def test_the_server_answers_only_its_own_page(url):
 
 def test_an_oversized_request_is_refused_before_its_body_is_sent(url):
     assert status(url, Content_Length=str(10**10)) == 413
-    assert status(url, iter([b" " * (MAX_REQUEST_BYTES + 1)])) == 413
+    assert status(url, iter([b" " * (ROUTES["/answer"].max_bytes + 1)])) == 413
 
 
 @pytest.mark.slow

@@ -4,15 +4,6 @@ const DATA = JSON.parse(document.getElementById("data").textContent);
 const state = { view: "size", inputs: structuredClone(DATA.examples) };
 const tabs = el("nav", { "aria-label": "Views" });
 
-async function post(path, body, read = (response) => response.json()) {
-  try {
-    const response = await fetch(path, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });
-    return response.ok ? await read(response) : { error: await response.text() };
-  } catch {
-    return { error: "the server does not answer. Start “sweepfit ui” again: your inputs are kept." };
-  }
-}
-
 // Keeps one request in flight. What is typed meanwhile is sent when it returns.
 function oneAtATime(work) {
   let running = false;
@@ -54,7 +45,7 @@ function show(view) {
   state.view = view;
   const inputs = state.inputs[view];
   const spec = DATA.forms[view];
-  const ask = (fields) => post("/answer", { view, inputs: fields });
+  const ask = (fields) => send("/answer", { view, inputs: fields });
   const problem = el(".callout.bad", { role: "alert", hidden: true });
   const answer = el(".stack.answer");
   const peek = button("", () => problem.parentNode.scrollIntoView(), { class: "peek primary" });
@@ -67,7 +58,7 @@ function show(view) {
     answer.inert = Boolean(reply.error);
     if (!reply.error) {
       const focused = answer.contains(document.activeElement) && document.activeElement.id;
-      fill(answer, VIEWS[view].draw(reply.answer, { set, also: (name) => post("/answer", { view: name, inputs }) }), sameAnswer(reply.command));
+      fill(answer, VIEWS[view].draw(reply.answer, { set, also: (name) => send("/answer", { view: name, inputs }, true) }), sameAnswer(reply.command));
       if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
     }
     const gist = reply.error ? [] : [...answer.querySelectorAll(".tile")].slice(0, 2);
@@ -88,14 +79,13 @@ function show(view) {
     show(view);
     document.querySelector("h1").focus();
   };
-  const fields = form(spec, inputs, { changed, preset: (kind, name) => post("/preset", { kind, name }) });
+  const fields = form(spec, inputs, { changed, preset: (kind, name) => send("/preset", { kind, name }) });
   fields.append(peek);
 
   async function downloadReport() {
     const configuration = toFile([{ name: spec.title, view, inputs }]);
-    const page = await post("/report", { view, inputs, labels: labelled(view, inputs), configuration }, (response) =>
-      (response.headers.get("Content-Type").startsWith("text/html") ? response.blob() : response.json()));
-    if (page.error) toast(`No report: ${page.error}`);
+    const { page, error } = await send("/report", { view, inputs, labels: labelled(view, inputs), configuration }, true);
+    if (error) toast(`No report: ${error}`);
     else download(`sweepfit ${spec.title}`, "html", page);
   }
 

@@ -40,6 +40,29 @@ size:
         - {name: usd_per_gpu_hour, label: $ a GPU-hour, placeholder: listed price}
         - {name: pp, label: Pipeline parallelism, placeholder: the cheapest}
         - {name: tokens_per_gpu_s, label: Own tokens/s a GPU, placeholder: predicted}
+    - &conversations
+      title: Conversations
+      folded: true
+      fields:
+        - {name: workload, label: Traffic, options: {"": single requests, chat: chats, agent: coding agents, rag: RAG}}
+        - {name: turns, label: Turns}
+        - {name: system_tokens, label: System prompt}
+        - {name: turn_tokens, label: New tokens a turn}
+        - {name: think_s, label: "Pause, s"}
+        - {name: kv_offload_gib, label: "Cache in RAM, GiB"}
+        - {name: routing, label: Routing, options: {"": sticky, random: random}}
+    - title: Layout
+      folded: true
+      fields:
+        - {name: max_num_seqs, label: Sequences a step}
+        - {name: max_num_batched_tokens, label: Tokens a step}
+        - {name: ep, label: Expert parallelism}
+        - {name: dp, label: Data parallelism}
+        - {name: prefill_gpus, label: Prefill GPUs}
+        - {name: decode_gpus, label: Decode GPUs}
+        - {name: prefill_tp, label: Prefill TP}
+        - {name: prefill_ep, label: Prefill EP}
+        - {name: network_gb_s, label: "Network, GB/s"}
     - &speculation
       title: Speculative decoding
       folded: true
@@ -67,6 +90,7 @@ predict:
         - {<<: *output, example: "1000"}
         - *lengths
         - {<<: *cache, example: ""}
+    - *conversations
     - title: Scheduler and replicas
       folded: true
       fields:
