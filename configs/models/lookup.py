@@ -30,8 +30,10 @@ def load_model(
         return with_precision(name, weight_dtype)
     base, edits = split_edits("model", name, FIGURES)
     model = _find(base, offline, files) if base or not edits else None
+    if "weight_bits" in edits and weight_dtype not in (None, "", "auto"):  # or the format would undo them
+        edits["weight_dtype"] = weight_dtype
     if edits or model is None:
-        model = _edited(model, edits)
+        model = edited(model, edits)
     return with_precision(model, weight_dtype)
 
 
@@ -44,6 +46,12 @@ def read_config(path: Path, name: str) -> ModelSpec:
         stated = _read_json(beside)
         config["quantization_config"] = stated.get("quantization") if isinstance(stated, dict) else stated
     return parse_config(config, name)
+
+
+def read_hub_config(path: Path, hub_id: str) -> ModelSpec:
+    """Some checkpoints state their format only in their name."""
+    model = read_config(path, hub_id)
+    return with_precision(model, named_format(hub_id)) if BITS[model.weight_dtype] == 16 else model
 
 
 def _read_json(path: Path) -> object:
@@ -65,7 +73,7 @@ def _find(name: str, offline: bool, files: bool) -> ModelSpec:
     if name.lower().endswith(".json") or name.startswith(("/", ".", "~")):
         raise InputError(f"model {shown(name)} is not a config.json, nor a folder with one. Check the path.", "model")
     if counts := _COUNTS.fullmatch(name):
-        return _edited(None, {"name": name, "params": counts[1], "active_params": counts[2] or counts[1]})
+        return edited(None, {"name": name, "params": counts[1], "active_params": counts[2] or counts[1]})
     miss = "is not a shipped model"
     if _HUB_ID.fullmatch(name) and not offline:
         found = _from_hub(name)
@@ -102,8 +110,7 @@ def _from_hub(name: str) -> ModelSpec | str:
     thread.join(HUB_TIMEOUT_S)
     result = outcome[0] if outcome else None
     if isinstance(result, Path):
-        model = read_config(result, name)
-        return with_precision(model, named_format(name)) if BITS[model.weight_dtype] == 16 else model
+        return read_hub_config(result, name)
     if isinstance(result, errors.GatedRepoError):
         return "it is gated on Hugging Face (accept its terms, and set HF_TOKEN)"
     if isinstance(result, errors.HfHubHTTPError) and not isinstance(result, errors.LocalEntryNotFoundError):
@@ -111,7 +118,7 @@ def _from_hub(name: str) -> ModelSpec | str:
     return "Hugging Face cannot be reached (offline?)"
 
 
-def _edited(base: ModelSpec | None, edits: dict[str, Any]) -> ModelSpec:
+def edited(base: ModelSpec | None, edits: dict[str, Any]) -> ModelSpec:
     from sweepfit.configs.figures import ModelFigures, check_model, checked_edits
 
     edits = checked_edits(ModelFigures, edits)

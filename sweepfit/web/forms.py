@@ -1,8 +1,8 @@
-"""From what was typed into a form to a command's arguments, and to the command line that says the same."""
+"""From what was typed into a form to a command's flags and arguments, and from its messages to the form's words."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Annotated, Any
 
 import yaml
@@ -19,6 +19,7 @@ from sweepfit.configs.accelerators import Accelerator, load_accelerator
 from sweepfit.configs.models.lookup import load_model
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.web.page import asset
+from sweepfit.web.typed import plain_number
 from sweepfit.web.verdict import Terms
 
 OPTIONS: dict[str, type[Options]] = {
@@ -28,6 +29,18 @@ OPTIONS: dict[str, type[Options]] = {
     "results": Terms,
 }
 Text = Annotated[str, Field(max_length=300)]
+FormField = dict[str, Any]  # as forms.yaml describes it, for the page's scripts too
+
+_FILES = "under “Your own files”"
+# Advice that only a terminal can follow, and what the page offers in its place.
+_ADVICE = {
+    r"It takes a Hugging Face id, the path of .*": f"Give a size such as 30B-A3B, or add its config.json {_FILES}.",
+    r"is not a config\.json, nor a folder .*": f"is a path, which the page cannot read. Add the file {_FILES}.",
+    r"It takes a name from `sweepfit memory --list`.*": "Choose one from the list.",
+    r"needs a name or params, .*": "needs a name, or params among its figures.",
+    r"a file of prices": f"a price list {_FILES}",
+    r"should be at most 1, not (\d\d?|100)\.0?\.?$": r"should be at most 1. For a percentage, write \1%.",
+}
 
 
 class Inputs(BaseModel):
@@ -37,86 +50,73 @@ class Inputs(BaseModel):
     __pydantic_extra__: dict[str, Text]
     cards: list[dict[str, Text]] = Field([], max_length=16)
 
+    @property
+    def typed(self) -> dict[str, str]:
+        return filled(self.model_extra or {})
+
+
+def filled(typed: Mapping[str, str]) -> dict[str, str]:
+    return {name: text.strip() for name, text in typed.items() if text.strip()}
+
 
 def _with_options(view: str, form: dict[str, Any]) -> dict[str, Any]:
     """The file lays a form out. A field's help, and whether it is a number, come from its command's options."""
-    options = OPTIONS[view]
-    known = {
-        name: {"help": mark.help, "numeric": bool({int, float} & options.types(name))}
-        for name, mark in options.marks().items()
-    }
-    groups = [group | {"fields": [known.get(f["name"], {}) | f for f in group["fields"]]} for group in form["groups"]]
-    return form | {"groups": groups}
+    options, marks = OPTIONS[view], OPTIONS[view].marks()
+
+    def completed(field: FormField) -> FormField:
+        if field.get("figure") or (flag := field.get("flag", field["name"])) not in marks:
+            return {"numeric": bool(field.get("figure"))} | field
+        return {"help": marks[flag].help, "numeric": bool({int, float} & options.types(flag))} | field
+
+    return form | {"groups": [group | {"fields": list(map(completed, group["fields"]))} for group in form["groups"]]}
 
 
 FORMS = {view: _with_options(view, form) for view, form in yaml.safe_load(asset("forms.yaml")).items()}
 
 
-def fields(view: str, of_card: bool = False) -> list[dict[str, Any]]:
+def fields(view: str, of_card: bool = False) -> list[FormField]:
     return [field for group in FORMS[view]["groups"] if ("cards" in group) == of_card for field in group["fields"]]
 
 
-def find_model(description: str) -> ModelSpec:
+def in_force(view: str, typed: Mapping[str, str]) -> list[FormField]:
+    """The fields that the form shows. The others keep their text, and change nothing."""
+    return [
+        field
+        for field in fields(view)
+        if not typed.keys() & field.get("unless", ()) and typed.keys() & field.get("only", typed)
+    ]
+
+
+def example(view: str) -> dict[str, Any]:
+    inputs = {field["name"]: field["example"] for field in fields(view) if field.get("example")}
+    cards = [{"gpu": name} for group in FORMS[view]["groups"] for name in group.get("cards", ())]
+    return inputs | {"cards": cards} if cards else inputs
+
+
+def flags(view: str, typed: Mapping[str, str]) -> dict[str, Any]:
+    """The fields that are filled in, under the names of the command's flags. Figures and files are not among them."""
+    given: dict[str, Any] = {}
+    shown = {field["name"]: field for field in in_force(view, typed)}
+    if "demand" in shown and not typed.keys() >= {"demand", "demand_unit"}:
+        raise InputError("give an amount, and what it counts.", "demand_unit" if "demand" in typed else "demand")
+    for name, field in shown.items():
+        if (text := typed.get(name)) and not (field.get("figure") or field.get("file") or name == "demand_unit"):
+            flag = field.get("flag", name)
+            if name == "demand":
+                flag = choice("demand_unit", typed["demand_unit"], shown["demand_unit"]["options"])
+            if field.get("options"):
+                text = choice(flag, text, field["options"])
+            given[flag] = plain_number(flag, text) if field["numeric"] else text
+    return given
+
+
+def find_model(description: str | ModelSpec) -> ModelSpec:
     """A shipped model, or figures. What the page sends is never a path, nor a name to look up on the network."""
     return load_model(description, offline=True, files=False)
 
 
 def find_gpu(description: str) -> Accelerator:
     return load_accelerator(description, files=False)
-
-
-def preset(kind: str, name: str) -> dict[str, str]:
-    """The figures that a preset fills in. A blank one stands for the preset's own."""
-    figures = asdict(find_model(name.strip()) if kind == "model" else find_gpu(name.strip()))
-    if figures.get("experts") == 0:
-        figures["active_params"] = 0  # so that it follows an edit of params
-    editable = (field["name"] for field in fields("memory", of_card=kind == "gpu") if field.get("figure"))
-    return {name: f"{figures[name]:.15g}" if figures[name] else "" for name in editable}
-
-
-def example(view: str) -> dict[str, Any]:
-    inputs = {field["name"]: field["example"] for field in fields(view) if field.get("example")}
-    if view == "memory":
-        names = next(group["cards"] for group in FORMS[view]["groups"] if "cards" in group)
-        inputs |= preset("model", inputs["model"]) | {"cards": [{"gpu": name} | preset("gpu", name) for name in names]}
-    return inputs
-
-
-def flags(view: str, inputs: Inputs) -> dict[str, Any]:
-    """The form's own fields that are filled in, under the names of the command's flags."""
-    typed = inputs.model_extra or {}
-    given: dict[str, Any] = {}
-    for field in fields(view):
-        if not field.get("figure") and (text := typed.get(field["name"], "").strip()):
-            given[field["name"]] = choice(field["name"], text, field["options"]) if field.get("options") else text
-    if view in ("size", "predict"):
-        if not given.keys() >= {"demand", "demand_unit"}:
-            raise InputError("give an amount, and what it counts.", "demand_unit" if "demand" in given else "demand")
-        given = {given.pop("demand_unit"): given.pop("demand")} | given
-    if view == "memory":
-        given |= {"model": _described("model", typed), "gpu": []}
-        for index, card in enumerate(inputs.cards):
-            with blaming(lambda field: f"cards.{index}.{field}"):  # noqa: B023
-                given["gpu"].append(_described("gpu", card))
-    return given
-
-
-def _described(kind: str, typed: Mapping[str, str]) -> str:
-    """A preset's name with the figures that differ from it, as `--model` and `--gpu` take them."""
-    name = typed.get(kind, "").strip()
-    usual = preset(kind, name) if name else {}
-    editable = (field["name"] for field in fields("memory", of_card=kind == "gpu") if field.get("figure"))
-    filled = {key: text for key in editable if (text := typed.get(key, "").strip())}
-    for key in (key for key, text in filled.items() if "," in text):
-        raise InputError(f"{key} takes a number with no comma in it.", key)
-    edits = {key: text for key, text in filled.items() if text != usual.get(key)}
-    # Left out, these two would be scaled with their neighbour, and so differ from what the form shows.
-    for edited, follower in (("params", "active_params"), ("memory_gib", "reserve_gib")):
-        if edited in edits and follower in filled:
-            edits[follower] = filled[follower]
-    description = ",".join(filter(None, [name, *(f"{key}={text}" for key, text in edits.items())]))
-    (find_model if kind == "model" else find_gpu)(description)
-    return description
 
 
 def arguments(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,4 +141,39 @@ def blaming(rename: Callable[[str | None], str | None]) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(str(error), rename(error.field)) from error
+        error.field = rename(error.field)
+        raise
+
+
+def by_flag(view: str, typed: Mapping[str, str]) -> dict[str, FormField]:
+    """The field that stands for each flag or figure, preferring those that are shown."""
+    shown = in_force(view, typed)
+    found = {field.get("flag", field["name"]): field for field in [*fields(view, of_card=True), *fields(view), *shown]}
+    for field in shown:
+        if field["name"] == "demand":
+            found |= dict.fromkeys((typed.get("demand_unit", "rate"), "request_rate"), field)
+        if field["name"] == "config" and "config" in typed:
+            found["model"] = field
+    return found
+
+
+def in_form_words(message: str, named: Mapping[str, FormField]) -> str:
+    """With each option under its field's label. One that is also an English word counts only as the subject."""
+
+    def label(found: re.Match[str]) -> str:
+        name = found[0].lstrip("-").replace("-", "_")
+        is_option = "_" in name or found[0] != name or name in ("tp", "pp", "dp", "ep", "params")
+        is_subject = not found.start() and re.match(
+            r" (should|takes|must|cannot|has no effect|is needed)", message[found.end() :]
+        )
+        return f"“{named[name]['label']}”" if name in named and (is_option or is_subject) else found[0]
+
+    for advice, instead in _ADVICE.items():
+        message = re.sub(advice, instead, message)
+    # Quoted text is the user's own, or is to be typed as it stands.
+    message = re.sub(r"(?<!\w)'[^']*'|“[^”]*”|`[^`]*`|(?<![\w/.=-])(--[a-z-]+|[a-z_]+)(?![\w=/-]|\.\w)", label, message)
+    return re.sub(
+        r"(?<![\w'])\d(\.\d+)?e[-+](0\d|1[0-8])\b",
+        lambda found: f"{float(found[0]):,.9f}".rstrip("0").rstrip("."),
+        message,
+    )

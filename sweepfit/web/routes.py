@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import Base64Bytes, BaseModel, Field, ValidationError
 
 from sweepfit.common.errors import SweepfitError
-from sweepfit.web.forms import FORMS, Inputs, preset
+from sweepfit.common.files import MB
+from sweepfit.web.figures import figures_of
+from sweepfit.web.forms import FORMS, Inputs, find_gpu, find_model
+from sweepfit.web.own import MAX_FILE_MB, MissingFile
 from sweepfit.web.page import report_page, to_json
 from sweepfit.web.views import Views
 
@@ -34,6 +37,11 @@ class PresetRequest(BaseModel):
     name: Annotated[str, Field(max_length=300)]
 
 
+class FileRequest(BaseModel):
+    name: Annotated[str, Field(max_length=255)]
+    content: Base64Bytes
+
+
 class Route(NamedTuple):
     shape: type[BaseModel]
     work: Callable[[Views, Any], Reply]
@@ -50,7 +58,12 @@ def _report(views: Views, asked: ReportRequest) -> Reply:
 
 
 def _preset(views: Views, asked: PresetRequest) -> Reply:
-    return Reply(to_json(preset(asked.kind, asked.name)))
+    return Reply(to_json(figures_of((find_model if asked.kind == "model" else find_gpu)(asked.name.strip()))))
+
+
+def _file(views: Views, asked: FileRequest) -> Reply:
+    own = views.own.add(asked.name, asked.content)
+    return Reply(to_json({"field": own.field, "id": own.id}))
 
 
 # None takes a path: a run is chosen from those that `Views` was given.
@@ -58,6 +71,7 @@ ROUTES = {
     "/answer": Route(Question, _answer),
     "/report": Route(ReportRequest, _report),
     "/preset": Route(PresetRequest, _preset),
+    "/file": Route(FileRequest, _file, 2 * MAX_FILE_MB * MB),
 }
 
 
@@ -69,7 +83,9 @@ def respond(views: Views, path: str, body: str | bytes) -> Reply:
         first = error.errors()[0]
         return Reply(f"{'.'.join(map(str, first['loc']))[:80]}: {first['msg']}", "text/plain", 400)
     try:
-        return route.work(views, asked)
+        reply = route.work(views, asked)
     except SweepfitError as error:
         # A half-typed field is an ordinary answer: with a 400 the browser would log each one as an error.
-        return Reply(to_json({"error": str(error), "field": getattr(error, "field", None)}))
+        missing = {"missing": True} if isinstance(error, MissingFile) else {}
+        reply = Reply(to_json({"error": str(error), "field": getattr(error, "field", None), **missing}))
+    return reply._replace(text=views.own.without_folder(reply.text))

@@ -1,6 +1,9 @@
 """Each view's answer, from the function behind the command that it shows."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +11,27 @@ from sweepfit.commands.memory import MemoryOptions, memory
 from sweepfit.common.errors import InputError
 from sweepfit.common.options import command_line
 from sweepfit.configs.accelerators import shipped_accelerators
+from sweepfit.configs.conversations import PRESETS
 from sweepfit.configs.models.catalog import shipped_models
 from sweepfit.configs.models.spec import BITS
 from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.memory.vllm import KV_BYTES
+from sweepfit.web.figures import described_card, described_model
 from sweepfit.web.fleet import among_options, fleet, options
-from sweepfit.web.forms import FORMS, Inputs, arguments, blaming, example, flags
+from sweepfit.web.forms import (
+    FORMS,
+    Inputs,
+    arguments,
+    blaming,
+    by_flag,
+    example,
+    fields,
+    filled,
+    flags,
+    in_force,
+    in_form_words,
+)
+from sweepfit.web.own import MAX_FILE_MB, OwnFiles, name_of
 from sweepfit.web.prediction import own_example, prediction
 from sweepfit.web.runs import Runs
 from sweepfit.web.verdict import Terms
@@ -22,11 +40,25 @@ Answer = dict[str, Any]
 
 NO_RUNS = "No results were given. Start this page with “sweepfit ui FOLDER...” to browse your runs here."
 
+_notices: ContextVar[list[str]] = ContextVar("notices")
+
+
+class _Notices(logging.Handler):
+    """What a command would warn of in a terminal, such as a field with no effect."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _notices.get([]).append(record.getMessage())
+
+
+_HANDLER = _Notices(logging.WARNING)
+
 
 class Views:
     def __init__(self, paths: Sequence[Path], calibration: str | Path | None) -> None:
         self.calibration_flag = {"calibration": calibration} if calibration else {}
         self.calibration = load_calibration(calibration)
+        self.own = OwnFiles()
+        logging.getLogger("sweepfit").addHandler(_HANDLER)
         self.runs = Runs(paths, self.calibration if calibration else None)
         if self.runs.everything:
             self.runs.open(self.runs.everything)  # so that a wrong path is refused at the start
@@ -39,33 +71,96 @@ class Views:
             "examples": examples | {"predict": own_example(self.calibration) or examples["predict"]},
             "lists": names | {"precisions": list(BITS), "kv_precisions": list(KV_BYTES)},
             "runs": list(self.runs.paths),
+            "max_file_mb": MAX_FILE_MB,
         }
 
     def answer(self, view: str, inputs: Inputs, whole: bool = False) -> Answer:
-        """The answer and its command line. The cheapest options take a search, so the page asks for them apart."""
-        unit = (inputs.model_extra or {}).get("demand_unit")
-        with blaming(lambda field: "demand" if field and field == unit else field):
-            given = flags("size" if view == "options" else view, inputs)
-            if view in ("size", "options"):
-                asked = arguments(given) | {"calibration": self.calibration}
-                answer = fleet(asked, whole) if view == "size" else options(asked)
-                shown = given if view == "size" else among_options(given)
-                return {"answer": answer, "command": command_line("size", shown | self.calibration_flag)}
-            return {"predict": self._predict, "memory": self._memory}.get(view, self._results)(given)
+        """The answer, its command line, notices, and what blank fields stood for.
 
-    def _memory(self, given: dict[str, Any]) -> Answer:
-        if not given["gpu"] and "ram_gib" not in given:
-            raise InputError("add a card, or give the RAM for the CPU alone.", "ram_gib")
-        answer = memory(MemoryOptions.of(**arguments(given), calibration=self.calibration))
-        used = self.calibration_flag if answer.engine == "vllm" else {}
-        return {"answer": answer, "command": command_line("memory", given | used)}
+        A view's slow parts are asked for apart, unless it is wanted `whole`.
+        """
+        form, typed = "size" if view == "options" else view, inputs.typed
+        unknown = sorted(typed.keys() - {field["name"] for field in fields(form)})
+        with _speaking(form, typed) as notices:
+            notices += [f"The input '{name[:40]}' is not one of this page's, and is ignored." for name in unknown]
+            # `given` is for the command line, and `asked` has what the files hold in place of their names.
+            given = flags(form, typed)
+            asked: dict[str, Any] = given | {"calibration": self.calibration}
+            given |= self.calibration_flag
+            for name in (field["name"] for field in in_force(form, typed) if field.get("file")):
+                if file_id := typed.get(name):
+                    flag = "model" if name == "config" else name
+                    given[flag], asked[flag] = name_of(file_id), self.own.value(name, file_id)
+            if form == "results":
+                reply = self._results(given, asked)
+            elif form == "memory":
+                reply = _memory(given, asked, inputs)
+            else:
+                reply = self._predict(given, asked) if form == "predict" else _size(view, given, asked, whole)
+                reply["blanks"] = _conversation_blanks(given)
+                notices += _assumed_lengths(given, reply["answer"])
+        if isinstance(answer := reply["answer"], dict) and answer.get("obstacle"):
+            answer["obstacle"] = in_form_words(answer["obstacle"], by_flag(form, typed))
+        return reply | {"notices": notices}
 
-    def _predict(self, given: dict[str, Any]) -> Answer:
+    def _predict(self, given: dict[str, Any], asked: dict[str, Any]) -> Answer:
         run = self.runs.open(self.runs.everything) if self.runs.everything else None
-        answer = prediction(given, self.calibration, run)
-        return {"answer": answer, "command": command_line("predict", given | self.calibration_flag)}
+        calibration = asked.pop("calibration")
+        return {"answer": prediction(asked, calibration, run), "command": command_line("predict", given)}
 
-    def _results(self, given: dict[str, Any]) -> Answer:
+    def _results(self, given: dict[str, Any], asked: dict[str, Any]) -> Answer:
         run = self.runs.open(given.pop("run", ""))
-        command = command_line("report", given | self.calibration_flag, *run.paths)
-        return {"answer": run.findings.judged(Terms.of(**given)), "command": command}
+        terms = Terms.of(**{name: value for name, value in asked.items() if name not in ("run", "calibration")})
+        return {"answer": run.findings.judged(terms), "command": command_line("report", given, *run.paths)}
+
+
+@contextmanager
+def _speaking(form: str, typed: Mapping[str, str]) -> Iterator[list[str]]:
+    """Gathers notices. They and any error speak of the form's fields, not of flags."""
+    named, notices = by_flag(form, typed), list[str]()
+    token = _notices.set(notices)
+    try:
+        yield notices
+    except InputError as error:
+        field = named.get(error.field or "")
+        raise type(error)(in_form_words(str(error), named), field["name"] if field else error.field) from error
+    finally:
+        _notices.reset(token)
+    notices[:] = dict.fromkeys(in_form_words(notice, named) for notice in notices)
+
+
+def _size(view: str, given: dict[str, Any], asked: dict[str, Any], whole: bool) -> Answer:
+    if view == "options":
+        return {"answer": options(arguments(asked)), "command": command_line("size", among_options(given))}
+    return {"answer": fleet(arguments(asked), whole), "command": command_line("size", given)}
+
+
+def _memory(given: dict[str, Any], asked: dict[str, Any], inputs: Inputs) -> Answer:
+    if not inputs.cards and "ram_gib" not in given:
+        raise InputError("add a card, or give the RAM for the CPU alone.", "ram_gib")
+    model = described_model(given.get("model", ""), inputs.typed, asked["model"] if "config" in inputs.typed else None)
+    cards, blanks = [], model.blanks
+    for index, typed in enumerate(inputs.cards):
+        with blaming(lambda field: f"cards.{index}.{field}"):  # noqa: B023
+            cards.append(card := described_card(filled(typed)))
+        blanks |= {f"cards.{index}.{name}": text for name, text in card.blanks.items()}
+    answer = memory(
+        MemoryOptions.of(**arguments(asked | {"model": model.found}) | {"gpu": [one.found for one in cards]})
+    )
+    given = {"model": None, "gpu": [card.flag for card in cards]} | given | {"model": model.flag}
+    if answer.engine != "vllm":
+        given.pop("calibration", None)
+    return {"answer": answer, "command": command_line("memory", given), "blanks": blanks}
+
+
+def _conversation_blanks(given: Mapping[str, Any]) -> dict[str, str]:
+    usual = PRESETS[given["workload"]]._asdict() if "workload" in given else {}
+    blanks = {name: f"{value:,g}" for name, value in usual.items() if name not in given}
+    return {"answer_tokens" if name == "output_tokens" else name: text for name, text in blanks.items()}
+
+
+def _assumed_lengths(given: Mapping[str, Any], answer: Mapping[str, Any]) -> Iterator[str]:
+    used = answer.get("row") or answer.get("demand") or {}
+    for name in ("input_tokens", "output_tokens"):
+        if not given.keys() & {name, "workload", "trace"} and used.get(name):
+            yield f"{name} is blank, so {used[name]:,.0f} is assumed. Lengths matter: give yours."

@@ -93,7 +93,7 @@ def test_every_field_of_the_first_format_is_still_in_its_form():
         ("size", {"cache_hit": "1.7"}, "cache_hit"),
         ("size", {"tp": "3"}, "tp"),
         ("size", {"draft_model": "nothing"}, "draft_model"),
-        ("predict", {"demand": "1,2"}, "demand"),
+        ("predict", {"demand": "1,2,4"}, "demand"),
         ("predict", {"gpu": ""}, "gpu"),
         ("memory", {"kv_heads": "7"}, "kv_heads"),
         ("memory", {"layers": "2,heads=4"}, "layers"),
@@ -143,7 +143,9 @@ def test_neither_a_request_nor_a_runs_label_makes_it_read_a_path_or_the_network(
         for view, changes in [*asked, ("memory", {"cards": [{"gpu": name}]})]:
             with pytest.raises(InputError):
                 ask(views, view, **changes)
-        assert ask(views, "size", trace=name, prices=name, calibration=name) == ask(views, "size")
+        for kind in ("config", "trace", "prices", "calibration"):
+            with pytest.raises(InputError, match="does not have"):
+                ask(views, "size", **{kind: name})
     assert not [(event, what) for event, what in touched if event != "open" or "outside" in what]
     memory(model=outside)
     assert ("open", str(outside / "config.json")) in touched, "the command does read it, and the hook sees that"
@@ -226,7 +228,7 @@ def go(page, view):
 
 def field(page, name):
     control = page.locator(f'.inputs [name="{name}"]')
-    control.evaluate("node => node.closest('details').open = true")
+    control.evaluate("node => { while (node = node.parentNode.closest('details')) node.open = true }")
     return control
 
 
@@ -260,6 +262,7 @@ def test_a_fleet_follows_the_typing_and_a_bad_field_keeps_the_rest(page):
     page.get_by_title("Use this option").first.click()
     expect(page.locator(".answer > section:last-child code")).to_contain_text("--tp")
     field(page, "tp").fill("1")
+    field(page, "cache_hit").fill("70%")
     field(page, "tokens_per_gpu_s").press_sequentially("18000")
     expect(tile(page, "GPUs")).to_have_text("2")
     field(page, "cache_hit").fill("1.7")
@@ -290,7 +293,7 @@ def test_will_it_fit_steps_through_layers_and_edits_presets(page):
     expect(field(page, "context")).to_have_value("32768")
 
     field(page, "model").fill("meta-llama/Llama-3.1-8B")
-    expect(field(page, "layers")).to_have_value("32")
+    expect(field(page, "layers")).to_have_attribute("placeholder", "32")
     expect(tile(page, "KV cache")).to_have_text("4 GiB")
     field(page, "layers").fill("64")
     expect(tile(page, "KV cache")).to_have_text("8 GiB")
@@ -299,7 +302,6 @@ def test_will_it_fit_steps_through_layers_and_edits_presets(page):
     field(page, "cards.2.memory_gib").fill("6")
     for _ in range(2):
         press(page, "Remove card 1")
-    field(page, "ram_gib").fill("")
     expect(tile(page, "Verdict")).to_have_text("Does not fit")
     expect(tile(page, "Speed for one sequence")).to_have_count(0)
     expect(page.locator(".answer code")).to_contain_text("RTX 3090,memory_gib=6")
@@ -326,7 +328,9 @@ def test_six_configurations_are_saved_compared_exported_and_imported(page, brows
         go(other, "predict")
 
         def bring_in(data):
-            other.locator("[type=file]").set_input_files({"name": "a.json", "mimeType": "text/plain", "buffer": data})
+            other.locator(".save [type=file]").set_input_files(
+                {"name": "a.json", "mimeType": "text/plain", "buffer": data}
+            )
 
         bring_in(exported.decode().encode("utf-16"))
         expect(other.locator(".saved-name")).to_have_text(names)
@@ -377,7 +381,7 @@ def test_the_first_formats_link_and_file_still_open(page, url):
     expect(field(page, "cards.0.memory_gib")).to_have_value("48")
     go(page, "size")
     expect(tile(page, "GPUs")).to_have_text("2")
-    page.locator("[type=file]").set_input_files(SAMPLE)
+    page.locator(".save [type=file]").set_input_files(SAMPLE)
     expect(page.get_by_role("row").filter(has_text="Own figure")).to_contain_text("772")
     for saved in CONFIGURATIONS:
         go(page, saved["view"])

@@ -1,4 +1,4 @@
-// The calculator: sends what is typed to the server, and shows what comes back.
+// The calculator: sends what is typed to Python, and shows what comes back.
 
 const DATA = JSON.parse(document.getElementById("data").textContent);
 const state = { view: "size", inputs: structuredClone(DATA.examples) };
@@ -23,13 +23,28 @@ function oneAtATime(work) {
   };
 }
 
-// The inputs that are filled in, under the labels that the form gives them.
-function labelled(view, inputs) {
-  const pairs = (fields, values, prefix) => fields.filter(({ name }) => values[name]?.trim())
-    .map(({ name, label, options }) => [prefix + label, options && Object.hasOwn(options, values[name]) ? options[values[name]] : values[name]]);
-  return Object.fromEntries(DATA.forms[view].groups.flatMap(({ fields, cards }) =>
-    cards ? (inputs.cards ?? []).flatMap((card, i) => pairs(fields, card, `Card ${i + 1}: `)) : pairs(fields, inputs, "")));
+// The inputs that are in force, under the labels that the form gives them.
+const labelled = (view, inputs) => Object.fromEntries(DATA.forms[view].groups.flatMap(({ fields, cards }) =>
+  (cards ? (inputs.cards ?? []).flatMap((card, i) => filledIn(fields, card, `Card ${i + 1}: `)) : filledIn(fields, inputs))));
+const fieldsOf = (view) => DATA.forms[view].groups.flatMap(({ fields }) => fields);
+
+// A file that is read goes to each view that takes its kind. One that is not changes nothing.
+async function adopt(arrivals) {
+  const refusals = [];
+  for (const [name, bring] of arrivals) {
+    toast(`Reading ${name}…`);
+    const { field, id, error } = await bring();
+    const takers = error ? [] : Object.keys(DATA.forms).filter((view) => fieldsOf(view).some(({ name }) => name === field));
+    for (const view of takers) state.inputs[view][field] = id;
+    if (error) refusals.push(`Cannot use ${name}: ${error}`);
+    else show(takers.includes(state.view) ? state.view : takers[0]);
+    toast(error ? refusals.at(-1) : `Using ${name} as the ${fieldsOf(takers[0]).find(({ name }) => name === field).label.toLowerCase()}`);
+  }
+  const line = document.querySelector(".refusal");
+  if (line) fill(line, refusals.join(" ")).closest("details").open = true;
 }
+const take = (files) => adopt(files.map((file) => [file.name, () => bringFile(file.name, file)]));
+const fetchModel = (id) => adopt([[id, () => bringFromHub(id)]]);
 
 const remember = () => history.replaceState(null, "", toFragment(state));
 
@@ -45,20 +60,27 @@ function show(view) {
   state.view = view;
   const inputs = state.inputs[view];
   const spec = DATA.forms[view];
-  const ask = (fields) => send("/answer", { view, inputs: fields });
+  const ask = (fields, slow, part = view) => sendWithFiles("/answer", { view: part, inputs: fields }, slow);
   const problem = el(".callout.bad", { role: "alert", hidden: true });
   const answer = el(".stack.answer");
   const peek = button("", () => problem.parentNode.scrollIntoView(), { class: "peek primary" });
 
   const refresh = oneAtATime(async (overtaken) => {
-    const reply = await ask(inputs);
+    const asked = structuredClone(inputs);
+    const reply = await ask(asked);
+    if (!fields.isConnected) return;
+    if (!overtaken()) showBlanks(fields, inputs, reply.blanks);
     const blamed = showError(fields, reply.error && reply);
     problem.hidden = !reply.error;
     fill(problem, reply.error && (blamed ? `Correct the field “${blamed.labels[0].textContent}” to bring the answer up to date.` : capital(reply.error)));
     answer.inert = Boolean(reply.error);
     if (!reply.error) {
       const focused = answer.contains(document.activeElement) && document.activeElement.id;
-      fill(answer, VIEWS[view].draw(reply.answer, { set, also: (name) => send("/answer", { view: name, inputs }, true) }), sameAnswer(reply.command));
+      if (reply.answer.runs && String(reply.answer.runs) !== String(DATA.runs)) {
+        DATA.runs = reply.answer.runs;
+        fill(fields.elements.run, DATA.runs.map((run) => el("option", { value: run, selected: run === inputs.run }, run)));
+      }
+      fill(answer, notices(reply), VIEWS[view].draw(reply.answer, { set, also: (part) => ask(asked, true, part) }), sameAnswer(reply.command));
       if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
     }
     const gist = reply.error ? [] : [...answer.querySelectorAll(".tile")].slice(0, 2);
@@ -67,24 +89,28 @@ function show(view) {
   });
   const changed = () => {
     answer.setAttribute("aria-busy", true);
+    fields.sumUp();
     rememberSoon();
     refresh();
   };
   const set = (values) => {
-    for (const [name, value] of Object.entries(values)) fields.elements[name].value = inputs[name] = String(value ?? "");
+    for (const [name, value] of Object.entries(values)) inputs[name] = String(value ?? "");
+    fields.draw();
     changed();
   };
-  const open = (other) => {
+  const open = (other, what) => {
     state.inputs[view] = other;
     show(view);
     document.querySelector("h1").focus();
+    if (what) toast([what, button("Undo", () => open(inputs))]);
+    else toast();
   };
-  const fields = form(spec, inputs, { changed, preset: (kind, name) => send("/preset", { kind, name }) });
+  const fields = form(spec, inputs, { changed, take, fetchModel });
   fields.append(peek);
 
   async function downloadReport() {
     const configuration = toFile([{ name: spec.title, view, inputs }]);
-    const { page, error } = await send("/report", { view, inputs, labels: labelled(view, inputs), configuration }, true);
+    const { page, error } = await sendWithFiles("/report", { view, inputs, labels: labelled(view, inputs), configuration }, true);
     if (error) toast(`No report: ${error}`);
     else download(`sweepfit ${spec.title}`, "html", page);
   }
@@ -95,8 +121,9 @@ function show(view) {
     el("header.row.apart", {},
       el("div", {}, el("h1", { tabindex: -1 }, spec.title), note(spec.intro)),
       el(".row", {},
-        button("Reset", () => open(structuredClone(DATA.examples[view])), { title: "Go back to the worked example" }),
-        button("Copy link", () => copy(location.origin + location.pathname + toFragment(state), "Link copied")),
+        button("Reset", () => open(structuredClone(DATA.examples[view]), "Back to the example"), { title: "Go back to the worked example" }),
+        button("Copy link", () => copy(location.origin + location.pathname + toFragment(state),
+          `Link copied${fieldsOf(view).some(({ file, name }) => file && inputs[name]) ? ". It names your files, but does not hold them: send them too" : ""}`)),
         button("Download report", downloadReport))),
     spec.empty ? callout("info", spec.empty) : [
       fields,
@@ -110,7 +137,8 @@ function followLink(address) {
   try {
     const linked = hash.length > 1 ? fromFragment(hash) : {};
     Object.assign(state.inputs, linked.inputs);
-    state.view = linked.view ?? state.view;
+    if (linked.view && !DATA.forms[linked.view]) toast("That link opened on Results, which only “sweepfit ui” has. Its other views are here.");
+    else state.view = linked.view ?? state.view;
   } catch (error) {
     toast(`Cannot open that link: ${error.message}.`);
   }
@@ -121,7 +149,8 @@ const pickTab = (view) => () => {
   show(view);
   remember();
 };
-document.querySelector(".masthead").append(fill(tabs, Object.keys(VIEWS).map((view) => button(DATA.forms[view].title, pickTab(view), { name: view }))));
+document.querySelector(".masthead").append(fill(tabs, Object.keys(DATA.forms).map((view) => button(DATA.forms[view].title, pickTab(view), { name: view }))));
 document.body.append(...Object.entries(DATA.lists).map(([id, names]) => el("datalist", { id }, names.map((value) => el("option", { value })))));
+catchFiles(take);
 addEventListener("hashchange", (event) => followLink(event.newURL));
 followLink(location.href);

@@ -5,6 +5,7 @@ const DATA = JSON.parse(document.getElementById("data").textContent);
 document.querySelector(".masthead").append(el("span.note", {}, DATA.made));
 fill(document.querySelector("main"), el(".stack.document", {},
   el("h1", {}, DATA.title),
+  notices(DATA),
   VIEWS[DATA.view].draw(DATA.answer, {}),
   DATA.labels && section("Inputs", el(".card", {}, facts(DATA.labels))),
   sameAnswer(DATA.command),

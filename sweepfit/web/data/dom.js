@@ -78,5 +78,5 @@ async function copy(text, message) {
 function toast(message) {
   const node = fill(document.getElementById("toast"), message);
   clearTimeout(toast.timer);
-  toast.timer = setTimeout(() => fill(node), 6000);
+  toast.timer = setTimeout(() => fill(node), 10_000);
 }

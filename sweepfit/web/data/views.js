@@ -8,4 +8,5 @@ const VIEWS = {
   results: { draw: reportView, figures: REPORT_FIGURES },
 };
 
+const notices = (reply) => reply.notices?.map((text) => callout("warn", capital(text)));
 const sameAnswer = (command) => section("The same from the command line", commandLine(command));
