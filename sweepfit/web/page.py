@@ -44,14 +44,16 @@ def write_report(path: Path, report: str) -> None:
     write_text(path, report)
 
 
-def page(title: str, data: Mapping[str, Any], own_scripts: tuple[str, ...], allowed: str) -> str:
-    """`allowed` is what the page's policy lets it connect to."""
+def page(
+    title: str, data: Mapping[str, Any], own_scripts: tuple[str, ...], allowed: str, more_scripts: str = ""
+) -> str:
+    """`allowed` is what the page's policy lets it connect to, and `more_scripts` what it may run besides its own."""
     scripts = [f"/*\n{asset(licence)}*/\n{asset(library)}" for library, licence in _LIBRARIES.items()]
     scripts += [f'"use strict";\n{asset(f"{name}.js")}' for name in (*_VIEWS, *own_scripts)]
     hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(s.encode()).digest()).decode()}'" for s in scripts)
     return Template(asset("page.html")).substitute(
         title=html.escape(title),
-        policy=f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data:; "
+        policy=f"default-src 'none'; script-src {hashes}{more_scripts}; style-src 'unsafe-inline'; img-src data:; "
         f"{allowed}; base-uri 'none'; form-action 'none'",
         style=asset("style.css") + asset("views.css"),
         # With no "<" in it, no name in the data can end its script element.

@@ -1,33 +1,40 @@
-"""The results that `sweepfit ui` was given: the only ones that it reads."""
+"""The results that `sweepfit ui` was given: the only ones that it reads.
+
+What reads results is imported late: it needs pyarrow and scipy, which the static site lacks.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import is_file, shown
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.calibration.pooling import hardware_name
 from sweepfit.predict.deployment import Deployment, deployment_of
-from sweepfit.results.audit import audit
-from sweepfit.results.load import load_points
 from sweepfit.results.point import Point
-from sweepfit.results.store import POINTS_FILE
 from sweepfit.results.sweeps import sweeps
-from sweepfit.web.findings import Findings, find
-from sweepfit.web.timeline import results_folders
+
+if TYPE_CHECKING:
+    from sweepfit.web.findings import Findings
 
 TOGETHER = "All together"
 
 
 class Run:
     def __init__(self, paths: Sequence[Path], calibration: Calibration | None) -> None:
+        from sweepfit.results.audit import audit
+        from sweepfit.results.load import load_points
+
         self.paths, self.calibration = paths, calibration
         self.points = audit([_without_paths(point) for point in load_points(paths)])
 
     @cached_property
-    def findings(self) -> Findings:
+    def findings(self) -> "Findings":
+        from sweepfit.web.findings import find
+
         return find(self.points, self.paths, self.calibration)
 
     @cached_property
@@ -41,8 +48,7 @@ class Run:
 
 class Runs:
     def __init__(self, paths: Sequence[Path], calibration: Calibration | None) -> None:
-        # A folder of runs is browsed run by run.
-        each = [run for path in paths for run in (path.is_dir() and results_folders([path])) or [path]]
+        each = [run for path in paths for run in _runs_in(path)]
         self.paths: dict[str, tuple[Path, ...]] = {str(run): (run,) for run in each}
         self.everything = TOGETHER if len(self.paths) > 1 else next(iter(self.paths), None)
         if self.everything == TOGETHER:
@@ -51,6 +57,8 @@ class Runs:
 
     def open(self, name: str) -> Run:
         """Reads the run again if it has changed, as it does while it is being measured."""
+        from sweepfit.results.store import POINTS_FILE
+
         if name not in self.paths:
             raise InputError(f"the run {shown(name)} was not given to `sweepfit ui`. Choose another.", "run")
         files = (path / POINTS_FILE if is_file(path / POINTS_FILE) else path for path in self.paths[name])
@@ -59,6 +67,13 @@ class Runs:
 
 def hardware(deployment: Deployment) -> str:
     return f"{hardware_name(deployment)}, {deployment.gpus} GPUs, KV {deployment.kv_dtype or 'auto'}"
+
+
+def _runs_in(path: Path) -> list[Path]:
+    """A folder of runs is browsed run by run."""
+    from sweepfit.web.timeline import results_folders
+
+    return (path.is_dir() and results_folders([path])) or [path]
 
 
 @lru_cache(maxsize=32)
