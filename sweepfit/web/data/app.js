@@ -35,7 +35,8 @@ async function adopt(arrivals) {
     toast(`Reading ${name}…`);
     const { field, id, error } = await bring();
     const takers = error ? [] : Object.keys(DATA.forms).filter((view) => fieldsOf(view).some(({ name }) => name === field));
-    for (const view of takers) state.inputs[view][field] = id;
+    // A config.json states its own precision, which the last model's must not override.
+    for (const view of takers) Object.assign(state.inputs[view], { [field]: id }, field === "config" && { weight_dtype: "" });
     if (error) refusals.push(`Cannot use ${name}: ${error}`);
     else show(takers.includes(state.view) ? state.view : takers[0]);
     toast(error ? refusals.at(-1) : `Using ${name} as the ${fieldsOf(takers[0]).find(({ name }) => name === field).label.toLowerCase()}`);

@@ -33,10 +33,10 @@ size:
         - &trace {name: trace, label: Trace, file: true}
         - {name: growth, label: Times its traffic, only: [trace], placeholder: "1"}
         - &trace_users {name: trace_users, flag: concurrency, label: Users at once, only: [trace], placeholder: if it has no times}
-    - title: Speed that users need
+    - title: Speed needed (TTFT, TPOT)
       fields:
-        - {name: ttft_target_ms, label: "First token (TTFT), ms", placeholder: any, example: "1000"}
-        - {name: tpot_target_ms, label: "Each later one (TPOT), ms", placeholder: any, example: "50"}
+        - {name: ttft_target_ms, label: "First token, ms", placeholder: any, example: "1000"}
+        - {name: tpot_target_ms, label: "Each later token, ms", placeholder: any, example: "50"}
         - {name: percentile, label: Met by, wide: true, options: {"": the average request, "50": half of the requests, "95": 95% of requests, "99": 99% of requests}}
     - &files
       title: Your own files
@@ -48,7 +48,7 @@ size:
       folded: true
       fields:
         - &cache {name: cache_hit, label: Share of prompt cached, unless: [trace, workload], placeholder: 0%}
-        - &lengths {name: lengths, label: Lengths, options: {"": as measured or all the same, fixed: all the same, jitter: answers within 10%, uniform: within 50%, lognormal: lognormal}}
+        - &lengths {name: lengths, label: Lengths, wide: true, options: {"": as measured or all the same, fixed: all the same, jitter: answers within 10%, uniform: within 50%, lognormal: lognormal}}
         - &turns {name: turns, label: Turns a conversation, only: [workload], unless: [trace]}
         - &think {name: think_s, label: "Pause before a turn, s", only: [workload], unless: [trace]}
         - &system {name: system_tokens, label: System prompt tokens, only: [workload], unless: [trace]}
@@ -142,7 +142,7 @@ memory:
     - title: Cards, in order
       cards: [RTX 4090, RTX 3090]
       fields:
-        - {name: gpu, label: Card, list: gpus, wide: true, placeholder: "A name, or give the figures below"}
+        - {name: gpu, label: Name, list: gpus, wide: true, placeholder: "A name, or give the figures below"}
         - {name: memory_gib, label: "Memory, GiB", figure: true}
         - {name: reserve_gib, label: "Reserved, GiB", figure: true}
         - {name: bandwidth_gb_s, label: "Bandwidth, GB/s", figure: true}
@@ -199,7 +199,7 @@ results:
         - {name: run, label: Folder or file, wide: true, runs: true}
     - title: Target and price
       fields:
-        - {name: ttft_target_ms, label: "First token (TTFT), ms", placeholder: the run's}
-        - {name: tpot_target_ms, label: "Each later one (TPOT), ms", placeholder: the run's}
+        - {name: ttft_target_ms, label: "First token, ms", placeholder: the run's}
+        - {name: tpot_target_ms, label: "Each later token, ms", placeholder: the run's}
         - {name: usd_per_gpu_hour, label: $ a GPU-hour, numeric: true, keypad: false, wide: true, placeholder: "each run's own, or H100=2.5,H200=3.2"}
     - {<<: *files, brings: a price list, fields: [*prices]}
