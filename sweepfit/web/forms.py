@@ -37,9 +37,13 @@ _ADVICE = {
     r"It takes a Hugging Face id, the path of .*": f"Give a size such as 30B-A3B, or add its config.json {_FILES}.",
     r"is not a config\.json, nor a folder .*": f"is a path, which the page cannot read. Add the file {_FILES}.",
     r"It takes a name from `sweepfit memory --list`.*": "Choose one from the list.",
+    r"If you extend the context, say so: model ": "If you extend the context, type the model as ",
     r"needs a name or params, .*": "needs a name, or params among its figures.",
+    r" or spec_decode": "",
+    r"^gpu '' is unknown.*": "name the card, or give its figures.",
+    r"^gpu: vllm takes .*": "vLLM takes one kind of card: list it once, and give tp or pp. Or choose llama.cpp.",
     r"a file of prices": f"a price list {_FILES}",
-    r"should be at most 1, not (\d\d?|100)\.0?\.?$": r"should be at most 1. For a percentage, write \1%.",
+    r"should be at most 1, not '?(\d\d?|100)(\.0)?'?\.$": r"should be at most 1. For a percentage, write \1%.",
 }
 
 

@@ -16,6 +16,7 @@ from sweepfit.configs.models.catalog import shipped_models
 from sweepfit.configs.models.spec import BITS
 from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.memory.vllm import KV_BYTES
+from sweepfit.predict.sizing.calibrated import ASSUMED_TOKENS
 from sweepfit.web.figures import described_card, described_model
 from sweepfit.web.fleet import among_options, fleet, options
 from sweepfit.web.forms import (
@@ -69,7 +70,7 @@ class Views:
         return {
             "forms": FORMS | {"results": FORMS["results"] | {"empty": None if self.runs.paths else NO_RUNS}},
             "examples": examples | {"predict": own_example(self.calibration) or examples["predict"]},
-            "lists": names | {"precisions": list(BITS), "kv_precisions": list(KV_BYTES)},
+            "lists": names | {"precisions": list(BITS), "kv_precisions": list(KV_BYTES), "vllm_kv": ["auto", "fp8"]},
             "runs": list(self.runs.paths),
             "max_file_mb": MAX_FILE_MB,
         }
@@ -160,7 +161,8 @@ def _conversation_blanks(given: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _assumed_lengths(given: Mapping[str, Any], answer: Mapping[str, Any]) -> Iterator[str]:
-    used = answer.get("row") or answer.get("demand") or {}
+    """`predict` may take them from a calibration, and arithmetic alone needs none."""
     for name in ("input_tokens", "output_tokens"):
-        if not given.keys() & {name, "workload", "trace"} and used.get(name):
-            yield f"{name} is blank, so {used[name]:,.0f} is assumed. Lengths matter: give yours."
+        used = answer["row"].get(name) if "row" in answer else "model" in given and ASSUMED_TOKENS
+        if used and not given.keys() & {name, "workload", "trace"}:
+            yield f"{name} is blank, so {used:,.0f} is assumed. Lengths matter: give yours."

@@ -1,3 +1,4 @@
+import base64
 import http.client
 import json
 import re
@@ -14,6 +15,7 @@ from playwright.sync_api import expect
 
 from sweepfit.api import InputError, fit, memory, ui
 from sweepfit.web.forms import FORMS, Inputs, example, fields
+from sweepfit.web.own import MAX_FILES
 from sweepfit.web.page import to_json
 from sweepfit.web.routes import ROUTES
 from sweepfit.web.views import Views
@@ -389,3 +391,112 @@ def test_the_first_formats_link_and_file_still_open(page, url):
         page.wait_for_selector(".answer[aria-busy=false]:not([inert])")
         assert not re.search("NaN|undefined|null", page.locator("main").inner_text())
     assert b'"view": "results"' in downloaded(page, page.get_by_role("button", name="Export JSON"))
+
+
+def give(page, event, name=None, text=""):
+    """As a drop or a paste of a file, or with no name, of text."""
+    script = """([event, name, text]) => {
+      const data = new DataTransfer();
+      if (name) data.items.add(new File([text || new Uint8Array(51e6)], name));
+      else data.setData("text/plain", text);
+      const init = { bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data };
+      document.activeElement.dispatchEvent(new (event === "drop" ? DragEvent : ClipboardEvent)(event, init));
+    }"""
+    page.evaluate(script, [event, name, text])
+
+
+def make_the_server_forget(url):
+    for usd in range(1, MAX_FILES + 1):
+        content = base64.b64encode(f"gpu,usd_per_gpu_hour\nL4,{usd}".encode()).decode()
+        assert status(url, json.dumps({"name": "p.csv", "content": content}), "/file") == 200
+
+
+@pytest.mark.browser
+def test_files_are_dropped_and_pasted_and_the_browser_keeps_them(page, browser, url):
+    page.set_viewport_size(NARROW)
+    command = page.locator(".answer > section:last-child code")
+    field(page, "demand").fill("1,000")
+    give(page, "paste", text="gpu\tusd_per_gpu_hour\nH100\t1.25\n")
+    expect(page.locator(".answer")).to_contain_text("$1.25")
+    go(page, "memory")
+    give(page, "drop", "config.json", json.dumps(CONFIG))
+    expect(command).to_contain_text("--model config.json")
+    field(page, "context").fill("1,024")
+    for name, text, why in (("config.json", json.dumps(CONFIG)[:-1], "not valid JSON"), ("big.csv", "", "51 MB")):
+        give(page, "drop", name, text)
+        expect(page.locator(".refusal")).to_contain_text(why)
+    expect(field(page, "config")).to_have_value("config.json")
+    expect(field(page, "context")).to_have_value("1,024")
+    assert not overflows(page)
+
+    go(page, "memory")
+    make_the_server_forget(url)
+    with watched_page(browser, url) as other:
+        other.goto(page.url)
+        expect(other.locator("#field-config-error")).to_contain_text("does not have “config.json”")
+    page.reload()
+    expect(command).to_contain_text("--model config.json")
+    press(page, "Remove config.json")
+    expect(command).to_contain_text("--model meta-llama/")
+
+
+@pytest.mark.browser
+def test_hugging_face_is_asked_only_on_a_click(page):
+    asked = []
+
+    def hub(route):  # stands in for it: nothing leaves the browser
+        asked.append(route.request.url)
+        route.fulfill(json=CONFIG, headers={"Access-Control-Allow-Origin": "*"})
+
+    page.route("https://huggingface.co/**", hub)
+    go(page, "memory")
+    field(page, "model").fill("someone/new-FP8")
+    expect(page.locator("#field-model-error")).to_contain_text("not a shipped model")
+    assert not asked
+    press(page, "Fetch it from Hugging Face")
+    expect(page.locator(".answer > section:last-child code")).to_contain_text("--model someone/new-FP8")
+    expect(page.locator(".answer")).to_contain_text("parameters in fp8")
+    assert asked == ["https://huggingface.co/someone/new-FP8/resolve/main/config.json"]
+
+
+@pytest.mark.browser
+def test_what_is_folded_is_summed_up_and_what_is_replaced_comes_back(page):
+    field(page, "usd_per_gpu_hour").fill("$2.50")
+    page.get_by_text("Price and headroom").click()
+    expect(page.locator("summary", has_text="Price and headroom")).to_contain_text(
+        "$ a GPU-hour: $2.50", use_inner_text=True
+    )
+    press(page, "Reset")
+    press(page, "Undo")
+    expect(field(page, "usd_per_gpu_hour")).to_have_value("$2.50")
+
+    go(page, "predict")
+    for name, edits in (
+        ("a", {}),
+        ("b", dict.fromkeys(("demand", "tp", "dp", "input_tokens"), "2")),
+        ("b", {"tp": "4"}),
+    ):
+        for key, text in edits.items():
+            field(page, key).fill(text)
+        page.get_by_label("Name of this configuration").fill(name)
+        press(page, "Save")
+    last = page.get_by_role("region", name="Comparison").get_by_role("row").last
+    expect(last).to_contain_text("Prompt tokens: 2; GPUs a replica (TP): 4")
+    press(page, "Bring back b")
+    expect(last).to_contain_text("GPUs a replica (TP): 2")
+    press(page, "Delete a")
+    press(page, "Bring back a")
+    expect(page.locator(".saved-name")).to_have_text(["a", "b"])
+
+
+@pytest.mark.browser
+def test_an_older_links_figures_do_not_outlive_their_preset(page, url):
+    inputs = {"model": "meta-llama/Llama-3.1-8B", "layers": "32", "kv_heads": "4", "cards": [{"gpu": "RTX 4090"}]}
+    link = {"format": "sweepfit-ui", "version": 1, "view": "memory", "inputs": {"memory": inputs}}
+    page.goto(f"{url}#{base64.urlsafe_b64encode(json.dumps(link).encode()).decode().rstrip('=')}")
+    expect(tile(page, "KV cache")).to_have_text("0.5 GiB")
+    expect(field(page, "layers")).to_have_value("")
+    expect(field(page, "kv_heads")).to_have_value("4")
+    field(page, "model").fill("")
+    expect(page.locator("#field-params-error")).to_contain_text("needs a name")
+    expect(field(page, "layers")).to_have_attribute("placeholder", "")

@@ -73,7 +73,7 @@ size:
         - {name: tp, label: Tensor parallelism, placeholder: the cheapest}
         - {name: pp, label: Pipeline parallelism, placeholder: the cheapest}
         - {name: dp, label: Data parallelism, placeholder: the cheapest}
-        - &kv {name: kv_dtype, label: KV cache, list: kv_precisions, placeholder: auto}
+        - &kv {name: kv_dtype, label: KV cache, list: vllm_kv, placeholder: auto}
         - {name: max_num_seqs, label: Sequences a step, placeholder: the cheapest}
         - {name: max_num_batched_tokens, label: Tokens a step, placeholder: the cheapest}
         - &draft {name: draft_model, label: "Draft model, or mtp", list: models, placeholder: none}
@@ -160,7 +160,7 @@ memory:
       fields:
         - {name: engine, label: Engine, options: {"": to suit, llama.cpp: llama.cpp, vllm: vLLM}}
         - {name: sequences, label: Sequences at once, placeholder: "1"}
-        - *kv
+        - {<<: *kv, list: kv_precisions}
         - {name: gpu_memory_utilization, label: Share of memory, placeholder: vLLM's default}
         - {name: tp, label: Tensor parallelism, placeholder: "1"}
         - {name: pp, label: Pipeline parallelism, placeholder: "1"}
