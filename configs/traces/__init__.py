@@ -1,6 +1,7 @@
 """A production trace: when each request came, how long its prompt and its answer were, and what prompts share."""
 
 from collections.abc import Hashable
+from functools import lru_cache
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Literal
@@ -11,6 +12,7 @@ from sweepfit.common.errors import InputError
 from sweepfit.common.files import MB, read_text
 from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import ANY_CASE, Whole
+from sweepfit.common.values import is_file
 from sweepfit.configs.recorded import RecordedRequest
 from sweepfit.configs.traces.csv_formats import read_csv
 from sweepfit.configs.traces.json_formats import read_json
@@ -19,6 +21,7 @@ from sweepfit.configs.traces.units import ticks_per_s
 
 __all__ = ["Trace", "TraceOptions", "Turn", "read_trace", "trace_rate"]
 
+_KEPT_MB = 50
 _JSON = (".json", ".jsonl")
 TimeUnit = Annotated[Literal["s", "ms", "us", "ns"], ANY_CASE]
 BlockTokens = Annotated[Whole, Field(ge=1, le=65_536)]
@@ -31,7 +34,10 @@ class TraceOptions(Options):
 
     def read_trace(self) -> Trace | None:
         if self.trace:
-            return read_trace(self.trace, self.trace_time_unit, self.trace_block_tokens)
+            asked = self.trace, self.trace_time_unit, self.trace_block_tokens
+            if is_file(self.trace) and self.trace.stat().st_size <= _KEPT_MB * MB:
+                return _kept(*asked, read_text(self.trace, MAX_MB))
+            return read_trace(*asked)
         if self.trace_time_unit or self.trace_block_tokens:
             raise InputError("trace_time_unit and trace_block_tokens describe a trace. Give one.", "trace")
         return None
@@ -54,6 +60,12 @@ def read_trace(path: Path, time_unit: str | None = None, block_tokens: int | Non
     start_s = lines[0][0] / ticks
     requests = (RecordedRequest(line[0] / ticks - start_s, line[1] or 1, line[2] or 1, line[3]) for line in lines)
     return Trace(requests, _turns(lines, ticks) if any(line[4] is not None for line in lines) else [], reading)
+
+
+@lru_cache(maxsize=1)
+def _kept(path: Path, time_unit: str | None, block_tokens: int | None, text: str) -> Trace:
+    """The calculator asks about one trace at each keystroke. `text` is there so that a changed file is read anew."""
+    return read_trace(path, time_unit, block_tokens)
 
 
 def _read(path: Path, block_tokens: int | None) -> Reading:

@@ -39,7 +39,7 @@ _ADVICE = {
     r"It takes a name from `sweepfit memory --list`.*": "Choose one from the list.",
     r"If you extend the context, say so: model ": "If you extend the context, type the model as ",
     r"needs a name or params, .*": "needs a name, or params among its figures.",
-    r" or spec_decode": "",
+    r" or (spec_decode|--rate)": "",
     r"^gpu '' is unknown.*": "name the card, or give its figures.",
     r"^gpu: vllm takes .*": "vLLM takes one kind of card: list it once, and give tp or pp. Or choose llama.cpp.",
     r"a file of prices": f"a price list {_FILES}",

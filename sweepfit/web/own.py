@@ -13,7 +13,7 @@ from sweepfit.common.files import read_text
 from sweepfit.configs.models.lookup import read_config, read_hub_config
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.configs.prices import load_prices
-from sweepfit.configs.traces import read_trace
+from sweepfit.configs.traces import TraceOptions
 from sweepfit.predict.calibration.file import Calibration, load_calibration
 
 MAX_FILE_MB = 50
@@ -87,11 +87,11 @@ def _read(path: Path, name: str) -> tuple[str, ModelSpec | Calibration | Path]:
             return "calibration", load_calibration(path)
         case "config":
             return "config", read_hub_config(path, name) if "/" in name else read_config(path, path.name)
-        case "prices" if not re.search(r"(?i)tokens|timestamp", head[:2000]):
+        case "prices" if not re.search(r"(?i)timestamp", head[:2000]):
             load_prices(path)
             return "prices", path
     try:
-        read_trace(path)
+        TraceOptions(trace=path).read_trace()
     except InputError as error:
         if error.field not in ("trace_time_unit", "trace_block_tokens"):  # the form asks for those
             raise InputError(f"it is no config.json, calibration or price list, and as a trace, {error}") from error
