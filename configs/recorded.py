@@ -11,9 +11,9 @@ from pydantic_core import from_json
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.validation import Model, Whole, validated
+from sweepfit.configs.conversations import MAX_TOKENS
 
 MAX_MB = 200
-MAX_TOKENS = 10_000_000
 
 Tokens = Annotated[Whole, Field(ge=1, le=MAX_TOKENS)]
 

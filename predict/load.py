@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.values import choice, number
-from sweepfit.configs.conversations import SETTINGS, Conversations, conversations_of
+from sweepfit.configs.conversations import MAX_TOKENS, SETTINGS, Conversations, conversations_of
 from sweepfit.configs.labels import Labels
 
 # The model's domain. A results file may hold more, such as a length of 0.
 MAX_USERS = 1_000_000
-MAX_TOKENS = 10_000_000
 MIN_RATE, MAX_RATE = 1e-6, 1e6  # requests a second
 MAX_REQUESTS = 10**10
 

@@ -30,10 +30,11 @@ from sweepfit.bench.client.http import (
     retry_after_s,
     without_key,
 )
-from sweepfit.bench.client.settings import HUB_ID, PAGES, revealed
+from sweepfit.bench.client.settings import PAGES, revealed
 from sweepfit.common.errors import InputError, SweepfitError
 from sweepfit.common.secrets import header_values, shown_url
 from sweepfit.configs.labels import Labels
+from sweepfit.configs.models.lookup import HUB_ID
 from sweepfit.results.point import Point
 
 PAGE_TIMEOUT_S = 10

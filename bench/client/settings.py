@@ -6,11 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from sweepfit.bench.engine import sglang_log
+from sweepfit.configs.models.lookup import HUB_ID
 from sweepfit.results.point import Point
 from sweepfit.results.production.series import parse_page
 
 PAGES = {"sglang": ("/server_info", "/get_server_info"), "llamacpp": ("/props",)}
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # The rest of `cache_config_info` follows from these, or varies from start to start.
 _VLLM = (
     "block_size", "cache_dtype", "enable_prefix_caching", "gpu_memory_utilization", "kv_cache_memory_bytes",

@@ -13,7 +13,6 @@ from sweepfit.bench.campaign.doctor import Findings, examine, refusal
 from sweepfit.bench.campaign.levels import sweep_ids
 from sweepfit.bench.campaign.machines import Machine
 from sweepfit.bench.campaign.run import CampaignRun
-from sweepfit.bench.client.settings import HUB_ID
 from sweepfit.bench.remote import skypilot
 from sweepfit.bench.remote.agent import Outcome
 from sweepfit.bench.remote.bundle import write_bundle, write_scripts
@@ -22,6 +21,7 @@ from sweepfit.bench.remote.ssh import RemoteJob, check_host, job_name, secrets_f
 from sweepfit.common.errors import InputError, SweepfitError
 from sweepfit.common.files import write_error
 from sweepfit.configs.campaign import Campaign
+from sweepfit.configs.models.lookup import HUB_ID
 from sweepfit.configs.server import CPU
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from sweepfit.configs.models.spec import BITS, FIGURES, ModelSpec, with_precisio
 CONFIG_LIMIT_MB = 10
 HUB_TIMEOUT_S = 8.0
 _COUNTS = re.compile(r"(\d+(?:\.\d+)?[mbt])(?:[-_ ]?a(\d+(?:\.\d+)?[mbt]))?", re.IGNORECASE)
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def load_model(
@@ -75,7 +75,7 @@ def _find(name: str, offline: bool, files: bool) -> ModelSpec:
     if counts := _COUNTS.fullmatch(name):
         return edited(None, {"name": name, "params": counts[1], "active_params": counts[2] or counts[1]})
     miss = "is not a shipped model"
-    if _HUB_ID.fullmatch(name) and not offline:
+    if HUB_ID.fullmatch(name) and not offline:
         found = _from_hub(name)
         if isinstance(found, ModelSpec):
             return found

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.tables import LARGEST, Row, column_name, split_table, to_rows
-from sweepfit.configs.recorded import MAX_TOKENS
+from sweepfit.configs.conversations import MAX_TOKENS
 from sweepfit.configs.traces.records import Line, Reading
 
 _HEADINGS = {

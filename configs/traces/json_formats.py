@@ -13,7 +13,8 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from sweepfit.common.errors import InputError
 from sweepfit.common.validation import ANY_CASE, Whole
-from sweepfit.configs.recorded import MAX_TOKENS, Record, json_records, parse_record
+from sweepfit.configs.conversations import MAX_TOKENS
+from sweepfit.configs.recorded import Record, json_records, parse_record
 from sweepfit.configs.traces.records import Line, Reading
 from sweepfit.configs.traces.units import infer_block_tokens
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from sweepfit.common.errors import InputError
-from sweepfit.predict.load import MAX_TOKENS
+from sweepfit.configs.conversations import MAX_TOKENS
 from sweepfit.predict.model.number import Array
 from sweepfit.results.point import Point
 from sweepfit.results.production.series import NAMES, REPEATS, Sample, cache_labels, totals

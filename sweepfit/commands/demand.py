@@ -11,10 +11,10 @@ from sweepfit.commands.speculation import warn_of_no_effect
 from sweepfit.common.errors import InputError
 from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import ANY_CASE, Number, Share, Whole
-from sweepfit.configs.conversations import SETTINGS, Conversations
+from sweepfit.configs.conversations import MAX_TOKENS, SETTINGS, Conversations
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.configs.traces import TraceOptions
-from sweepfit.predict.load import MAX_TOKENS, SPREADS
+from sweepfit.predict.load import SPREADS
 from sweepfit.predict.model.simulation import MAX_PERCENTILE
 from sweepfit.predict.sizing.demand import PERIOD_S, Demand
 from sweepfit.predict.sizing.trace import short_of_a_day, trace_demand, trace_summary

@@ -30,14 +30,14 @@ from sweepfit.common.options import Option, Options
 from sweepfit.common.validation import AS_GIVEN, LISTED, Number, Share, Whole
 from sweepfit.common.values import number
 from sweepfit.configs.accelerators import Accelerator, load_accelerator
-from sweepfit.configs.conversations import SETTINGS, conversations_of
+from sweepfit.configs.conversations import MAX_TOKENS, SETTINGS, conversations_of
 from sweepfit.configs.labels import LAYOUT, Labels
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.configs.prices import Price, load_prices
 from sweepfit.configs.traces import TraceOptions
 from sweepfit.predict.calibration.file import CURVE_LABELS, Calibration, load_calibration
 from sweepfit.predict.deployment import Deployment, deployment_of
-from sweepfit.predict.load import MAX_RATE, MAX_TOKENS, MAX_USERS, MIN_RATE, conversations_in
+from sweepfit.predict.load import MAX_RATE, MAX_USERS, MIN_RATE, conversations_in
 from sweepfit.predict.memory.budget import with_draft_counted
 from sweepfit.predict.memory.caveats import uses_network
 from sweepfit.predict.prediction import Estimate, Prediction, Unanswered
