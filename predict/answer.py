@@ -79,12 +79,12 @@ def _means(case: Case, coef: Coefficients, outcome: Outcome) -> Means:
 
 
 def answers(
-    deployment: Deployment, loads: Sequence[Load], calibration: Calibration, tails: bool = False
+    deployment: Deployment, loads: Sequence[Load], calibration: Calibration, tails: bool = False, intervals: bool = True
 ) -> list[Prediction]:
-    """One for each load. `tails` adds percentiles, which take a simulation."""
+    """One for each load. `tails` adds percentiles, which take a simulation. Without `intervals`, they have no width."""
     deployment, coef = calibration.settle(deployment)
     measured = calibration.find(deployment)
-    factors = interval_factors(deployment, loads, calibration).tolist()
+    factors = (interval_factors(deployment, loads, calibration) if intervals else np.ones((len(loads), 4, 2))).tolist()
     points = [
         (point, point.load)
         for point in (measured.points if measured else ())
@@ -109,7 +109,8 @@ def answers(
         figures, notes, cliff_users = _figures(case, mean, ends, ratios), [], None
         capacity_req_s = 1000 * deployment.dp * capacity_per_ms(case, coef) if load.rate else None
         if load.conversations:
-            figures["cache_hit"] = hit_estimate(deployment, load, calibration, mean.cache_hit)
+            if intervals:
+                figures["cache_hit"] = hit_estimate(deployment, load, calibration, mean.cache_hit)
             cliff_users = limits(case, coef).cliff_users * deployment.dp
             notes = conversation_notes(deployment, load, case)
             if capacity_req_s and mean.stable and mean.req_s > SAFE_SHARE * capacity_req_s * 1.001:

@@ -23,7 +23,7 @@ from sweepfit.predict.model.batch import (
     room,
     served_per_ms,
 )
-from sweepfit.predict.model.number import Array, Number
+from sweepfit.predict.model.number import Array, Number, everywhere
 from sweepfit.predict.model.step import Case, step
 
 CLIFF_MISS = 0.1  # the share of the histories that is lost at the cliff's edge
@@ -46,7 +46,7 @@ class Limits(NamedTuple):
 
 
 def converse(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]:
-    if not np.all(case.requests_per_ms > 0):
+    if not everywhere(case.requests_per_ms > 0):
         return for_users(case, coef, case.users)
     # By Little's law, an open load is a closed one with rate x cycle users: the fewest who send that much.
     users, per_ms = _curve(case, coef)
@@ -72,8 +72,13 @@ def _curve(case: Case[Any], coef: Coefficients[Any]) -> tuple[Array, Array]:
     """Users, and the requests a millisecond that they get. Sizing asks for the same one at rate after rate."""
     if np.broadcast(case.users, coef.kv_pool).ndim:
         return _sweep(case, coef)
+    return _kept_sweep(*_at_any_load(case, coef))
+
+
+def _at_any_load(case: Case, coef: Coefficients) -> tuple[Case, tuple[float, ...]]:
+    """As a cache's key."""
     values = tuple(getattr(coef, name) for name in NAMES)
-    return _kept_sweep(case._replace(requests_per_ms=float(case.requests_per_ms > 0)), values)
+    return case._replace(users=1, requests_per_ms=float(case.requests_per_ms > 0)), values
 
 
 @lru_cache(maxsize=64)
@@ -87,7 +92,13 @@ def _sweep(case: Case[Any], coef: Coefficients[Any]) -> tuple[Array, Array]:
 
 
 def limits(case: Case[Any], coef: Coefficients[Any]) -> Limits:
+    return _limits(*_at_any_load(case, coef))
+
+
+@lru_cache(maxsize=256)
+def _limits(case: Case[Any], values: tuple[float, ...]) -> Limits:
     """Of one case. On a coarse grid of users, and then on a fine one around the peak and around the cliff."""
+    coef = Coefficients(*values)
 
     def marks(users: Array) -> tuple[int, Array]:
         outcome = for_users(case, coef, users)

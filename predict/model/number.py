@@ -1,4 +1,4 @@
-"""The physics runs on floats for one quick answer, and on numpy arrays for a fit. So it never branches on a value."""
+"""The physics runs on floats for one quick answer, and on numpy arrays for a fit. So it branches only `everywhere`."""
 
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -23,6 +23,10 @@ def minimum(a: Number | float, b: Number | float) -> Number:
 
 def maximum(a: Number | float, b: Number | float) -> Number:
     return np.maximum(a, b) if type(a) is ndarray or type(b) is ndarray else b if b > a else a  # type: ignore
+
+
+def everywhere(condition: Any) -> bool:
+    return bool(condition.all() if type(condition) is ndarray else condition)
 
 
 def smoothmax(a: Number, b: Number | float, sharpness: Number | float) -> Number:

@@ -3,8 +3,6 @@
 Each formula is for the average request of one replica. What is called empirical has no derivation.
 """
 
-import numpy as np
-
 from sweepfit.predict.calibration.coefficients import Coefficients
 from sweepfit.predict.model.batch import (
     ENDLESS,
@@ -21,7 +19,7 @@ from sweepfit.predict.model.batch import (
     size_variance,
 )
 from sweepfit.predict.model.conversations import capacity_of, converse
-from sweepfit.predict.model.number import Number, maximum, minimum, smoothmax
+from sweepfit.predict.model.number import Number, everywhere, maximum, minimum, smoothmax
 from sweepfit.predict.model.pools import pools_of, serve_apart
 from sweepfit.predict.model.step import Case, step
 
@@ -136,7 +134,7 @@ def closed_loop(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Numbe
 
     # Requests leave at the pace of the users' cycle or of the slots, whichever is slower.
     cycle_ms = (at.life_ms + api_ms) / users
-    if np.all(requests >= ENDLESS):
+    if everywhere(requests >= ENDLESS):
         request_ms = maximum(cycle_ms, gap_ms)
     else:
         run_ms = _run_ms(case, coef, at, slots, ragged) + coef.cold_start_ms * case.together
@@ -154,10 +152,10 @@ def full_batch(case: Case[Number], coef: Coefficients[Number]) -> Batch[Number]:
 
 def capacity_per_ms(case: Case[Number], coef: Coefficients[Number]) -> Number:
     """The most requests that one replica serves, whatever the load."""
-    if np.all(case.stale_size > 0):
+    if everywhere(case.stale_size > 0):
         most: Number = capacity_of(case, coef)
         return most
-    if np.all(case.pool_replicas > 0):
+    if everywhere(case.pool_replicas > 0):
         return pools_of(case, coef).per_ms
     endless: Number = ENDLESS + 0 * case.requests
     full = full_batch(case._replace(requests=endless, client_cap=endless, together=0 * endless), coef)
@@ -251,7 +249,7 @@ def open_loop(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]
     tpot_ms = _mean_tpot_ms(case, coef, at, one_batch, minimum(preempted_ms, longest_ms)) - spared_ms
 
     # Requests leave at the pace of their arrivals or of the slots, whichever is slower.
-    if np.all(requests >= ENDLESS):
+    if everywhere(requests >= ENDLESS):
         request_ms = maximum(1 / rate, gap_ms)
     else:
         last_ms = at.life_ms - case.current * _LAST_SAVING * maximum(at.life_ms - fixed_ms, 0.0)
@@ -262,8 +260,8 @@ def open_loop(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]
 
 def serve(case: Case[Number], coef: Coefficients[Number]) -> Outcome[Number]:
     """Stacked cases must be of one kind: closed or open, endless or finite, conversations or not, pools or not."""
-    if np.all(case.pool_replicas > 0):
+    if everywhere(case.pool_replicas > 0):
         return serve_apart(case, coef)
-    if np.all(case.stale_size > 0):
+    if everywhere(case.stale_size > 0):
         return converse(case, coef)
-    return open_loop(case, coef) if np.all(case.requests_per_ms > 0) else closed_loop(case, coef)
+    return open_loop(case, coef) if everywhere(case.requests_per_ms > 0) else closed_loop(case, coef)

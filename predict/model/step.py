@@ -3,7 +3,7 @@
 from typing import Generic, NamedTuple
 
 from sweepfit.predict.calibration.coefficients import Coefficients
-from sweepfit.predict.model.number import Number, maximum, smoothmax
+from sweepfit.predict.model.number import Number, everywhere, maximum, smoothmax
 
 _ATTENTION_SHARPNESS = 2  # of the smoothmax of reading the KV cache and computing on it
 _HOST_SHARPNESS = 4  # of the GPU's work and the host's, which overlap well
@@ -176,16 +176,17 @@ def step(
     weights = weights + maximum(case.head_read_ms * read, case.head_math_ms * decoded * math)
 
     # n independent tokens all miss an expert with chance (1 - share)^n. Real ones favour the same experts: n^routing.
-    routing = coef.routing * (1 - case.random_prompts * coef.random_routing)
-    routed = decoded + prompt_tokens * expert_load
-    touched = 1 - (1 - case.expert_share) ** (maximum(routed * case.expert_feed, 1.0) ** routing)
-    experts = smoothmax(
-        case.expert_read_ms * touched / coef.expert_bandwidth,
-        case.expert_math_ms * routed / coef.expert_flops,
-        coef.expert_sharpness,
-    )
-    experts = experts + routed * case.dispatch_ms * coef.dispatch_passes
-    weights = weights + experts * (1 + coef.expert_imbalance * case.expert_split)
+    if not everywhere(case.expert_share == 0):
+        routing = coef.routing * (1 - case.random_prompts * coef.random_routing)
+        routed = decoded + prompt_tokens * expert_load
+        touched = 1 - (1 - case.expert_share) ** (maximum(routed * case.expert_feed, 1.0) ** routing)
+        experts = smoothmax(
+            case.expert_read_ms * touched / coef.expert_bandwidth,
+            case.expert_math_ms * routed / coef.expert_flops,
+            coef.expert_sharpness,
+        )
+        experts = experts + routed * case.dispatch_ms * coef.dispatch_passes
+        weights = weights + experts * (1 + coef.expert_imbalance * case.expert_split)
 
     # Each sequence reads its own cache. All but the first may find a shared prefix in the GPU's L2.
     saved = maximum(case.shared_kv_read_ms * (sequences - 1), 0.0) * coef.shared_prefix_saving

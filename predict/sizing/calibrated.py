@@ -1,6 +1,5 @@
 """A fleet from the calibrated model: the cheapest of a search, with the runners-up."""
 
-import math
 from dataclasses import replace
 
 from sweepfit.configs.models.spec import ModelSpec
@@ -12,7 +11,7 @@ from sweepfit.predict.sizing.demand import Demand
 from sweepfit.predict.sizing.explain import fleet_notes, fleet_warnings, fleet_working, search_notes
 from sweepfit.predict.sizing.fleet import Fleet
 from sweepfit.predict.sizing.obstacle import obstacle, too_large
-from sweepfit.predict.sizing.records import Headroom, SizedFleet, Sizing
+from sweepfit.predict.sizing.records import Headroom, Sizing
 from sweepfit.predict.sizing.search import Search
 from sweepfit.predict.sizing.sensitivity import what_ifs
 from sweepfit.predict.sizing.sized import level_factors, sized
@@ -30,39 +29,50 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
     notes: list[str] = []
     checkpoint, calibration, asked = search.checkpoint, search.calibration, _for_model(asked, search.checkpoint, notes)
     deployments = search.deployments(asked)
-    ranked = _ranked(search, deployments, asked)
-    if not ranked or ranked[0][1].gpus > MAX_GPUS:
-        why = too_large(ranked[0][1]) if ranked else obstacle(deployments, asked, calibration)
+    ranked, headline = _ranked(search, deployments, asked), search.detail == "headline"
+    options = [
+        # The range of conversations takes longer than all the rest.
+        sized(one, search.prices.get(one.deployment.gpu.name), checkpoint, with_range=not (headline and asked.turns))
+        for one in (ranked[:1] if headline else ranked)
+    ]
+    if not options or options[0].gpus > MAX_GPUS:
+        why = too_large(options[0]) if options else obstacle(deployments, asked, calibration)
         why = why._replace(gpu=search.gpu.name if search.gpu else None)
         notes += [*model_caveats(checkpoint, search.bases[0].speculation, None), release_note(deployments[-1])]
         return Sizing("calibrated", asked.effective_tokens, why, notes)
-    (fleet, best), options = ranked[0], [option for _, option in ranked]
-    demand, deployment, listed = fleet.demand, fleet.deployment, not search.gpu or len(ranked) > 1
+    fleet, best = ranked[0], options[0]
+    demand, deployment, listed = fleet.demand, fleet.deployment, not headline and (not search.gpu or len(ranked) > 1)
     warnings = fleet_warnings(fleet, best, checkpoint)
-    notes += fleet_notes(fleet, best, trace) + (search_notes([one for one, _ in ranked], options) if listed else [])
+    notes += fleet_notes(fleet, best, trace) + (search_notes(ranked, options) if listed else [])
     hit = best.operating_point.cache_hit if best.operating_point and demand.turns else demand.cache_hit
-    unshared, if_unshared = replace(asked, shared_tokens=0), None
-    if asked.cache_hit and asked.shared_tokens == math.inf:
-        if_unshared = Fleet(deployment, unshared, calibration).gpus(unshared) or 0
-    if _single(deployment) and any(search.cost(one, asked)[0] < search.cost(fleet, asked)[0] for one, _ in ranked):
-        # What lost to it by a hair must not come back as a saving.
-        search, deployments = replace(search, large_layouts=False), list(filter(_single, deployments))
-    return Sizing(
+    answer = Sizing(
         "calibrated",
         replace(demand, cache_hit=hit).effective_tokens,
         best,
         [*warnings, *notes, release_note(deployment)],
         fleet_working(fleet, best.replicas),
-        what_ifs(demand, fleet.replicas, deployment.gpus, best.price),
-        options if listed else (),
-        gpus_if_unshared=if_unshared,
-        levers=() if search.brief else list(levers(search, [one for one, _ in ranked], asked)),
+        options=options if listed else (),
         warnings=warnings,
-        frontier=() if search.brief else frontier(search, deployments, fleet, asked),
+        fleet=fleet,
+    )
+    if search.detail != "all":
+        return answer
+    unshared, if_unshared = replace(asked, shared_tokens=0), None
+    if asked.all_share_the_cache:
+        if_unshared = Fleet(deployment, unshared, calibration).gpus(unshared) or 0
+    if _single(deployment) and any(search.cost(one, asked)[0] < search.cost(fleet, asked)[0] for one in ranked):
+        # What lost to it by a hair must not come back as a saving.
+        search, deployments = replace(search, large_layouts=False), list(filter(_single, deployments))
+    return replace(
+        answer,
+        what_ifs=what_ifs(demand, fleet.replicas, deployment.gpus, best.price),
+        gpus_if_unshared=if_unshared,
+        levers=list(levers(search, ranked, asked)),
+        frontier=frontier(search, deployments, fleet, asked),
     )
 
 
-def _ranked(search: Search, deployments: list[Deployment], demand: Demand) -> list[tuple[Fleet, SizedFleet]]:
+def _ranked(search: Search, deployments: list[Deployment], demand: Demand) -> list[Fleet]:
     """The cheapest first, unless it beats a better known fleet by a hair. That one is always in the list."""
     fleets = search.cheapest(deployments, demand, 1 if search.gpu else OPTIONS_LISTED // (2 if demand.turns else 1))
     fleets.sort(key=lambda fleet: search.cost(fleet, demand))  # pools may be cut by more than the search allowed for
@@ -72,8 +82,7 @@ def _ranked(search: Search, deployments: list[Deployment], demand: Demand) -> li
     fleets += [fleet for fleet in known if all(fleet.deployment != other.deployment for other in fleets)]
     usd = {fleet.deployment: search.cost(fleet, demand)[0] for fleet in fleets}
     first = [fleet.deployment for fleet in known if usd[fleet.deployment] <= _HAIR * min(usd.values())]
-    fleets.sort(key=lambda fleet: (fleet.deployment not in first, usd[fleet.deployment]))
-    return [(one, sized(one, search.prices.get(one.deployment.gpu.name), search.checkpoint)) for one in fleets]
+    return sorted(fleets, key=lambda fleet: (fleet.deployment not in first, usd[fleet.deployment]))
 
 
 def _better_known(search: Search, deployments: list[Deployment], demand: Demand, cheapest: Fleet) -> list[Fleet]:

@@ -52,6 +52,11 @@ class Demand:
         return Conversations(*shape, self.max_context)
 
     @property
+    def all_share_the_cache(self) -> bool:
+        """A stated hit rate is taken as one common prefix."""
+        return bool(self.cache_hit) and self.shared_tokens == math.inf
+
+    @property
     def requests_each(self) -> float:
         """For each that a rate counts."""
         return talk.mean_turns if (talk := self.conversations) else 1

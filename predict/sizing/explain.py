@@ -113,7 +113,7 @@ def fleet_warnings(fleet: Fleet, best: SizedFleet, checkpoint: ModelSpec) -> lis
                 f"So that requests do not wait, each replica carries {share:.0%} of what it could. "
                 "If they may wait, as in a batch job, give a long TTFT target."
             )
-    if best.gpus_hi is None:
+    if best.gpus_lo and not best.gpus_hi:
         warnings.append("At the slow end of the interval the targets are out of reach: measure before you buy.")
     if best.changes_answers:
         narrowed = [f"{best.weight_dtype} weights"] * (best.weight_dtype != checkpoint.weight_dtype)

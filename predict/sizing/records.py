@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sweepfit.configs.prices import Price
 from sweepfit.predict.sizing.demand import Cost, Demand
+from sweepfit.predict.sizing.fleet import Fleet
 from sweepfit.predict.sizing.sensitivity import WhatIfs
 
 _PRICE_KEYS = ("usd_per_gpu_hour", "price_provider", "price_as_of", "price_source")
@@ -138,6 +139,7 @@ class Sizing:
     gpus_by_hour: Sequence[int | None] = ()  # of the day; budget.py fills it in
     warnings: Sequence[str] = ()  # of the notes, those that could void the answer
     frontier: Sequence[FrontierPoint] = ()
+    fleet: Fleet | None = None  # to ask more of; not in the row
 
     def as_row(self) -> dict[str, object]:
         outcome = self.outcome.as_row() if isinstance(self.outcome, SizedFleet) else self.outcome._asdict()

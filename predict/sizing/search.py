@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import count, product
-from typing import Any
+from typing import Any, Literal
 
 from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.models.spec import BITS, ModelSpec
@@ -21,6 +21,9 @@ from sweepfit.predict.sizing.demand import Demand
 from sweepfit.predict.sizing.fleet import Fleet
 from sweepfit.predict.sizing.layouts import layouts_for, servers_of, with_servers
 from sweepfit.predict.sizing.variants import has_fp8_cache, variants
+
+# How much of the answer is worked out, for a page that must keep up with typing. The fleet is the same in each.
+Detail = Literal["headline", "options", "all"]
 
 PP_SIZES = (1, 2, 4, 8)
 CAPS: dict[str, tuple[Any, ...]] = {
@@ -58,7 +61,7 @@ class Search:
     gpu: Accelerator | None  # naming just one also asks for the model as it is
     tunes: bool = True
     large_layouts: bool = True
-    brief: bool = False  # with no levers or frontier, for a page that must keep up with typing
+    detail: Detail = "all"
 
     @property
     def open(self) -> frozenset[str]:
@@ -210,14 +213,17 @@ class Search:
 
     def _tuned(self, fleet: Fleet, demand: Demand) -> Fleet:
         """One setting at a time, until none helps. A trial of a cap only asks whether it beats the best so far."""
+        tried = {fleet.deployment}  # the best only rises, so none of these can beat it later
         for _ in range(1 if demand.turns else 2):
             before = fleet
             for name in self._open_caps():
                 for cap in CAPS[name][1::2] if demand.turns else CAPS[name]:  # conversations take longer to work out
                     trial = Fleet(replace(fleet.deployment, **{name: cap}), demand, self.calibration)
                     seqs, tokens = scheduler_limits(trial.deployment)
-                    if seqs <= tokens and trial.carries_more(fleet):  # vLLM refuses more sequences than tokens
+                    # vLLM refuses more sequences than tokens.
+                    if seqs <= tokens and trial.deployment not in tried and trial.carries_more(fleet):
                         fleet = trial
+                    tried.add(trial.deployment)
             if (pp := fleet.deployment.pp) > 1 and not (self.pp or self.bases[0].pp > 1 or fleet.deployment.measured):
                 # vLLM splits layers unevenly, so a pipeline need not be a power of two.
                 for other in {max(pp - 1, 2), min(pp + 1, PP_SIZES[-1], fleet.deployment.model.layers)} - {pp}:

@@ -34,7 +34,7 @@ TRUST = list(BASES)  # the best first
 _TRIED = (10 ** (np.linspace(-1, 1, 41) * abs(np.linspace(-1, 1, 41))))[:, None]
 
 
-def sized(fleet: Fleet, price: Price | None, checkpoint: ModelSpec) -> SizedFleet:
+def sized(fleet: Fleet, price: Price | None, checkpoint: ModelSpec, with_range: bool = True) -> SizedFleet:
     """For a demand that it can meet."""
     demand, deployment = fleet.demand, fleet.deployment
     highest, exact = fleet.highest_level(demand), fleet.replicas(demand) or 0
@@ -46,14 +46,14 @@ def sized(fleet: Fleet, price: Price | None, checkpoint: ModelSpec) -> SizedFlee
     users = found.req_s * (demand.think_s + found.e2e_ms / 1000) if demand.turns else found.running
     as_users = replace(mean_load, mode="steady", rate=None, concurrency=max(1, round(min(users, MAX_USERS))))
     at_peak, at_mean, peak_as_users = answers(
-        deployment, [fleet.load(demand, peak), mean_load, as_users], fleet.calibration
+        deployment, [fleet.load(demand, peak), mean_load, as_users], fleet.calibration, intervals=False
     )
     trusted = min(at_peak, peak_as_users, key=lambda prediction: TRUST.index(prediction.basis))
     req_s = demand.level * demand.requests_each
     if mean_load.concurrency and (served := at_mean.figures["req_s"]):
         req_s = demand.level * served.value / mean_load.concurrency
     ttft_ms, tpot_ms = fleet.latencies_ms(demand, peak, fleet.ceiling(demand))
-    slow, fast = level_factors(fleet)
+    slow, fast = level_factors(fleet) if with_range else (0, 1)
     power = at_mean.power_w
     return SizedFleet(
         gpu=deployment.gpu.name,
@@ -63,7 +63,7 @@ def sized(fleet: Fleet, price: Price | None, checkpoint: ModelSpec) -> SizedFlee
         settings=settings_of(deployment),
         changes_answers=changes_answers(deployment, checkpoint),
         gpus=count * deployment.gpus,
-        gpus_lo=deployment.gpus * demand.whole_replicas(exact / fast),
+        gpus_lo=deployment.gpus * demand.whole_replicas(exact / fast) if with_range else None,
         gpus_hi=deployment.gpus * demand.whole_replicas(exact / slow) if slow else None,
         replicas=count,
         basis=trusted.basis,

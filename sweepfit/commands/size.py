@@ -27,7 +27,7 @@ from sweepfit.predict.sizing.arithmetic import size_by_arithmetic
 from sweepfit.predict.sizing.budget import Budget, Planned
 from sweepfit.predict.sizing.calibrated import headroom, size_by_model
 from sweepfit.predict.sizing.records import Sizing
-from sweepfit.predict.sizing.search import Search
+from sweepfit.predict.sizing.search import Detail, Search
 from sweepfit.predict.sizing.variants import CHOICES
 
 if TYPE_CHECKING:
@@ -60,12 +60,12 @@ class SizeOptions(BudgetOptions, SpeculationOptions, PriceOptions, LayoutOptions
     """The bases' flags are listed from last to first."""
 
 
-def size(options: SizeOptions, brief: bool = False) -> Planned | Budget:
+def size(options: SizeOptions, detail: Detail = "all") -> Planned | Budget:
     """A demand that nothing can meet is an answer too, with `feasible` false. docs/sizing.md lists the keys."""
-    return budgeted(options, lambda one: _size(one, brief))
+    return budgeted(options, lambda one: _size(one, detail))
 
 
-def _size(options: SizeOptions, brief: bool) -> Sizing:
+def _size(options: SizeOptions, detail: Detail) -> Sizing:
     production = None
     if options.demand:
         options, production = _from_production(options)
@@ -83,7 +83,7 @@ def _size(options: SizeOptions, brief: bool) -> Sizing:
     modelled = None
     if checkpoint and (gpus or not options.tokens_per_gpu_s):
         search = _search(options, checkpoint, gpus, prices, stand_in)
-        search = replace(search, tunes=search.tunes and not production, brief=brief)
+        search = replace(search, tunes=search.tunes and not production, detail=detail)
         modelled = size_by_model(demand, search, trace)
         if production:
             today = find_stand_in(production.labels, search.calibration) or deployment_of(production.labels)

@@ -17,7 +17,7 @@ def among_options(given: dict[str, Any]) -> dict[str, Any]:
 
 def fleet(arguments: dict[str, Any], whole: bool = False) -> Any:
     """`whole` is for a report, which cannot ask for more later."""
-    answer = plain(size(SizeOptions.of(**arguments), brief=True))
+    answer = plain(size(SizeOptions.of(**arguments), "headline"))
     if whole and arguments.get("model"):
         with suppress(InputError):
             answer["options"] = options(arguments)["options"]
