@@ -11,7 +11,6 @@ from typing import Literal, NamedTuple
 from scipy.special import stdtrit
 
 from sweepfit.common.errors import InputError
-from sweepfit.configs.conversations import SETTINGS
 from sweepfit.results.gate import (
     FALSE_ALARM,
     Z_95,
@@ -25,13 +24,12 @@ from sweepfit.results.gate import (
 from sweepfit.results.point import Point
 from sweepfit.results.sweeps import (
     DEPLOYMENT,
-    SAME_LENGTH,
     LoadUnit,
     figure,
     group,
-    is_open,
     load_of,
     load_unit,
+    same_workload,
     sweeps,
     title,
 )
@@ -174,23 +172,12 @@ def _closest(sweep: Sweep, others: defaultdict[Label, list[Sweep]]) -> Sweep | N
     seen: dict[int, Sweep] = {}
     ranked: list[Sweep] = []
     for tried, label in enumerate(sorted(labels, key=lambda label: len(others[label])), 1):
-        seen |= {id(other): other for other in others[label] if _same_workload(sweep[0], other[0])}
+        seen |= {id(other): other for other in others[label] if same_workload(sweep[0], other[0])}
         ranked = sorted(seen.values(), key=likeness, reverse=True)
         if ranked and likeness(ranked[0])[0] > len(labels) - tried:
             break
     tied = len(ranked) > 1 and likeness(ranked[0]) == likeness(ranked[1])
     return ranked[0] if ranked and not tied else None
-
-
-def _same_workload(one: Point, other: Point) -> bool:
-    lengths = [(figure(one, name), figure(other, name)) for name in ("input_tokens", "output_tokens")]
-    same_load = is_open(one) == is_open(other) and len({one.load_mode, other.load_mode} - {None}) < 2
-    same_lengths = all(max(pair) <= SAME_LENGTH * min(pair) for pair in lengths if all(pair))
-    return (
-        same_load
-        and same_lengths
-        and all(figure(one, name) == figure(other, name) for name in ("cache_hit", *SETTINGS))
-    )
 
 
 def _invalid(pair: Pair) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sweepfit.common.errors import InputError
+from sweepfit.common.values import is_file
 from sweepfit.configs.labels import Labels
 from sweepfit.results import store
 from sweepfit.results.grouping import keep_runs_apart, name_sweeps
@@ -33,6 +34,7 @@ def load_points(
     time_unit: str | None = None,
     rate: float | None = None,
     visit: Callable[[Path, Point], None] | None = None,
+    skip: Callable[[InputError], None] | None = None,
     as_repeats: bool = False,
     **columns: Any,
 ) -> list[Point]:
@@ -40,6 +42,7 @@ def load_points(
 
     `columns`, such as gpu="H100", are for the points that lack them. `time_unit` is for a table that has none.
     `visit` is called with each point and the file that it is in. `as_repeats` joins several runs of one sweep.
+    With `skip`, a bad file's error goes to it, and is raised only if no file is good.
     """
     if rate and columns.get("concurrency"):
         raise InputError("concurrency is a closed loop, and rate an open one. Give one of them.", "rate")
@@ -48,18 +51,27 @@ def load_points(
     )
     points: list[Point] = []
     files: dict[int, Path] = {}
+    faults: list[InputError] = []
     for source in sources_of(paths):
-        before = len(points)
-        for file, runs in _read(source, time_unit):
-            for point in _points(runs, labels, file):
+        before = len(points), len(faults)
+        in_folder = not is_frame(source) and os.path.isdir(source)  # noqa: PTH112 (Path.is_dir raises on a long name)
+        for file in files_in(source) if in_folder else [FRAME if is_frame(source) else source]:
+            try:
+                found = _points(_read(file if in_folder else source, time_unit, in_folder), labels, file)
+            except InputError as error:
+                if not (skip and is_file(file)):
+                    raise
+                found, faults = [], [*faults, error]
+                skip(error)
+            for point in found:
                 points.append(point)
                 files[id(point)] = Path(point.origin or file)
                 if visit:
                     visit(file, point)
-        if len(points) == before:
+        if (len(points), len(faults)) == before:
             raise InputError(f"{source} holds no results. {_WHAT_TO_GIVE}")
     if not points:
-        raise InputError(f"no path was given. {_WHAT_TO_GIVE}", "paths")
+        raise faults[0] if faults else InputError(f"no path was given. {_WHAT_TO_GIVE}", "paths")
     points = distinct(points)
     if not as_repeats:
         keep_runs_apart(points, files)
@@ -77,21 +89,19 @@ def sources_of(paths: object) -> list[Any]:
     return [source for item in paths for source in sources_of(item)]
 
 
-def _read(source: Any, time_unit: str | None) -> Iterator[tuple[Path, list[Run]]]:
+def _read(source: Any, time_unit: str | None, in_folder: bool) -> list[Run]:
     if is_frame(source):
-        yield FRAME, table.from_rows(frame_rows(source), time_unit)
-    elif not os.path.isdir(source):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        yield source, read_file(source, time_unit)
-    else:
-        for file in _files(source):
-            try:
-                yield file, read_file(file, time_unit, in_folder=True)
-            except UnknownFormat:
-                if file.name == store.POINTS_FILE:
-                    raise
+        return table.from_rows(frame_rows(source), time_unit)
+    try:
+        return read_file(source, time_unit, in_folder)
+    except UnknownFormat:
+        if not in_folder or source.name == store.POINTS_FILE:
+            raise
+        return []
 
 
-def _files(path: Path) -> Iterator[Path]:
+def files_in(path: Path) -> Iterator[Path]:
+    """Those that may hold results."""
     seen = 0
     for folder, subfolders, names in os.walk(path):
         ours = store.POINTS_FILE in names

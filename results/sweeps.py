@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -130,6 +130,17 @@ def setup_of(point: Labels) -> tuple[object, ...]:
     return *[value or None for value in _setup_columns(point)], is_open(point), *later
 
 
+def same_workload(one: Point, other: Point) -> bool:
+    lengths = [(figure(one, name), figure(other, name)) for name in ("input_tokens", "output_tokens")]
+    same_load = is_open(one) == is_open(other) and len({one.load_mode, other.load_mode} - {None}) < 2
+    same_lengths = all(max(pair) <= SAME_LENGTH * min(pair) for pair in lengths if all(pair))
+    return (
+        same_load
+        and same_lengths
+        and all(figure(one, name) == figure(other, name) for name in ("cache_hit", *SETTINGS))
+    )
+
+
 def settings_of(point: Point) -> dict[str, str]:
     """Those that its server revealed."""
     try:
@@ -167,16 +178,33 @@ def _knee(valid: Sequence[Point]) -> float | None:
     return knee
 
 
-def title(sweep: Sequence[Point]) -> str:
+def title(sweep: Sequence[Point], hardware: str | None = None) -> str:
     first = sweep[0]
-    parts = [first.run_label, first.model or first.origin, first.gpu]
+    parts = [first.run_label, first.model or first.origin, hardware or first.gpu]
     parts += [f"{name.upper()} {figure(first, name)}" for name in ("tp", "pp", "dp") if figure(first, name) > 1]
     parts += [f"{figure(first, name):g} {name}" for name in LAYOUT if figure(first, name)]
-    parts += [first.weight_dtype, first.engine, first.engine_flags]
+    parts += [first.weight_dtype, first.engine, first.engine_flags, workload_title(sweep)]
+    return ", ".join(filter(None, parts)) or "unlabelled points"
+
+
+def workload_title(sweep: Sequence[Point]) -> str:
+    first, parts = sweep[0], list[str | None]()
     words = {"turns": "turns", "think_s": "s pauses", "system_tokens": "shared", "turn_tokens": "new"}
     parts += [f"{figure(first, column):,.6g} {word}" for column, word in words.items() if figure(first, column)]
     for column, word in (("input_tokens", "in"), ("output_tokens", "out")):
         if lengths := [length for point in sweep if (length := figure(point, column))]:
             parts.append(f"{median(lengths):,.0f} {word}")
     parts += [f"{first.cache_hit:.0%} cached" if first.cache_hit else None, first.load_mode]
-    return ", ".join(filter(None, parts)) or "unlabelled points"
+    return ", ".join(filter(None, parts))
+
+
+def names(all_sweeps: Sequence[Sequence[Point]], titled: Callable[[Sequence[Point]], str] = title) -> list[str]:
+    """Titles, with whatever more it takes to tell sweeps apart."""
+    found, seen = {}, Counter[str]()
+    for alike in group(all_sweeps, titled):
+        differing = [key for key in (*DEPLOYMENT, *WORKLOAD) if len({getattr(one[0], key) for one in alike}) > 1]
+        for sweep in alike:
+            own = (f"{key} {value}" for key in differing if (value := getattr(sweep[0], key)))
+            seen[name := ", ".join([titled(sweep), *own])] += 1
+            found[id(sweep)] = f"{name} ({seen[name]})" if seen[name] > 1 else name
+    return [found[id(sweep)] for sweep in all_sweeps]

@@ -1,10 +1,10 @@
-"""A budget in plain words and tables, and as a page with no scripts. Text is escaped as the tree is written."""
+"""A budget in plain words and tables, and as a page with no scripts."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from string import Template
-from xml.etree.ElementTree import Element, tostring
+from xml.etree.ElementTree import Element
 
 from sweepfit import __version__
 from sweepfit.common.errors import InputError
@@ -12,6 +12,7 @@ from sweepfit.common.files import write_text
 from sweepfit.predict.sizing.budget import Budget, Plan, Planned
 from sweepfit.predict.sizing.demand import MONTH_HOURS
 from sweepfit.predict.sizing.records import SizedFleet
+from sweepfit.web.markup import bullets, tag, to_html
 
 Table = tuple[Sequence[str], Sequence[Sequence[object]]]
 
@@ -125,42 +126,42 @@ def write_page(path: Path, answer: Planned | Budget) -> None:
     from sweepfit.web.page import asset
 
     title, lead, *parts = _several(answer) if isinstance(answer, Budget) else _one("GPU budget", answer)
-    made = _tag("p.note", f"{_SCOPE} Made by sweepfit {__version__} on {datetime.now(UTC):%Y-%m-%d}.")
-    body = tostring(_tag("main.document", [title, lead, made, *parts]), method="html").decode()
+    made = tag("p.note", f"{_SCOPE} Made by sweepfit {__version__} on {datetime.now(UTC):%Y-%m-%d}.")
+    body = to_html(tag("main.document", [title, lead, made, *parts]))
     write_text(path, Template(asset("budget.html")).substitute(mark=_MARK, style=asset("style.css"), body=body))
 
 
 def _several(budget: Budget) -> Iterator[Element]:
-    yield from (_tag("h1", "GPU budget"), _tag("p.lead", headline(budget)), _table(workload_table(budget)))
+    yield from (tag("h1", "GPU budget"), tag("p.lead", headline(budget)), _table(workload_table(budget)))
     yield from [_table(plan_table(budget))] * (len(budget.plans) > 1)
-    yield _bullets(budget.notes)
+    yield bullets(budget.notes)
     for name, one in budget.workloads.items():
         yield from _one(name, one)
 
 
 def _one(title: str, answer: Planned) -> Iterator[Element]:
     fleet, notes = answer.outcome, [note for note in answer.notes if note not in answer.warnings]
-    yield from (_tag("h1", title), _tag("p.lead", headline(answer)))
+    yield from (tag("h1", title), tag("p.lead", headline(answer)))
     if not isinstance(fleet, SizedFleet):
-        yield _bullets(notes)
+        yield bullets(notes)
         return
-    yield from (_tag("p.callout.warn", warning) for warning in answer.warnings)
+    yield from (tag("p.callout.warn", warning) for warning in answer.warnings)
     if isinstance(answer.calibrated, Planned):
-        yield _tag("p.callout.info", f"sweepfit's own model says: {headline(answer.calibrated)}")
-    yield from (_tag("h2", "The working"), _bullets(_working(fleet, answer)))
+        yield tag("p.callout.info", f"sweepfit's own model says: {headline(answer.calibrated)}")
+    yield from (tag("h2", "The working"), bullets(_working(fleet, answer)))
     if len(answer.plans) > 1:
-        yield from (_tag("h2", "Ways to pay"), _table(plan_table(answer)))
+        yield from (tag("h2", "Ways to pay"), _table(plan_table(answer)))
         yield from _day(answer.gpus_by_hour, fleet.gpus) if answer.gpus_by_hour else ()
-        yield _bullets(answer.plan_notes)
+        yield bullets(answer.plan_notes)
     if answer.options or answer.levers or answer.frontier:
-        yield _tag("h2", "The options")
+        yield tag("h2", "The options")
         yield from (_table(table) for table in _options(answer) if table[1])
     if answer.gpus_if_unshared not in (None, fleet.gpus):
         count = answer.gpus_if_unshared or "no number of"
         notes.insert(0, f"Cached tokens are taken as shared. If each request has its own, it takes {count} GPUs.")
     yield from (
-        _tag("h2", "The risks"),
-        _bullets([f"What the speed rests on: {fleet.basis_note or fleet.basis}.", *notes]),
+        tag("h2", "The risks"),
+        bullets([f"What the speed rests on: {fleet.basis_note or fleet.basis}.", *notes]),
     )
     moves = [
         (
@@ -171,7 +172,7 @@ def _one(title: str, answer: Planned) -> Iterator[Element]:
     ]
     yield _table((["if this input is off", "at", "GPUs", "at", "GPUs"], moves))
     if fleet.command:
-        yield from (_tag("h2", "For the engineers"), _tag("pre.card", fleet.command))
+        yield from (tag("h2", "For the engineers"), tag("pre.card", fleet.command))
 
 
 def _working(fleet: SizedFleet, answer: Planned) -> Iterator[str]:
@@ -225,33 +226,19 @@ def _day(by_hour: Sequence[int | None], fixed: int) -> Iterator[Element]:
     for hour, count in enumerate(by_hour):
         x, height = 30 * hour, 90 * (count or fixed) / fixed
         marks += [
-            _tag("rect.saved", x=x + 2, y=14, width=26, height=90),
-            _tag("rect", x=x + 2, y=104 - height, width=26, height=height),
-            _tag("text", str(count or "?"), x=x + 15, y=100 - height),
-            _tag("text", f"{hour}h", x=x + 15, y=117),
+            tag("rect.saved", x=x + 2, y=14, width=26, height=90),
+            tag("rect", x=x + 2, y=104 - height, width=26, height=height),
+            tag("text", str(count or "?"), x=x + 15, y=100 - height),
+            tag("text", f"{hour}h", x=x + 15, y=117),
         ]
     caption = "GPUs in each hour when autoscaled. A fixed fleet also pays for the grey."
-    yield _tag("figure", [_tag("svg", marks, viewBox="0 0 720 120", role="img"), _tag("figcaption.note", caption)])
+    yield tag("figure", [tag("svg", marks, viewBox="0 0 720 120", role="img"), tag("figcaption.note", caption)])
 
 
 def _table(table: Table) -> Element:
     def shown(value: object) -> str:
         return f"{value:,.0f}" if isinstance(value, int | float) else str(value or "-")
 
-    head = _tag("thead", [_tag("tr", [_tag("th", heading) for heading in table[0]])])
-    body = _tag("tbody", [_tag("tr", [_tag("td", shown(value)) for value in row]) for row in table[1]])
-    return _tag("div.card", [_tag("table", [head, body])])
-
-
-def _bullets(lines: Iterable[str]) -> Element:
-    return _tag("ul.bullets", [_tag("li", line) for line in lines])
-
-
-def _tag(selector: str, content: str | Sequence[Element] = (), **attributes: object) -> Element:
-    name, *classes = selector.split(".")
-    element = Element(name, {key: str(value) for key, value in (attributes | {"class": " ".join(classes)}).items()})
-    if isinstance(content, str):
-        element.text = content
-    else:
-        element.extend(content)
-    return element
+    head = tag("thead", [tag("tr", [tag("th", heading) for heading in table[0]])])
+    body = tag("tbody", [tag("tr", [tag("td", shown(value)) for value in row]) for row in table[1]])
+    return tag("div.card", [tag("table", [head, body])])

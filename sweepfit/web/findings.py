@@ -1,7 +1,6 @@
 """All that a report shows."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,11 +14,14 @@ from sweepfit.predict.rows import predict_rows
 from sweepfit.results.point import Point
 from sweepfit.results.production.overview import overviews
 from sweepfit.results.store import damaged_requests
-from sweepfit.results.sweeps import DEPLOYMENT, WORKLOAD, group, is_open, load_of, sweeps, title
-from sweepfit.web.production import shown_fleet
+from sweepfit.results.sweeps import DEPLOYMENT, WORKLOAD, is_open, load_of, names, sweeps, title
+from sweepfit.web.markup import tag, to_html
+from sweepfit.web.production import fleet_sentence, shown_fleet
+from sweepfit.web.ranking import Ranking, listed, model_name, rank
 from sweepfit.web.shown import Shown, shown_point, shown_prediction
+from sweepfit.web.standings import standings
 from sweepfit.web.timeline import Timeline, evenly, requests_files, timeline
-from sweepfit.web.verdict import Terms, verdict
+from sweepfit.web.verdict import Terms, Verdict, hardware
 
 # A fit's cost grows faster than its points, and nobody reads more curves than this.
 MAX_MODELLED_SWEEPS = 50
@@ -40,8 +42,8 @@ class SweepFindings(NamedTuple):
     timelines: list[Timeline | None]
     curve: list[Shown]
 
-    def judged(self, terms: Terms) -> Shown:
-        found, points = verdict(self.points, terms), {}
+    def judged(self, found: Verdict) -> Shown:
+        points = {}
         for point, predicted, requests in zip(self.points, self.predictions, self.timelines, strict=True):
             points[id(point)] = shown_point(point, found.usd_per_hour) | predicted | {"timeline": requests}
         return {
@@ -62,9 +64,20 @@ class Findings(NamedTuple):
     model: str  # what drew the curves, in words
     notes: list[str]
     fleets: list[Shown]  # in production, one for each model
+    title: str
 
-    def judged(self, terms: Terms) -> Shown:
-        return self._asdict() | {"sweeps": [sweep.judged(terms) for sweep in self.sweeps]}
+    def ranking(self, terms: Terms) -> Ranking:
+        return rank([sweep.points for sweep in self.sweeps], terms)
+
+    def judged(self, terms: Terms, ranking: Ranking | None = None) -> Shown:
+        ranking = ranking or self.ranking(terms)
+        lead = [tag("p.lead", text) for text in (*map(fleet_sentence, self.fleets), ranking.sentence) if text]
+        lead += [tag("p.callout.warn", text) for text in (*ranking.cautions, *self.notes)]
+        return self._asdict() | {
+            "sweeps": [sweep.judged(run.verdict) for sweep, run in zip(self.sweeps, ranking.runs, strict=True)],
+            "leaders": [run.index for contest in ranking.contests[:1] for run in contest.runs],
+            "verdict_html": to_html(*lead, *([standings(ranking)] if self.sweeps else [])),
+        }
 
 
 def find(points: list[Point], paths: Sequence[Path], calibration: Calibration | None) -> Findings:
@@ -96,10 +109,21 @@ def find(points: list[Point], paths: Sequence[Path], calibration: Calibration | 
             notes.append(f"A timeline is missing: {error}")
             return None
 
-    for name, sweep in zip(_names(ordered), ordered, strict=True):
+    for name, sweep in zip(names(ordered, lambda one: title(one, hardware(one[0]))), ordered, strict=True):
         predicted, curve = _modelled(sweep, calibration if id(sweep[0]) in modelled else None)
         found.append(SweepFindings(name, sweep, predicted, list(map(requests_of, sweep)), curve))
-    return Findings(found, model, list(dict.fromkeys(notes)), [shown_fleet(one, calibration, given) for one in fleets])
+    shown = [shown_fleet(one, calibration, given) for one in fleets]
+    heading = f"{'Benchmark' if found else 'Production'} report: {_subject(points, paths)}"
+    return Findings(found, model, list(dict.fromkeys(notes)), shown, heading)
+
+
+def _subject(points: Sequence[Point], paths: Sequence[Path]) -> str:
+    def few(values: Iterable[str | None], plural: str) -> str:
+        distinct = list(dict.fromkeys(filter(None, values)))
+        return f"{len(distinct)} {plural}" if len(distinct) > 4 else listed(distinct) if distinct else ""
+
+    models = few(map(model_name, points), "models") or few((path.resolve().name for path in paths), "files")
+    return " on ".join(filter(None, [models or "a table", few((point.gpu for point in points), "kinds of GPU")]))
 
 
 def _modelled(sweep: Sequence[Point], calibration: Calibration | None) -> tuple[list[Shown], list[Shown]]:
@@ -130,18 +154,6 @@ def _along_curve(sweep: Sequence[Point]) -> list[Point]:
         requests = near.num_requests and max(1, round(near.num_requests * load / load_of(near)))
         rows.append(replace(near, num_requests=requests, **{_axis(near): load}))
     return rows
-
-
-def _names(ordered: Sequence[Sequence[Point]]) -> list[str]:
-    """Titles, with whatever more it takes to tell sweeps apart."""
-    names, seen = {}, Counter[str]()
-    for alike in group(ordered, title):
-        differing = [key for key in (*DEPLOYMENT, *WORKLOAD) if len({getattr(one[0], key) for one in alike}) > 1]
-        for sweep in alike:
-            own = (f"{key} {value}" for key in differing if (value := getattr(sweep[0], key)))
-            seen[name := ", ".join([title(sweep), *own])] += 1
-            names[id(sweep)] = f"{name} ({seen[name]})" if seen[name] > 1 else name
-    return [names[id(sweep)] for sweep in ordered]
 
 
 def _method(sweep: Sequence[Point]) -> dict[str, str]:

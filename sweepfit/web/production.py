@@ -59,6 +59,18 @@ def shown_fleet(overview: Overview, calibration: Calibration | None, judge_drift
     return shown | {"calibrated": comparison.calibrated, **_latencies(comparison, edges_s)}
 
 
+def fleet_sentence(fleet: Shown) -> str:
+    """Empty where there is no headroom to state."""
+    if fleet["impossible"]:
+        return f"{fleet['title']}: {fleet['impossible']}. Check --gpu and --tp."
+    if not isinstance(room := fleet.get("headroom"), dict):
+        return ""
+    figures = "{value:.1f} times as much (80%: {low:.1f} to {high:.1f})".format(**room)
+    caution = ", by a calibration that production has drifted from" if fleet.get("drifted") else ""
+    caution += ". Requests queued then, so the demand may have been higher" if fleet["queued"] else ""
+    return f"{fleet['title']}: the replicas at the peak could serve {figures}{caution}."
+
+
 def _latencies(comparison: Comparison, edges_s: Array) -> Shown:
     """A step has its time, and then for its median window: measured, predicted, and the ends of that."""
     windows, figures = comparison.windows, np.dstack([comparison.measured, comparison.predicted])

@@ -1,6 +1,6 @@
 """The results that `sweepfit ui` was given: the only ones that it reads.
 
-What reads results is imported late: it needs pyarrow and scipy, which the static site lacks.
+What reads them is imported on first use, as the static site has no runs, and no pyarrow or scipy.
 """
 
 from collections.abc import Sequence
@@ -28,8 +28,12 @@ class Run:
         from sweepfit.results.audit import audit
         from sweepfit.results.load import load_points
 
-        self.paths, self.calibration = paths, calibration
-        self.points = audit([_without_paths(point) for point in load_points(paths)])
+        self.calibration = calibration
+        self.unread: list[InputError] = []
+        files: dict[Path, None] = {}
+        points = load_points(paths, visit=lambda file, _: files.setdefault(file), skip=self.unread.append)
+        self.points, self.files = audit([_without_paths(point) for point in points]), list(files)
+        self.paths = self.files if self.unread else paths  # as `sweepfit report` would take them
 
     @cached_property
     def findings(self) -> "Findings":
@@ -47,33 +51,38 @@ class Run:
 
 
 class Runs:
-    def __init__(self, paths: Sequence[Path], calibration: Calibration | None) -> None:
-        each = [run for path in paths for run in _runs_in(path)]
-        self.paths: dict[str, tuple[Path, ...]] = {str(run): (run,) for run in each}
-        self.everything = TOGETHER if len(self.paths) > 1 else next(iter(self.paths), None)
-        if self.everything == TOGETHER:
-            self.paths[TOGETHER] = tuple(each)
-        self.calibration = calibration
+    """Looks at the disk for each question, as runs grow and arrive while the page is open."""
 
-    def open(self, name: str) -> Run:
-        """Reads the run again if it has changed, as it does while it is being measured."""
+    def __init__(self, paths: Sequence[Path], calibration: Calibration | None) -> None:
+        self.given, self.calibration = tuple(paths), calibration
+        self.everything = TOGETHER if paths else None
+
+    @property
+    def paths(self) -> list[str]:
+        """The runs' names. Another tool writes a file for each level, so a folder of such files is one run."""
+        if not self.given:
+            return []
         from sweepfit.results.store import POINTS_FILE
 
-        if name not in self.paths:
+        files = self.open(TOGETHER).files
+        ours = [file for file in files if file.name == POINTS_FILE]
+        above_ours = {folder for file in ours for folder in file.parents}
+        alone = {*self.given, *(file for file in files if file.parent in above_ours and file not in ours)}
+        names = list(dict.fromkeys(str(file if file in alone else file.parent) for file in files))
+        return [TOGETHER] * (len(names) > 1) + names
+
+    def open(self, name: str) -> Run:
+        if not self.given or (name not in (TOGETHER, *map(str, self.given)) and name not in self.paths):
             raise InputError(f"the run {shown(name)} was not given to `sweepfit ui`. Choose another.", "run")
-        files = (path / POINTS_FILE if is_file(path / POINTS_FILE) else path for path in self.paths[name])
-        return _run(self.paths[name], self.calibration, tuple(is_file(f) and f.stat().st_mtime_ns for f in files))
+        from sweepfit.results.load import files_in
+
+        paths = self.given if name == TOGETHER else (Path(name),)
+        files = (file for path in paths for file in (files_in(path) if path.is_dir() else [path]))
+        return _run(paths, self.calibration, tuple((file, is_file(file) and file.stat().st_mtime_ns) for file in files))
 
 
 def hardware(deployment: Deployment) -> str:
     return f"{hardware_name(deployment)}, {deployment.gpus} GPUs, KV {deployment.kv_dtype or 'auto'}"
-
-
-def _runs_in(path: Path) -> list[Path]:
-    """A folder of runs is browsed run by run."""
-    from sweepfit.web.timeline import results_folders
-
-    return (path.is_dir() and results_folders([path])) or [path]
 
 
 @lru_cache(maxsize=32)

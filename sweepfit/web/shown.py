@@ -4,7 +4,7 @@ from sweepfit.predict.prediction import Prediction, Unanswered
 from sweepfit.predict.sizing.demand import usd_per_million
 from sweepfit.results.gate import thin_percentiles
 from sweepfit.results.point import COLUMNS, Point
-from sweepfit.results.sweeps import e2e_ms, is_open
+from sweepfit.results.sweeps import e2e_ms, is_open, load_unit
 
 Shown = dict[str, object]
 
@@ -14,6 +14,7 @@ def shown_point(point: Point, usd_per_hour: float | None = None) -> Shown:
     shown: Shown = {name: value for name, value in vars(point).items() if value is not None and name in COLUMNS}
     if is_open(point):
         shown.pop("concurrency", None)
+        shown["load_unit"] = load_unit(point)
     if not point.flags:
         shown.pop("tokens_each_s", None)
     if thin := thin_percentiles(point):

@@ -34,7 +34,7 @@ from sweepfit.web.forms import (
 )
 from sweepfit.web.own import MAX_FILE_MB, OwnFiles, name_of
 from sweepfit.web.prediction import own_example, prediction
-from sweepfit.web.runs import Runs
+from sweepfit.web.runs import TOGETHER, Runs
 from sweepfit.web.verdict import Terms
 
 Answer = dict[str, Any]
@@ -112,7 +112,9 @@ class Views:
     def _results(self, given: dict[str, Any], asked: dict[str, Any]) -> Answer:
         run = self.runs.open(given.pop("run", ""))
         terms = Terms.of(**{name: value for name, value in asked.items() if name not in ("run", "calibration")})
-        return {"answer": run.findings.judged(terms), "command": command_line("report", given, *run.paths)}
+        unread = [f"Not read: {error}" for error in self.runs.open(TOGETHER).unread]
+        answer = run.findings._replace(notes=unread + run.findings.notes).judged(terms) | {"runs": self.runs.paths}
+        return {"answer": answer, "command": command_line("report", given, *run.paths)}
 
 
 @contextmanager

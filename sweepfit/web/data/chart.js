@@ -1,8 +1,9 @@
 // The frame of every chart: its size, legend and tooltip, and saving it as SVG or PNG.
 
-const color = (index) => `var(--series-${index % 6})`;
+// Past the six of the style sheet, hues step by the golden angle, so that none comes twice.
+const color = (index) => (index < 6 ? `var(--series-${index})` : d3.hcl((137.5 * index + 290) % 360, 62, index % 2 ? 66 : 48).formatHex());
 const SYMBOLS = ["circle", "square", "triangle", "diamond", "star", "wye", "hexagon"];
-// Six colours against seven shapes: no two of the first 42 series look alike, and none relies on colour alone.
+// No series relies on colour alone.
 const look = (index) => ({ color: color(index), symbol: SYMBOLS[index % SYMBOLS.length] });
 
 const painters = new WeakMap();
@@ -17,6 +18,24 @@ const sizes = new ResizeObserver((entries) => {
     if (top < innerHeight && bottom > 0) paint();
     else setTimeout(() => target.getBoundingClientRect().width === width && paint(), 200);
   }
+});
+
+// Paper has no scrolling and no clicking. The widths are those of A4, in one column or two.
+addEventListener("beforeprint", () => {
+  const closed = () => [...document.querySelectorAll("details:not([open], .screen)")];
+  const opened = [];
+  for (let some = closed(); some.length; some = closed()) {
+    for (const details of some) Object.assign(details, { open: true }).dispatchEvent(new Event("toggle"));
+    opened.push(...some);
+  }
+  const paint = (width) => document.querySelectorAll(".canvas").forEach((canvas) => width(canvas) && painters.get(canvas)(width(canvas)));
+  paint((canvas) => (canvas.closest(".grid") ? 340 : 690));
+  for (const wide of document.querySelectorAll(".scroll")) wide.dispatchEvent(new Event("print"));
+  addEventListener("afterprint", () => {
+    for (const details of opened) details.open = false;
+    for (const parts of document.querySelectorAll(".scroll + .paper")) fill(parts);
+    paint((canvas) => canvas.clientWidth);
+  }, { once: true });
 });
 
 // `options(width)` gives Plot's options. A spot is {x, y, title, lines}: a place with something to say.
@@ -40,7 +59,7 @@ function chart(title, options, { height = 270, spots = [], keys = [], footnote, 
   const save = (label, content) =>
     button(label, async () => download(title, label.toLowerCase(), await content(sheet())), { "aria-label": `Save “${title}” as ${label}` });
   return el("figure.card", {},
-    caption(title, save("SVG", svgText), save("PNG", pngBlob)), canvas, showKeys && legend(keys), footnote && note(footnote));
+    caption(title, save("SVG", svgText), save("PNG", pngBlob)), canvas, keys.length && el(showKeys ? ".keys" : ".keys.paper", {}, legend(keys)), footnote && note(footnote));
 }
 
 // A logarithmic axis with a few round ticks. Plot's own would leave some of them unlabelled.
@@ -92,13 +111,15 @@ function explain(canvas, tip, spots, place) {
   };
 }
 
+const MARKS = { knee: "M0-7L7 0L0 7L-7 0Z", trusted: "M0-6a6 6 0 0 0 0 12a6 6 0 0 0 0-12" };
+
 // A key is {label, color, symbol}. With no symbol it is a block.
 function swatch({ color, symbol = "square", opacity = 1 }) {
   const svg = d3.create("svg").attr("class", "swatch").attr("viewBox", "-8 -8 16 16").attr("aria-hidden", "true");
-  const shapes = { times: "M-4-4L4 4M4-4L-4 4", dashes: "M-8 0H-2M2 0H8", whisker: "M0-7V7M-3-7H3M-3 7H3", hexagon: "M0-5L4.3-2.5V2.5L0 5L-4.3 2.5V-2.5Z" };
+  const shapes = { ...MARKS, times: "M-4-4L4 4M4-4L-4 4", dashes: "M-8 0H-2M2 0H8", whisker: "M0-7V7M-3-7H3M-3 7H3", hexagon: "M0-5L4.3-2.5V2.5L0 5L-4.3 2.5V-2.5Z" };
   const stroked = symbol in shapes && symbol !== "hexagon";
   svg.append("path").attr("d", shapes[symbol] ?? d3.symbol(d3[`symbol${capital(symbol)}`], 75)())
-    .attr("fill", stroked ? "none" : color).attr("stroke", stroked ? color : null).attr("stroke-width", 2).attr("opacity", opacity);
+    .attr("fill", stroked ? "none" : color).attr("stroke", stroked ? color : null).attr("stroke-width", symbol in MARKS ? 1.2 : 2).attr("opacity", opacity);
   return svg.node();
 }
 

@@ -1,4 +1,4 @@
-// Measured points and predicted curves against load. A series is {name, color, symbol, points, curve}.
+// Measured points and predicted curves against load. A series is {name, color, symbol, points, curve}, and may name its knee and trusted points.
 
 const MEASURES = {
   concurrency: { label: "concurrent users", log: true },
@@ -20,16 +20,17 @@ for (const [name, title] of [["e2e", "End-to-end latency"], ["ttft", "Time to fi
 const INVALID_KEY = { label: "Invalid: in no line, fit or headline", color: "var(--bad)", symbol: "times" };
 const BAND_KEY = { label: "Model, with its 80% band", color: "var(--muted)", symbol: "dashes" };
 const WHISKER_KEY = { label: "P50 to P99", color: "var(--muted)", symbol: "whisker" };
+const MARK_KEYS = [["knee", "Knee"], ["trusted", "Highest trusted level"]].map(([symbol, label]) => ({ label, symbol, color: "var(--text)" }));
 
 function loadOf(row) {
   if (row.concurrency) return count(row.concurrency, "user");
-  return row.request_rate ? `${num(row.request_rate)} req/s` : "trace";
+  return row.request_rate ? `${num(row.request_rate)} ${row.load_unit ?? "req/s"}` : row.prompt_source === "trace" ? "the trace's load" : "an unstated load";
 }
 
 // Such as "1, 4 and 8 users".
 function loadsOf(rows) {
   const loads = [...new Set(rows.map(loadOf))];
-  return new Intl.ListFormat("en-GB").format(loads.map((load, i) => (i < loads.length - 1 ? load.split(" ")[0] : load)));
+  return new Intl.ListFormat("en-GB").format(loads.map((load, i) => (i < loads.length - 1 ? load.replace(/(?<=\d) .*/, "") : load)));
 }
 
 function curves(series, xKey, yKey, { title = MEASURES[yKey].title, showKeys = false, marker, footnote } = {}) {
@@ -42,6 +43,7 @@ function curves(series, xKey, yKey, { title = MEASURES[yKey].title, showKeys = f
   const [measured, model] = [drawn.flatMap((one) => one.measured), drawn.flatMap((one) => one.model)];
   if (!measured.length && !model.length) return null;
   const invalid = measured.filter(({ row }) => !row.valid);
+  const marked = ({ symbol }) => measured.filter(({ row, one }) => one[symbol] && one[symbol].point_id === row.point_id);
   const loads = [...measured, ...model].map((spot) => spot.x);
   const heights = roomFor([
     ...measured.flatMap(({ y: value, row }) => [value, ...(row.valid ? [row[`${y.latency}_p50_ms`], row[`${y.latency}_p99_ms`]] : [])]),
@@ -56,6 +58,7 @@ function curves(series, xKey, yKey, { title = MEASURES[yKey].title, showKeys = f
       marker && !x.title && Plot.ruleX([marker], { strokeOpacity: 0.5, strokeDasharray: "2 3" }),
       drawn.map((one) => modelMarks(one, yKey, !x.title)),
       drawn.map((one) => measuredMarks(one, y.latency)),
+      MARK_KEYS.map((key) => Plot.dot(marked(key), { x: "x", y: "y", r: 9, symbol: key.symbol === "knee" ? "diamond2" : "circle", stroke: (spot) => spot.one.color, className: key.symbol })),
       Plot.dot(invalid, { x: "x", y: "y", r: 7, stroke: (spot) => spot.one.color, fill: "var(--card)", strokeDasharray: "2 2", strokeWidth: 1 }),
       Plot.dot(invalid, { x: "x", y: "y", symbol: "times", r: 3.5, stroke: "var(--bad)", strokeWidth: 2, className: "invalid-point" }),
     ],
@@ -67,6 +70,7 @@ function curves(series, xKey, yKey, { title = MEASURES[yKey].title, showKeys = f
   ];
   const keys = [
     ...drawn.filter((one) => one.measured.length || one.model.length).map((one) => ({ ...one, label: one.name })),
+    ...MARK_KEYS.filter((key) => marked(key).length),
     model.length && BAND_KEY, invalid.length && INVALID_KEY, measured.some(({ row }) => row[`${y.latency}_p99_ms`]) && WHISKER_KEY,
   ].filter(Boolean);
   return chart(title, options, { spots, keys, showKeys, footnote });

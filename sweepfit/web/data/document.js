@@ -9,11 +9,11 @@ fill(document.querySelector("main"), el(".stack.document", {},
   VIEWS[DATA.view].draw(DATA.answer, {}),
   DATA.labels && section("Inputs", el(".card", {}, facts(DATA.labels))),
   sameAnswer(DATA.command),
-  DATA.configuration && section("JSON",
+  DATA.configuration && el("section.screen", {}, el("h2", {}, "JSON"),
     jsonBlock("The configuration, which the calculator can import", "configuration", DATA.configuration),
     jsonBlock("The answer", "answer", JSON.stringify(DATA.answer, null, 2)))));
 
 function jsonBlock(title, name, text) {
-  return el("details.card", {}, el("summary", {}, title),
+  return el("details.card.screen", {}, el("summary", {}, title),
     el(".stack", {}, el(".row", {}, button("Save as JSON", () => download(name, "json", text))), el("pre", {}, text)));
 }

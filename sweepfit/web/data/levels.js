@@ -23,18 +23,19 @@ function flagCounts({ invalid, warned }) {
   return [invalid && badge(`${invalid} invalid`, "bad"), warned && badge(`${warned} warned`, "warn")];
 }
 
-function sweepDetails(sweep, open) {
+function sweepDetails(sweep, atFirst) {
+  const open = PICKED.open.get(sweep.name) ?? atFirst;
   const body = el(".stack");
   // Built on first sight, as a report may have hundreds.
   const build = () => body.hasChildNodes() || fill(body,
     levelTable(sweep),
     outcomeBars(sweep.points),
-    sweep.points.filter((point) => point.flags.length).map(flaggedLevel),
+    sweep.points.filter((point) => point.flags.length).map((point) => flaggedLevel(point, sweep)),
     el("h3", {}, "Method"),
     facts(sweep.method),
     sweep.commands.length ? sweep.commands.map(commandLine) : note("These results do not record the command that measured them."));
   if (open) build();
-  return el("details.card", { open, ontoggle: build }, el("summary", {}, swatch(sweep), " ", sweep.name, flagCounts(sweep)), body);
+  return keptOpen(sweep.name, el("details.card", { open, ontoggle: build }, el("summary", {}, swatch(sweep), " ", sweep.name, flagCounts(sweep)), body));
 }
 
 const facts = (pairs) => el("dl.facts", {}, Object.entries(pairs).map(([name, value]) => [el("dt", {}, name), el("dd", {}, plain(value))]));
@@ -65,17 +66,17 @@ function outcomeBars(points) {
   return rows.length && bars("Outcomes by level", rows, OUTCOMES, { unit: "% of requests", format: (share) => `${num(share)}%` });
 }
 
-function flaggedLevel(point) {
+function flaggedLevel(point, sweep) {
   const explained = (flag) => el("p", {},
     el(`strong.${flag.severity}`, {}, capital(flag.evidence)), el("br"), `Likely cause: ${flag.cause}`, el("br"), `Try: ${flag.advice}`);
   const pictures = [point.timeline && timeline(point), point.tokens_each_s?.length && tokensEachSecond(point)].filter(Boolean);
   const codes = [...new Set(point.flags.map((flag) => flag.code.replaceAll("_", " ")))].join(", ");
-  return el(`details.flag${point.valid ? "" : ".invalid"}`, { open: !point.valid },
+  return keptOpen(`${sweep.name} ${levelName(point)}`, el(`details.flag${point.valid ? "" : ".invalid"}`, { open: !point.valid },
     el("summary", {}, levelName(point), statusBadge(point), el("span.note", {}, codes)),
     el(".stack", {},
       point.flags.map(explained),
       pictures.length && el(".grid", {}, pictures),
-      !point.timeline && note("No timeline of requests: these results do not record single requests.")));
+      !point.timeline && note("No timeline of requests: these results do not record single requests."))));
 }
 
 function timeline(point) {

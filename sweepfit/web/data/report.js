@@ -4,15 +4,33 @@ const FIRST_SHOWN = 4;
 // Keeps a date on one line.
 const unbroken = (text) => text.replace(/(?<=\d)-(?=\d)/g, "-\u2060");
 
-function reportView({ sweeps, fleets, notes, model }) {
+// What the reader has picked, by name. It outlives the answer, which each key in the form replaces.
+const PICKED = { sweep: null, statistic: "mean", ticked: new Map(), open: new Map() };
+
+function keptOpen(name, details) {
+  details.open = PICKED.open.get(name) ?? details.open;
+  details.addEventListener("toggle", () => PICKED.open.set(name, details.open));
+  return details;
+}
+
+function reportView({ sweeps, fleets, model, leaders, verdict_html }) {
+  // standings.py wrote this, with every name escaped.
+  const lead = Object.assign(el("section.verdict"), { innerHTML: verdict_html });
+  lead.querySelectorAll("details").forEach((details) => keptOpen("ranking", details));
   const production = fleets.map((fleet) => fleetView(fleet, model));
-  if (!sweeps.length) return [notes.map((text) => callout("warn", text)), production];
-  sweeps = sweeps.map((sweep, index) => ({ ...sweep, ...look(index) }));
+  if (!sweeps.length) return [lead, production];
+  // Many lines hide one another. Start with the rivals, or else with the leader and those that have invalid points.
+  const rivals = d3.sort(leaders).map((index) => sweeps[index]);
+  const ordered = [...new Set([...rivals, ...sweeps.filter((sweep) => sweep.invalid), ...sweeps])];
+  const first = sweeps.length <= 6 ? sweeps : ordered.slice(0, Math.min(8, Math.max(FIRST_SHOWN, rivals.length)));
+  const order = new Map([...new Set([...first, ...sweeps])].map((sweep, place) => [sweep, place]));
+  sweeps = sweeps.map((sweep) => ({ ...sweep, ...look(order.get(sweep)), atFirst: first.includes(sweep) }));
   const opened = new Set([sweeps[0], ...sweeps.filter((sweep) => sweep.invalid).slice(0, FIRST_SHOWN)]);
   const predicted = parity(sweeps, model);
   return [
+    lead,
     production,
-    section("Verdict", verdict(sweeps), notes.map((text) => callout("warn", text))),
+    section(sweeps.length > 1 ? "Run by run" : "The run", verdict(sweeps, sweeps[leaders[0]])),
     sweeps.some((sweep) => sweep.axis) && section("Under load", loadCharts(sweeps, model)),
     sweeps.length > 1 && section("Side by side", verdictTable(sweeps)),
     predicted && section("Predicted against measured", predicted),
@@ -20,14 +38,19 @@ function reportView({ sweeps, fleets, notes, model }) {
   ];
 }
 
-function verdict(sweeps) {
-  const body = el(".stack", {}, verdictTiles(sweeps[0]));
-  const pick = el("select", { "aria-label": "Sweep", onchange: () => fill(body, verdictTiles(sweeps[pick.selectedIndex])) },
-    sweeps.map((sweep) => el("option", {}, sweep.name)));
+function verdict(sweeps, leader) {
+  const [body, name] = [el(".stack"), el(sweeps.length > 1 ? "h3.paper" : "h3")];
+  const show = (sweep) => [fill(body, verdictTiles(sweep)), fill(name, sweep.name)];
+  const pick = el("select.screen", { "aria-label": "Sweep", onchange() {
+    PICKED.sweep = sweeps[pick.selectedIndex].name;
+    show(sweeps[pick.selectedIndex]);
+  } }, sweeps.map((sweep) => el("option", {}, sweep.name)));
+  pick.selectedIndex = sweeps.indexOf(sweeps.find((sweep) => sweep.name === PICKED.sweep) ?? leader);
+  show(sweeps[pick.selectedIndex]);
   const others = sweeps.filter((sweep) => sweep.invalid).map((sweep) =>
     `${sweep.name}: at ${loadsOf(sweep.points.filter((point) => !point.valid))}`);
   return [
-    el(".row", {}, sweeps.length > 1 ? pick : el("p.lead", {}, sweeps[0].name)),
+    el(".row", {}, sweeps.length > 1 && pick, name),
     body,
     sweeps.length > 1 && others.length && callout("bad", el("strong", {}, "Invalid, and left out of every line and headline"),
       bullets(others.length > 6 ? [...others.slice(0, 5), `and points of ${others.length - 5} more sweeps, listed below`] : others)),
@@ -39,7 +62,7 @@ function verdictTiles(sweep) {
   const speed = (point) => (point.output_tok_s == null ? withUnit("requests/s")(point.req_s) : withUnit("output tokens/s")(point.output_tok_s));
   const level = (label, point, otherwise, detail, tone) =>
     tile(label, point ? loadOf(point) : "None", [point ? speed(point) : otherwise, detail], tone);
-  const cost = best?.usd_per_million_output_tokens;
+  const cost = (best ?? trusted)?.usd_per_million_output_tokens;
   const reasons = d3.groups(points.flatMap((point) => point.flags.map((flag) => ({ ...flag, point }))), (flag) => flag.severity + flag.code)
     .map(([, flags]) => flags).sort(([a], [b]) => a.severity.localeCompare(b.severity));
   const reason = (flags) => [
@@ -48,10 +71,10 @@ function verdictTiles(sweep) {
   ];
   return [
     tiles(
-      level("Highest trusted load", trusted, "No level can be trusted"),
+      level("Highest trusted load", trusted, sweep.axis ? "No level can be trusted" : "The results do not state the load"),
       level("Knee", knee, "No plateau among the trusted levels", knee && "More load adds little"),
-      level("Best load on target", best, "No trusted level is shown to meet it", sweep.target, "main"),
-      tile("Its cost", usd(cost), cost == null ? best && (sweep.price ?? "No price: give --usd-per-gpu-hour") : ["a million output tokens", unbroken(sweep.price)]),
+      level("Best load on target", best, `It ${sweep.unmet}`, sweep.target, "main"),
+      tile("Its cost", usd(cost), cost == null ? best && (sweep.price ?? "No price: give --usd-per-gpu-hour") : [`a million output tokens${best ? "" : `, off target at ${loadOf(trusted)}`}`, unbroken(sweep.price)]),
       tile("Flagged", invalid ? `${invalid} invalid` : warned ? `${warned} warned` : "Nothing",
         `${invalid && warned ? `and ${warned} warned, ` : ""}of ${count(points.length, "point")}`, invalid ? "bad" : warned ? "warn" : "good")),
     bullets(reasons.map(reason)),
@@ -63,44 +86,42 @@ function verdictTable(sweeps) {
   return table("Every sweep", [
     ["Sweep", "name", (name, sweep) => el(".named", {}, swatch(sweep), name)],
     ["Highest trusted", load("trusted")], ["Knee", load("knee")], ["Best on target", load("best")],
-    ["Output tokens/s there", ({ best }) => best?.output_tok_s], ["$ an hour", ({ best }) => best?.usd_per_hour, usd],
+    ["Output tokens/s there", ({ best }) => best?.output_tok_s], ["$ an hour", "usd_per_hour", usd],
     ["Tokens/s per $ an hour", ({ best }) => best?.tok_s_per_usd_hour],
     ["$ a million output tokens", ({ best }) => best?.usd_per_million_output_tokens, usd],
+    ["$ a million, off target", ({ best, trusted }) => (best ? null : trusted?.usd_per_million_output_tokens), usd],
     ["Invalid", "invalid"], ["Warned", "warned"],
   ], sweeps);
 }
 
 function loadCharts(sweeps, model) {
   const drawable = sweeps.filter((sweep) => sweep.axis);
-  // Many lines hide one another. Start with the first, and with those that have invalid points to show.
-  const first = drawable.length <= 6 ? drawable : d3.sort(drawable, (sweep) => !(sweep === drawable[0] || sweep.invalid)).slice(0, FIRST_SHOWN);
-  const shown = new Set(first);
+  const ticked = (sweep) => PICKED.ticked.get(sweep.name) ?? sweep.atFirst;
   const charts = el(".stack");
-  let statistic = "mean";
-  const draw = () => fill(charts, d3.groups(drawable.filter((sweep) => shown.has(sweep)), (sweep) => sweep.axis).map(([axis, series]) => {
+  const draw = () => fill(charts, d3.groups(drawable.filter(ticked), (sweep) => sweep.axis).map(([axis, series]) => {
     const prices = [...new Set(series.map((sweep) => sweep.price).filter(Boolean))];
     return el(".grid", {},
       curves(series, axis, "output_tok_s"),
       series.some((sweep) => sweep.points.every((point) => point.output_tok_s == null)) && curves(series, axis, "req_s"),
       curves(series, axis, "request_tok_s"),
       curves(series, "request_tok_s", "output_tok_s", { title: "Throughput against per-user speed" }),
-      ["e2e", "ttft"].map((name) => curves(series, axis, `${name}_${statistic}_ms`) ?? note(`These results have no ${statistic} ${name.toUpperCase()}.`)),
+      ["e2e", "ttft"].map((name) => curves(series, axis, `${name}_${PICKED.statistic}_ms`) ?? note(`These results have no ${PICKED.statistic} ${name.toUpperCase()}.`)),
       curves(series, axis, "tok_s_per_usd_hour", { footnote: unbroken(prices.join(" · ")) }));
   }));
-  const toggle = (sweep) => () => {
-    if (!shown.delete(sweep)) shown.add(sweep);
+  const toggle = (sweep) => (event) => {
+    PICKED.ticked.set(sweep.name, event.target.checked);
     draw();
   };
-  const boxes = (some) => el("ul.legend", {}, some.map((sweep) => el("li", {},
-    el("label", {}, el("input", { type: "checkbox", checked: shown.has(sweep), onchange: toggle(sweep) }), swatch(sweep), sweep.name))));
-  const rest = drawable.filter((sweep) => !shown.has(sweep));
+  const boxes = (some) => el("ul.legend.screen", {}, some.map((sweep) => el("li", {},
+    el("label", {}, el("input", { type: "checkbox", checked: ticked(sweep), onchange: toggle(sweep) }), swatch(sweep), sweep.name))));
+  const rest = drawable.filter((sweep) => !sweep.atFirst);
   draw();
   return [
-    boxes(first),
-    rest.length && el("details", {}, el("summary.note", {}, count(rest.length, "more sweep")), boxes(rest)),
-    el(".row.apart", {},
-      legend([drawable.some((sweep) => sweep.curve.length) && { ...BAND_KEY, label: `${model}, with its 80% band` }, WHISKER_KEY, INVALID_KEY].filter(Boolean)),
-      choice("Latency statistic", STATISTICS, statistic, (chosen) => { statistic = chosen; draw(); })),
+    boxes(drawable.filter((sweep) => sweep.atFirst)),
+    rest.length && keptOpen("lines", el("details.screen", {}, el("summary.note", {}, count(rest.length, "more sweep")), boxes(rest))),
+    el(".row.apart.screen", {},
+      legend([drawable.some((sweep) => sweep.curve.length) && { ...BAND_KEY, label: `${model}, with its 80% band` }, ...MARK_KEYS, WHISKER_KEY, INVALID_KEY].filter(Boolean)),
+      choice("Latency statistic", STATISTICS, PICKED.statistic, (statistic) => { PICKED.statistic = statistic; draw(); })),
     charts,
   ];
 }
@@ -132,13 +153,15 @@ function parity(sweeps, model) {
     return spots.length && chart(title, options, { spots, keys, showKeys: false });
   }).filter(Boolean);
   const caution = "A model agrees best with the points that it was fitted to: “sweepfit fit” gives its error on points that it has not seen.";
-  return charts.length && [note(`${model}. On the diagonal, prediction equals measurement; bars are 80% intervals. ${caution}`), el(".grid", {}, charts)];
+  return charts.length && [note(`${model}. On the diagonal, prediction equals measurement; bars are 80% intervals. ${caution}`), el(".grid.shared-keys", {}, charts),
+    el(sweeps.length > 8 ? ".paper" : "div", {}, legend(sweeps.filter((sweep) => sweep.points.some((point) => point.valid && point.pred_output_tok_s)).map((sweep) => ({ ...sweep, label: sweep.name }))))];
 }
 
+const leadingRun = ({ sweeps, leaders }) => sweeps[leaders[0]];
 const REPORT_FIGURES = [
-  ["First sweep", ({ sweeps }) => sweeps[0]?.name, (name) => el(".prose", {}, name)],
+  ["Leading run", (answer) => leadingRun(answer)?.name, (name) => el(".prose", {}, name)],
   ["Headroom at the peak", ({ fleets }) => fleets[0]?.headroom?.value],
-  ["Best load", ({ sweeps }) => sweeps[0]?.best && loadOf(sweeps[0].best)],
-  ["Output tokens/s", ({ sweeps }) => sweeps[0]?.best?.output_tok_s],
-  ["$ a million output tokens", ({ sweeps }) => sweeps[0]?.best?.usd_per_million_output_tokens, usd],
+  ["Best load", (answer) => leadingRun(answer)?.best && loadOf(leadingRun(answer).best)],
+  ["Output tokens/s", (answer) => leadingRun(answer)?.best?.output_tok_s],
+  ["$ a million output tokens", (answer) => leadingRun(answer)?.best?.usd_per_million_output_tokens, usd],
 ];

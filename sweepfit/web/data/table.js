@@ -1,5 +1,7 @@
 // Tables, which save as CSV or Markdown. A column is [heading, key or function of the row, format].
 
+const PAPER_COLUMNS = 9;
+
 function table(title, columns, rows, { footnote, rowClass } = {}) {
   const read = ([, key], row) => (typeof key === "function" ? key(row) : row[key]);
   columns = columns.filter((column) => rows.some((row) => (read(column, row) ?? "") !== ""));
@@ -10,14 +12,18 @@ function table(title, columns, rows, { footnote, rowClass } = {}) {
   const texts = shown.map((line) => line.map((cell) => cell?.textContent ?? cell));
   const save = (label, extension, text) =>
     button(label, () => download(title, extension, text()), { "aria-label": `Save “${title}” as ${label}` });
-  const body = shown.map((line, r) =>
-    el("tr", { class: rowClass?.(rows[r]) }, line.map((cell, c) => el("td", { class: align[c] }, cell))));
+  const grid = (part, content = (cell) => cell) => el("table", {},
+    el("thead", {}, el("tr", {}, part.map((c) => el("th", { scope: "col", class: align[c] }, headings[c])))),
+    el("tbody", {}, shown.map((line, r) => el("tr", { class: rowClass?.(rows[r]) }, part.map((c) => el("td", { class: align[c] }, content(line[c])))))));
+  // A table that is too wide for paper prints in parts, each led by its first column.
+  const parts = Math.ceil((columns.length - 1) / PAPER_COLUMNS);
+  const paper = el(".paper.stack");
+  const onprint = () => parts > 1 && fill(paper, d3.groups(d3.range(1, columns.length), (c) => Math.floor(((c - 1) * parts) / (columns.length - 1)))
+    .map(([, part]) => grid([0, ...part], (cell) => cell?.cloneNode?.(true) ?? cell)));
   return el("figure.card", {},
     caption(title, save("CSV", "csv", () => toCsv([headings, ...values])), save("Markdown", "md", () => toMarkdown(headings, align, texts))),
-    el(".scroll", { tabindex: 0, role: "region", "aria-label": title },
-      el("table", {},
-        el("thead", {}, el("tr", {}, headings.map((heading, c) => el("th", { scope: "col", class: align[c] }, heading)))),
-        el("tbody", {}, body))),
+    el(parts > 1 ? ".scroll.screen" : ".scroll", { tabindex: 0, role: "region", "aria-label": title, onprint }, grid(d3.range(columns.length))),
+    parts > 1 && paper,
     footnote && note(footnote));
 }
 
