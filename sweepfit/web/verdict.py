@@ -91,7 +91,7 @@ def verdict(sweep: Sequence[Point], terms: Terms) -> Verdict:
     meeting = filter(None, (typical(load) for load in trusted if all(map(meets, levels[load]))))
     best = max(meeting, key=lambda point: figure(point, column), default=None)
     warned = sum(bool(point.valid and point.flags) for point in sweep)
-    unmet = f"has no {' or '.join(absent)} to hold to the target" if absent else "meets the target at no trusted level"
+    unmet = f"has no mean or P95 {' or '.join(absent)} to judge" if absent else "meets the target at no trusted level"
     unmet = "" if best else "has no valid level" if about.invalid == len(sweep) else unmet
     marked, price = (typical(about.highest_trusted), typical(about.knee)), _price(sweep[0], terms)
     return Verdict(*marked, best, unmet, target, *price, about.invalid, warned)
@@ -103,39 +103,40 @@ def _target(sweep: Sequence[Point], terms: Terms) -> tuple[Callable[[Point], boo
     own = {name: float(ms) for name, ms in stored.items() if isinstance(ms, int | float)}
     asked = own | {name: ms for name in USUAL_TARGETS_MS if (ms := getattr(terms, f"{name}_target_ms"))}
     valid = [point for point in sweep if point.valid]
-    absent = [name for name in USUAL_TARGETS_MS if valid and not any(_known(point, name) for point in valid)]
+
+    def seen_ms(point: Point, name: str) -> float | None:
+        """A median says too little to pass a target that someone set, but enough for the default."""
+        latency_ms = _latency_ms(point, name)
+        return getattr(point, f"{name}_p50_ms") if latency_ms is None and not asked else latency_ms
+
+    absent = [name for name in USUAL_TARGETS_MS if valid and all(seen_ms(point, name) is None for point in valid)]
     # A default is nobody's wish, so it holds only for what was measured.
     targets = asked or {name: ms for name, ms in USUAL_TARGETS_MS.items() if name not in absent}
     limits = " and ".join(f"{name.upper()} ≤ {ms:,.10g} ms" for name, ms in targets.items())
     if asked and asked == own and any(point.goodput_req_s is not None for point in sweep):
         return meets_target, f"{limits} for {MEETING_SHARE:.0%} of requests", []
+
+    def meets(point: Point) -> bool:
+        within = all((ms := seen_ms(point, name)) is not None and ms <= limit for name, limit in targets.items())
+        return bool(point.valid) and within and not point.flagged("overloaded")
+
     tails = [getattr(point, f"{name}_p95_ms") is not None for point in valid for name in targets]
-    means = (figure(p, f"{n}_mean_ms") or not figure(p, f"{n}_p50_ms") for p in valid for n in targets)
-    middle = "Mean" if all(means) else "Mean or median"
+    medians = any(seen_ms(point, name) != _latency_ms(point, name) for point in valid for name in targets)
+    middle = "Mean or median" if medians else "Mean"
     statistic = middle if not any(tails) else "P95" if all(tails) else f"P95 (or else {middle.lower()})"
     default = "" if asked else f" (the default{''.join(f'; no {name.upper()} was measured' for name in absent)})"
     words = f"{statistic} {limits}{default}" if targets else "Any latency (no TTFT or TPOT was measured)"
-    return lambda point: _meets(point, targets), words, [name.upper() for name in absent if name in asked]
+    return meets, words, [name.upper() for name in absent if name in asked]
 
 
-def _latency_ms(point: Point, name: str) -> float:
-    """The worse of the mean and P95, or else what stands in for them. 0 where there is nothing to go by."""
-    seen_ms = max(figure(point, f"{name}_mean_ms"), figure(point, f"{name}_p95_ms")) or figure(point, f"{name}_p50_ms")
+def _latency_ms(point: Point, name: str) -> float | None:
+    """The worse of the mean and P95. A one-token answer has no TPOT to judge, and other figures may imply one."""
+    seen_ms, tokens = max(figure(point, f"{name}_mean_ms"), figure(point, f"{name}_p95_ms")), point.output_tokens or 0
     if seen_ms or name != "tpot":
-        return seen_ms
-    if point.e2e_mean_ms and point.ttft_mean_ms and (point.output_tokens or 0) > 1:
-        return max(0, point.e2e_mean_ms - point.ttft_mean_ms) / (figure(point, "output_tokens") - 1)
-    return figure(point, "itl_mean_ms")
-
-
-def _known(point: Point, name: str) -> bool:
-    """A one-token answer has no TPOT to judge."""
-    return bool(_latency_ms(point, name)) or (name == "tpot" and point.output_tokens == 1)
-
-
-def _meets(point: Point, targets: dict[str, float]) -> bool:
-    within = all(_known(point, name) and _latency_ms(point, name) <= ms for name, ms in targets.items())
-    return bool(point.valid) and within and not point.flagged("overloaded")
+        return seen_ms or None
+    if tokens > 1 and figure(point, "e2e_mean_ms") > figure(point, "ttft_mean_ms") > 0:
+        return (figure(point, "e2e_mean_ms") - figure(point, "ttft_mean_ms")) / (tokens - 1)
+    return 0 if tokens == 1 else None
 
 
 def _gpus(point: Point) -> int:
