@@ -42,7 +42,7 @@ report: Callable[..., dict[str, Any]]
 run: Callable[..., dict[str, Any]]
 size: Callable[..., dict[str, Any]]
 tune: Callable[..., dict[str, Any]]
-ui: Callable[..., dict[str, str]]
+ui: Callable[..., dict[str, Any]]
 watch: Callable[..., list[dict[str, Any]]]
 
 

@@ -29,7 +29,7 @@ COMMANDS = {
     "memory": "Will a model fit, and how fast will it run?",
     "report": "Write one self-contained HTML report.",
     "compare": "Set two runs side by side.",
-    "ui": "Serve the calculator on this machine.",
+    "ui": "Serve the calculator, or write it as a static site.",
 }
 QUICK_COMMANDS = ("predict", "size", "memory")
 INTERRUPTED = 130

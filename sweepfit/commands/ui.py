@@ -1,5 +1,6 @@
-"""`sweepfit ui`: the calculator, served on loopback."""
+"""`sweepfit ui`: the calculator, served on loopback or written as a static site."""
 
+import logging
 import os
 import socket
 import webbrowser
@@ -13,8 +14,11 @@ from pydantic import Field
 
 from sweepfit.commands.shared import CalibrationFile
 from sweepfit.common.errors import InputError
+from sweepfit.common.files import MB
 from sweepfit.common.options import Argument, Option, Options
 from sweepfit.common.validation import Whole
+
+log = logging.getLogger(__name__)
 
 # The browser keeps saved configurations by address, so the port should be the same each time.
 USUAL_PORT = 8642
@@ -25,6 +29,9 @@ class UiOptions(Options):
     port: Annotated[Whole | None, Field(ge=0, le=65535), Option("0 takes any. [8642, unless it is taken]")] = None
     calibration: CalibrationFile = None
     no_browser: Annotated[bool, Option("Only print the address.")] = False
+    static: Annotated[
+        Path | None, Option("Write a site for any static host here, and serve nothing.", metavar="DIR")
+    ] = None
     on_ready: Callable[[str], object] | None = None  # gets the page's address
 
 
@@ -32,8 +39,33 @@ class Page(NamedTuple):
     url: str
 
 
-def ui(options: UiOptions) -> Page:
-    """Serves until Ctrl-C or SIGTERM."""
+class Site(NamedTuple):
+    folder: str
+    size_mb: float
+
+
+def ui(options: UiOptions) -> Page | Site:
+    """Serves until Ctrl-C or SIGTERM. With `static`, writes the site and returns."""
+    return _write(options, options.static) if options.static else _serve(options)
+
+
+def _write(options: UiOptions, folder: Path) -> Site:
+    from sweepfit.web.static import write_site
+
+    if options.paths:
+        raise InputError(
+            "a static site holds no results. Publish `sweepfit report`'s file, or give --calibration.", "paths"
+        )
+    for name, given in (("port", options.port is not None), ("no_browser", options.no_browser)):
+        if given:
+            log.warning(f"{name} has no effect on a static site.")
+    size_bytes = write_site(folder, options.calibration)
+    if options.calibration:
+        log.warning("Whoever can open the site can read the fit: its models, GPUs, engine flags, loads and speeds.")
+    return Site(str(folder), round(size_bytes / MB, 1))
+
+
+def _serve(options: UiOptions) -> Page:
     from aiohttp import web
 
     from sweepfit.web.server import application
