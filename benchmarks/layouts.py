@@ -2,7 +2,7 @@
 
     python -m benchmarks.layouts ../shared/data [AICONFIGURATOR.csv]
 
-The shipped calibration has seen no row of disaggregated.csv. docs/layouts.md has the results.
+The shipped calibration has seen no row of disaggregated.csv. docs/accuracy.md has the results.
 """
 
 import sys

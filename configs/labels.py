@@ -17,7 +17,7 @@ LAYOUT = ("prefill_gpus", "decode_gpus", "prefill_tp", "prefill_ep", "network_gb
 
 @dataclass(kw_only=True)
 class Labels:
-    """None is not known. docs/results.md explains each column."""
+    """None is not known."""
 
     model: str | None = None
     gpu: str | None = None

@@ -1,4 +1,4 @@
-"""A point: one deployment under one load, and what came of it. docs/results.md defines each column."""
+"""A point: one deployment under one load, and what came of it. docs/results.md defines the figures."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A request as it is stored: when its tokens came, and how it ended. docs/results.md defines each column."""
+"""A request as it is stored: when its tokens came, and how it ended."""
 
 from dataclasses import dataclass
 from enum import StrEnum, auto
