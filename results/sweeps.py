@@ -198,13 +198,23 @@ def workload_title(sweep: Sequence[Point]) -> str:
     return ", ".join(filter(None, parts))
 
 
-def names(all_sweeps: Sequence[Sequence[Point]], titled: Callable[[Sequence[Point]], str] = title) -> list[str]:
+def names(
+    all_sweeps: Sequence[Sequence[Point]],
+    titled: Callable[[Sequence[Point]], str] = title,
+    last_resort: Callable[[Point], str] = lambda _: "",
+) -> list[str]:
     """Titles, with whatever more it takes to tell sweeps apart."""
     found, seen = {}, Counter[str]()
     for alike in group(all_sweeps, titled):
         differing = [key for key in (*DEPLOYMENT, *WORKLOAD) if len({getattr(one[0], key) for one in alike}) > 1]
+        twins = Counter(_labels(sweep[0], differing) for sweep in alike)
         for sweep in alike:
-            own = (f"{key} {value}" for key in differing if (value := getattr(sweep[0], key)))
-            seen[name := ", ".join([titled(sweep), *own])] += 1
+            own = _labels(sweep[0], differing)
+            parts = titled(sweep), *own, last_resort(sweep[0]) * (twins[own] > 1)
+            seen[name := ", ".join(dict.fromkeys(filter(None, parts)))] += 1
             found[id(sweep)] = f"{name} ({seen[name]})" if seen[name] > 1 else name
     return [found[id(sweep)] for sweep in all_sweeps]
+
+
+def _labels(point: Point, keys: Sequence[str]) -> tuple[str, ...]:
+    return tuple(f"{key} {value}" for key in keys if (value := getattr(point, key)))

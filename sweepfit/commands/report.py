@@ -78,7 +78,7 @@ def report(options: ReportOptions) -> Report:
     said, doubts = [*map(fleet_sentence, findings.fleets), ranking.sentence], list(ranking.cautions)
     spoken_of = [one for one in ranking.contests if one.contested] or ranking.contests[:1]
     for contest in spoken_of:
-        said += [f"{contest.title}: {sentence(contest)}"] * (len(spoken_of) > 1)
+        said += [f"{contest.title}. {sentence(contest)}"] * (len(spoken_of) > 1)
         doubts += [f"{contest.title}: " * (len(spoken_of) > 1) + caution for caution in cautions(contest)]
     return Report(str(target), briefs, fleets, "\n".join(filter(None, said)), doubts)
 

@@ -17,7 +17,7 @@ from sweepfit.results.store import damaged_requests
 from sweepfit.results.sweeps import DEPLOYMENT, WORKLOAD, is_open, load_of, names, sweeps, title
 from sweepfit.web.markup import tag, to_html
 from sweepfit.web.production import fleet_sentence, shown_fleet
-from sweepfit.web.ranking import Ranking, listed, model_name, rank
+from sweepfit.web.ranking import Ranking, file_name, listed, model_name, rank
 from sweepfit.web.shown import Shown, shown_point, shown_prediction
 from sweepfit.web.standings import standings
 from sweepfit.web.timeline import Timeline, evenly, requests_files, timeline
@@ -109,7 +109,8 @@ def find(points: list[Point], paths: Sequence[Path], calibration: Calibration | 
             notes.append(f"A timeline is missing: {error}")
             return None
 
-    for name, sweep in zip(names(ordered, lambda one: title(one, hardware(one[0]))), ordered, strict=True):
+    titles = names(ordered, lambda one: title(one, hardware(one[0])), file_name)
+    for name, sweep in zip(titles, ordered, strict=True):
         predicted, curve = _modelled(sweep, calibration if id(sweep[0]) in modelled else None)
         found.append(SweepFindings(name, sweep, predicted, list(map(requests_of, sweep)), curve))
     shown = [shown_fleet(one, calibration, given) for one in fleets]

@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
+from statistics import median
 from typing import NamedTuple
 
 from sweepfit.results.gate import ASSUMED_INTERVAL, interval
@@ -18,16 +20,12 @@ from sweepfit.results.sweeps import (
     throughput_column,
     workload_title,
 )
-from sweepfit.web.verdict import Terms, Verdict, hardware, price_cautions, verdict
+from sweepfit.web.verdict import USUAL_TARGETS_MS, Terms, Verdict, hardware, price_cautions, verdict
 
 UNITS = {"output_tok_s": "output tokens", "req_s": "requests"}
 _COUNTS = ("gpu_count", "tp", "pp", "dp", "decode_gpus")
-_LIKE_FOR_LIKE: dict[str, Callable[["Entry"], object]] = {
-    "model": lambda run: model_name(run.points[0]).lower(),
-    "precision": lambda run: (run.points[0].weight_dtype, (run.points[0].kv_dtype or "auto").lower()),
-    "prompts": lambda run: (run.points[0].prompt_source, bool(run.points[0].output_tokens)),
-    "latency target": lambda run: run.verdict.target,
-}
+# Lengths further apart than this move throughput by more than its noise.
+_LIKE_LENGTH = 1.05
 
 
 @dataclass(eq=False)
@@ -84,7 +82,9 @@ def rank(sweeps: Sequence[Sequence[Point]], terms: Terms) -> Ranking:
     runs = [Entry(index, sweep, verdict(sweep, terms)) for index, sweep in enumerate(sweeps)]
     workloads: list[list[Entry]] = []
     for run in runs:
-        if alike := next((one for one in workloads if same_workload(one[0].points[0], run.points[0])), None):
+        # With each of them, as a run of unstated lengths is like any other.
+        fitting = (one for one in workloads if all(same_workload(other.points[0], run.points[0]) for other in one))
+        if alike := next(fitting, None):
             alike.append(run)
         else:
             workloads.append([run])
@@ -92,7 +92,7 @@ def rank(sweeps: Sequence[Sequence[Point]], terms: Terms) -> Ranking:
     contests = []
     for alike in workloads:
         # Several models, each on several set-ups, are several questions.
-        by_model = group(alike, _LIKE_FOR_LIKE["model"])
+        by_model = group(alike, lambda run: model_name(run.points[0]).lower())
         contests += [_contest(one, varies) for one in (by_model if sum(len(m) > 1 for m in by_model) > 1 else [alike])]
     contests.sort(key=lambda one: (-len(one.runs) * one.contested, not one.runs[0].verdict.best))
     on_prices = list(price_cautions([sweep[0] for sweep in sweeps], terms))
@@ -103,6 +103,11 @@ def model_name(point: Point) -> str:
     return (point.model or "").rstrip("/").rpartition("/")[2]
 
 
+def file_name(point: Point) -> str:
+    """With its folder, as many tools give every file one name."""
+    return "/".join(PurePath(point.origin or "").parts[-2:])
+
+
 def _contest(runs: list[Entry], varies: Sequence[str]) -> Contest:
     models = {model_name(run.points[0]).lower() for run in runs}
 
@@ -110,9 +115,9 @@ def _contest(runs: list[Entry], varies: Sequence[str]) -> Contest:
         first = sweep[0]
         parts = [first.run_label, model_name(first) * (len(models) > 1), hardware(first)]
         parts += [getattr(first, key) for key in varies]
-        return ", ".join(filter(None, parts)) or model_name(first) or first.origin or "the run"
+        return ", ".join(filter(None, parts)) or model_name(first) or file_name(first) or "the run"
 
-    for run, name in zip(runs, names([run.points for run in runs], brief), strict=True):
+    for run, name in zip(runs, names([run.points for run in runs], brief, file_name), strict=True):
         run.name = name
     column, places = throughput_column([point for run in runs for point in run.points]), {}
     noise = {run: _noise(run, column) for run in runs}
@@ -164,22 +169,39 @@ def _headline(contests: Sequence[Contest]) -> str:
     contested = [one for one in contests if one.contested]
     first = contests[0]
     others = sum(len(one.runs) for one in contests if one is not first and not one.contested)
-    rest = f" {others:,} more {'sweeps have' if others > 1 else 'sweep has'} other workloads."
-    rest *= bool(others)
+    sweeps_have = "sweeps have other workloads, and are" if others > 1 else "sweep has another workload, and is"
+    rest = f" {others:,} more {sweeps_have} not ranked." * bool(others)
     if len(contested) < 2:
-        return f"{first.title}: {sentence(first)}{rest}"
-    tallies = []
+        return f"{first.title}. {sentence(first)}{rest}"
+    said = [f"There are {len(contested)} comparisons, each within one workload."]
     for per_usd, praise in ((False, "Fastest on target"), (True, "Cheapest")):
-        firsts = [one.winners(measure) for one in contested for measure in one.places if measure.per_usd == per_usd]
-        wins = Counter(_named(first) if len(first) == 1 else "a tie" if first else "no run" for first in firsts)
-        tallies.append(f"{praise}: {listed([f'{name} in {times}' for name, times in wins.most_common()])}.")
-    unlike = sum(bool(_differences(one)) for one in contested)
-    rest = f" In {unlike} of them the runs are not like for like." * bool(unlike) + rest
-    return f"There are {len(contested)} comparisons, each within one workload. {' '.join(tallies)}{rest}"
+        ranked = ((one, by) for one in contested for by, places in one.places.items() if len(places) > 1)
+        firsts = [one.winners(by) for one, by in ranked if by.per_usd == per_usd]
+        if wins := Counter(_named(first) if len(first) == 1 else "a tie" for first in firsts):
+            said.append(f"{praise}: {listed([f'{name} in {times}' for name, times in wins.most_common()])}.")
+    if undecided := sum(len(next(iter(one.places.values()))) < 2 for one in contested):
+        said.append(f"In {undecided} of them, too few runs are on target to rank.")
+    if unlike := sum(bool(_differences(one)) for one in contested):
+        said.append(f"In {unlike} of them, the runs are not like for like.")
+    return " ".join(said) + rest
 
 
 def _differences(contest: Contest) -> list[str]:
-    return [what for what, key in _LIKE_FOR_LIKE.items() if len(set(map(key, contest.runs))) > 1]
+    firsts = [run.points[0] for run in contest.runs]
+
+    def lengths_differ(column: str) -> bool:
+        lengths = [median(figure(point, column) for point in run.points) for run in contest.runs]
+        return max(lengths) > _LIKE_LENGTH * min(lengths)
+
+    differ = {
+        "model": len({model_name(point).lower() for point in firsts}) > 1,
+        "lengths": lengths_differ("input_tokens") or lengths_differ("output_tokens"),
+        "precision": len({point.weight_dtype for point in firsts} - {None}) > 1
+        or len({(point.kv_dtype or "auto").lower() for point in firsts}) > 1,
+        "prompts": len({point.prompt_source for point in firsts} - {None}) > 1,
+        "how latency is judged": len({run.verdict.target for run in contest.runs if run.verdict.best}) > 1,
+    }
+    return [what for what, differs in differ.items() if differs]
 
 
 def sentence(contest: Contest) -> str:
@@ -187,12 +209,15 @@ def sentence(contest: Contest) -> str:
     first, several = contest.runs[0], len(contest.runs) > 1
     if not (best := first.verdict.best) or not speed.best(first):
         return "No run has a trusted level on target." if several else f"“{first.name}” {shortfall(first, speed)}."
+    timed = any(len(run.verdict.unjudged) < len(USUAL_TARGETS_MS) for run in contest.runs)
+    on_target = " on target" * timed
     if len(contest.places[speed]) == 1:
         price = f", for {cost(thrift.best(first))}" if thrift.best(first) else ""
-        serves = f"serves {amount(speed.best(first))} {speed.unit} on target, at {describe_load(best)}{price}."
+        serves = f"serves {amount(speed.best(first))} {speed.unit}{on_target}, at {describe_load(best)}{price}."
         return f"“{first.name}” {'alone can be ranked. It ' * several}{serves}"
-    said = []
-    for measure, wins in ((speed, "fastest on target"), (thrift, "cheapest")):
+    # First, so that nobody reads a winner without it.
+    said = [f"Not like for like: the runs differ in {listed(unlike, 5)}."] if (unlike := _differences(contest)) else []
+    for measure, wins in ((speed, f"fastest{on_target}"), (thrift, "cheapest")):
         if len(ranked := list(contest.places[measure])) < 2:
             said.append("Too few of them have a price to rank by cost.")
             continue
@@ -201,15 +226,14 @@ def sentence(contest: Contest) -> str:
         among = " of those with a price" * (len(ranked) < len(contest.places[speed]))
         if len(winners := contest.winners(measure)) > 1:
             said.append(f"{_named(winners)} tie as the {wins}{among}, within noise, at {figures}.")
-        elif measure.per_usd:
-            who = "It is also" if winners == contest.winners(speed) else f"{_named(winners)} is"
-            said.append(f"{who} the {wins}{among}, at {figures}, against {_usd(1e6 / second)} for the next.")
         else:
-            said.append(f"{_named(winners)} is the {wins}, at {figures}, against {amount(second)} for the next.")
+            who = "It is also" if measure.per_usd and winners == contest.winners(speed) else f"{_named(winners)} is"
+            runner_up = _usd(1e6 / second) if measure.per_usd else amount(second)
+            said.append(f"{who} the {wins}{among}, at {figures}, against {runner_up} for {_named(ranked[1:2])}.")
+    if unranked := [run for run in contest.runs if run not in contest.places[speed]]:
+        said.append(f"{_named(unranked)} cannot be ranked.")
     if cut_short := [run for run in contest.runs if _gap(contest, run)]:
         said.append(f"More levels of {_named(cut_short)} could change the order.")
-    if differences := _differences(contest):
-        said.append(f"They are not like for like: they differ in {listed(differences)}.")
     return " ".join(said)
 
 
@@ -228,16 +252,24 @@ def cautions(contest: Contest) -> Iterator[str]:
             yield f"“{run.name}” has a warning at {describe_load(best)}: {best.flags[0].evidence.rstrip('.')}."
         if gap := _gap(contest, run):
             yield f"“{run.name}” may do more on target: it has no valid level {gap}."
+    for alike in group((run for run in contest.runs if run.verdict.unjudged), lambda run: run.verdict.unjudged):
+        yield f"No {' or '.join(alike[0].verdict.unjudged)} was measured for {_named(alike)}, so it may be too slow."
+    unsized = [run for run in contest.runs if not (run.points[0].input_tokens and run.points[0].output_tokens)]
+    if unsized and contest.contested:
+        yield f"Lengths are missing for {_named(unsized)}, so the work may differ."
     if unpriced := [run for run in contest.runs if not run.verdict.usd_per_hour]:
         yield f"There is no price for {_named(unpriced)}. Give one for a GPU-hour, to see the cost."
     priced = [run for run in contest.runs if run.verdict.usd_per_hour]
+    at_list = [run for run in priced if run.verdict.list_price]
+    if at_list and len({run.points[0].gpu for run in priced}) > 1:
+        yield f"The cost of {_named(at_list)} is at a list price. Your own prices may change the order."
     if uncounted := [run for run in priced if not any(figure(run.points[0], key) for key in _COUNTS)]:
         yield f"One GPU is assumed for {_named(uncounted)}: the results give no count. If it was more, give --tp."
 
 
 def _gap(contest: Contest, run: Entry) -> str:
-    """The loads that were not measured, where they might lift a run that is alone, or bring one to the top."""
-    behind = [measure for measure, places in contest.places.items() if places.get(run, 1) > 1]
+    """The loads that were not measured, where they might lift a run that is alone, or put one alone at the top."""
+    behind = [one for one, places in contest.places.items() if run in places and contest.winners(one) != [run]]
     if not (best := run.verdict.best) or not load_of(best) or not (behind or len(contest.runs) == 1):
         return ""
     above = next((point for point in run.points if point.valid and load_of(point) > load_of(best)), None)

@@ -8,6 +8,7 @@ from sweepfit.web.markup import bullets, tag
 from sweepfit.web.ranking import Contest, Entry, Measure, Ranking, amount, cautions, cost, sentence
 
 FIRST_ROWS = 12
+FEW_ROWS = 6  # with no more than this, the runs that have no rival are in sight too
 # The shapes are those that curves.js draws.
 _MARKS = {
     "knee": ("Knee", "M0-7L7 0L0 7L-7 0Z"),
@@ -21,9 +22,10 @@ def standings(ranking: Ranking) -> Element:
     own_sentences = sum(contest.contested for contest in contests) > 1
     first: list[Element] = []
     rest: list[Element] = []
-    rows = 0
+    rows, total = 0, len(ranking.runs)
     for contest in contests:
-        in_sight = not first or (contest.contested and rows + len(contest.runs) <= FIRST_ROWS and not rest)
+        wanted = contest.contested or total <= FEW_ROWS
+        in_sight = not first or (wanted and rows + len(contest.runs) <= FIRST_ROWS and not rest)
         (first if in_sight else rest).append(_contest(contest, own_sentences and contest.contested))
         rows += len(contest.runs)
     keys = [tag("li", [tag("i.key"), tag("span", "Best load on target")])]
@@ -73,7 +75,7 @@ def _bar(contest: Contest, run: Entry, measure: Measure, end: float) -> Element:
         words = f"Off target: {amount(off_target)} at the highest trusted level"
     else:
         words = "No price" if measure.per_usd and not found.price else "No trusted figure"
-    price = [tag("p.note", found.price.replace(" an hour", " a GPU-hour"))] if measure.per_usd and found.price else []
+    price = [tag("p.note", found.price)] if measure.per_usd and found.price else []
     chart = tag("svg.bar", marks, **{"aria-hidden": "true"})
     return tag(
         "div" + ".first" * (places.get(run) == 1), [tag("p", words, **{"data-unit": measure.unit}), chart, *price]

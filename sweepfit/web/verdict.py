@@ -72,15 +72,17 @@ class Verdict(NamedTuple):
     best: Point | None  # the most throughput within the target
     unmet: str  # why there is no best, in words, as are the target and the price
     target: str
+    unjudged: tuple[str, ...]  # the latencies that the default target lets pass, as they were not measured
     price: str | None
     usd_per_hour: float | None  # for all the GPUs
+    list_price: bool  # neither the reader nor the run gave it
     invalid: int
     warned: int
 
 
 def verdict(sweep: Sequence[Point], terms: Terms) -> Verdict:
     about, column = summary(sweep), throughput_column(sweep)
-    meets, target, absent = _target(sweep, terms)
+    meets, target, absent, unjudged = _target(sweep, terms)
     levels = {load_of(level[0]): level for level in group(sweep, load_of)}
 
     def typical(load: float | None) -> Point | None:
@@ -93,12 +95,12 @@ def verdict(sweep: Sequence[Point], terms: Terms) -> Verdict:
     warned = sum(bool(point.valid and point.flags) for point in sweep)
     unmet = f"has no mean or P95 {' or '.join(absent)} to judge" if absent else "meets the target at no trusted level"
     unmet = "" if best else "has no valid level" if about.invalid == len(sweep) else unmet
-    marked, price = (typical(about.highest_trusted), typical(about.knee)), _price(sweep[0], terms)
-    return Verdict(*marked, best, unmet, target, *price, about.invalid, warned)
+    highest, knee, price = typical(about.highest_trusted), typical(about.knee), _price(sweep[0], terms)
+    return Verdict(highest, knee, best, unmet, target, unjudged, *price, about.invalid, warned)
 
 
-def _target(sweep: Sequence[Point], terms: Terms) -> tuple[Callable[[Point], bool], str, list[str]]:
-    """The test of a point, the same in words, and the latencies that were asked for and not measured."""
+def _target(sweep: Sequence[Point], terms: Terms) -> tuple[Callable[[Point], bool], str, list[str], tuple[str, ...]]:
+    """The test of a point, the same in words, and the unmeasured latencies: those that fail it, and those let pass."""
     stored = {name: sweep[0].workload_setting(f"{name}_target_ms") for name in USUAL_TARGETS_MS}
     own = {name: float(ms) for name, ms in stored.items() if isinstance(ms, int | float)}
     asked = own | {name: ms for name in USUAL_TARGETS_MS if (ms := getattr(terms, f"{name}_target_ms"))}
@@ -114,7 +116,7 @@ def _target(sweep: Sequence[Point], terms: Terms) -> tuple[Callable[[Point], boo
     targets = asked or {name: ms for name, ms in USUAL_TARGETS_MS.items() if name not in absent}
     limits = " and ".join(f"{name.upper()} ≤ {ms:,.10g} ms" for name, ms in targets.items())
     if asked and asked == own and any(point.goodput_req_s is not None for point in sweep):
-        return meets_target, f"{limits} for {MEETING_SHARE:.0%} of requests", []
+        return meets_target, f"{limits} for {MEETING_SHARE:.0%} of requests", [], ()
 
     def meets(point: Point) -> bool:
         within = all((ms := seen_ms(point, name)) is not None and ms <= limit for name, limit in targets.items())
@@ -126,7 +128,8 @@ def _target(sweep: Sequence[Point], terms: Terms) -> tuple[Callable[[Point], boo
     statistic = middle if not any(tails) else "P95" if all(tails) else f"P95 (or else {middle.lower()})"
     default = "" if asked else f" (the default{''.join(f'; no {name.upper()} was measured' for name in absent)})"
     words = f"{statistic} {limits}{default}" if targets else "Any latency (no TTFT or TPOT was measured)"
-    return meets, words, [name.upper() for name in absent if name in asked]
+    unjudged = () if asked else tuple(map(str.upper, absent))
+    return meets, words, [name.upper() for name in absent if name in asked], unjudged
 
 
 def _latency_ms(point: Point, name: str) -> float | None:
@@ -150,17 +153,19 @@ def hardware(point: Point) -> str | None:
     return f"{_gpus(point)} \N{MULTIPLICATION SIGN} {point.gpu or 'GPU'}" if point.gpu or several else None
 
 
-def _price(point: Point, terms: Terms) -> tuple[str | None, float | None]:
+def _price(point: Point, terms: Terms) -> tuple[str | None, float | None, bool]:
     """What was typed, then the reader's list, then the run's own, then the shipped list."""
     card, source = _card(point.gpu), ""
     listed = terms.price_list.get(card)
-    own = None if listed and listed.source == str(terms.prices) else point.usd_per_gpu_hour
+    from_file = listed and listed.source == str(terms.prices)
+    own = None if from_file else point.usd_per_gpu_hour
     if not (price := terms.typed_prices.get(card) or terms.typed_prices.get(None) or own):
         if not listed:
-            return None, None
+            return None, None, False
         price, source = listed.usd_per_gpu_hour, f" ({', '.join(filter(None, (listed.provider, listed.as_of)))})"
-    gpus = _gpus(point)
-    return f"{gpus} \N{MULTIPLICATION SIGN} {point.gpu or 'GPU'} at ${price:,.2f} an hour{source}", gpus * price
+    gpus, each = _gpus(point), f"{price:,.2f}" if price >= 0.1 else f"{price:.2g}"
+    words = f"{gpus} \N{MULTIPLICATION SIGN} {point.gpu or 'GPU'} at ${each} an hour{' each' * (gpus > 1)}{source}"
+    return words, gpus * price, bool(source) and not from_file
 
 
 def price_cautions(points: Sequence[Point], terms: Terms) -> Iterator[str]:

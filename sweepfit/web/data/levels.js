@@ -63,7 +63,7 @@ function outcomeBars(points) {
   const rows = points.filter((point) => point.shares).map((point) => ({
     label: levelName(point), parts: point.shares, text: `${num(point.failed)} failed of ${num(point.num_requests)}`,
   }));
-  return rows.length && bars("Outcomes by level", rows, OUTCOMES, { unit: "% of requests", format: (share) => `${num(share)}%` });
+  return rows.some(({ parts }) => parts.succeeded < 100) && bars("Outcomes by level", rows, OUTCOMES, { unit: "% of requests", format: (share) => `${num(share)}%` });
 }
 
 function flaggedLevel(point, sweep) {
