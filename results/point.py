@@ -75,8 +75,8 @@ class Point(Labels):
     tpot_mean_ms_hi: Amount | None = None
     ttft_mean_ms_lo: Signed | None = None
     ttft_mean_ms_hi: Amount | None = None
-    ttft_samples: Count | None = None
-    e2e_samples: Count | None = None
+    ttft_samples: Count | None = None  # requests whose first token came in the window
+    e2e_samples: Count | None = None  # those sent in the window before any that was left unfinished
     latency_basis: str | None = None  # measured, derived or little
 
     # How the requests ended.
@@ -86,15 +86,15 @@ class Point(Labels):
     failed: Count | None = None  # timeouts and errors
     timeouts: Count | None = None
     errors: Count | None = None
-    reconnects: Count | None = None
+    reconnects: Count | None = None  # sent again as an idle connection had closed: no failures
     success_rate: Fraction | None = None
     outcomes: list[OutcomeCount] | None = None
 
     # The client's evidence for the audit.
     duration_s: Amount | None = None  # of the window
     warmup_s: Amount | None = None  # before it
-    mean_in_flight: Amount | None = None
-    client_lag_ms: Amount | None = None
+    mean_in_flight: Amount | None = None  # open requests, averaged over time
+    client_lag_ms: Amount | None = None  # the mean hold-up of its event loop, or of its sends
     client_cpu_share: Amount | None = None  # of one core
     pause_share: Fraction | None = None  # of the window, in which the whole server was silent
     longest_pause_ms: Amount | None = None
@@ -115,8 +115,8 @@ class Point(Labels):
     api_cpu_share: Amount | None = None
     power_w: Amount | None = None  # of all the GPUs in use
     joules_per_token: Amount | None = None
-    gpu_memory_gib: Amount | None = None
-    throttled_share: Fraction | None = None
+    gpu_memory_gib: Amount | None = None  # the most that one GPU held
+    throttled_share: Fraction | None = None  # of the samples, under a power or heat limit
 
     # How it was measured.
     point_id: str | None = None
@@ -152,7 +152,7 @@ class Point(Labels):
     # What a campaign found as it started the engine.
     gpu_driver: str | None = None
     attention_backend: str | None = None
-    engine_settings: str | None = None  # JSON
+    engine_settings: str | None = None  # JSON: prefix caching, CUDA graphs, other kernels
 
     # Separate pools, and several machines.
     prefill_gpus: Count | None = None
