@@ -171,9 +171,14 @@ def _shared_tokens(requests: "Sequence[RecordedRequest]", block_tokens: int) -> 
     return shared[int((1 - NEARLY_ALL) * len(shared))] if shared else 0
 
 
+def _key(blocks: Sequence[int], last: int) -> tuple[int, int]:
+    """Of a prefix. In a browser a hash has 32 bits, so alone it would collide in a long trace."""
+    return hash(blocks[: last + 1]), blocks[last]
+
+
 def _reuses(
     requests: "Sequence[RecordedRequest]", turns: "Sequence[Turn]", block_tokens: int
-) -> tuple[Floats, Floats, NDArray[np.int64]]:
+) -> tuple[Floats, Floats, NDArray[np.intp]]:
     """Each run of tokens that a request reuses: its stack distance (Mattson et al., 1970), its length, and the request.
 
     An LRU cache holds a token if fewer distinct tokens than its size were used since. A request's tokens, its answer
@@ -185,15 +190,17 @@ def _reuses(
     sizes = [line.input_tokens + (line.output_tokens or 0) for line in requests if block_tokens]
     added = [0, *accumulate(sizes)]
     taken = [0] * len(added)  # a Fenwick tree of the tokens taken over from each request, summed from the end
-    holders: dict[int, int] = {}  # a prefix's hash -> the request whose part begins with that prefix's last block
+    holders: dict[
+        tuple[int, int], int
+    ] = {}  # a prefix's key -> the request whose part begins with that prefix's last block
     runs: list[tuple[float, int, int]] = []
     for number, (_, prompt, _, blocks, *_) in enumerate(requests if block_tokens else ()):
         depth, hit_tokens, found = 0, 0, []
-        while depth < len(blocks) and (holder := holders.pop(hash(blocks[: depth + 1]), None)) is not None:
+        while depth < len(blocks) and (holder := holders.pop(_key(blocks, depth), None)) is not None:
             held = requests[holder]
             end = _common_blocks(blocks, held.blocks)
             if end < len(held.blocks):
-                holders[hash(held.blocks[: end + 1])] = holder
+                holders[_key(held.blocks, end)] = holder
             distance, node = added[number] - added[holder + 1], holder + 2
             while node <= number:
                 distance, node = distance - taken[node], node + (node & -node)
@@ -209,6 +216,6 @@ def _reuses(
                 taken[node] += length
                 node &= node - 1
         if blocks:
-            holders[hash(blocks[:1])] = number
+            holders[_key(blocks, 0)] = number
     distances, lengths, users = np.array(runs, float).reshape(-1, 3).T
-    return distances, lengths, users.astype(np.int64)
+    return distances, lengths, users.astype(np.intp)

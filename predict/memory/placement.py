@@ -43,7 +43,7 @@ def missing_bytes(devices: list[DeviceMemory]) -> float:
 def max_that_fits(fits: Callable[[int], bool], limit: int) -> int:
     """The largest count from 1 to `limit` that fits, or 0. Its power of two comes first, as most are small."""
     bits = bisect_left(range(limit.bit_length()), True, key=lambda power: not fits(2**power))
-    low = 2**bits // 2
+    low = (1 << bits) // 2
     return low + bisect_left(range(low + 1, min(2 * low, limit + 1)), True, key=lambda count: not fits(count))
 
 

@@ -33,9 +33,14 @@ def mean_turn(deployment: Deployment, load: Load, talk: Conversations) -> Load:
     return replace(single, cache_hit=hit, shared_tokens=talk.system_tokens)
 
 
+def _turns(talk: Conversations) -> Array:
+    """As floats: in a browser numpy's integers have 32 bits, which a history's bytes overflow."""
+    return np.arange(talk.max_turns, dtype=float)
+
+
 def _histories(deployment: Deployment, talk: Conversations, scattered_over: int) -> Array:
     """The tokens of its own that a first turn finds in a cache that forgets nothing, and a second, and so on."""
-    stored, model, earlier = kv_cache(deployment).stored, deployment.model, np.arange(talk.max_turns)
+    stored, model, earlier = kv_cache(deployment).stored, deployment.model, _turns(talk)
     # A replica that gets a share p of the turns last saw the one j back with chance p (1 - p)^(j - 1). Summed over j:
     elsewhere = 1 - 1 / scattered_over
     known = earlier - elsewhere * scattered_over * (1 - elsewhere**earlier)
@@ -50,7 +55,7 @@ def _histories(deployment: Deployment, talk: Conversations, scattered_over: int)
 def with_conversations(case: Case, deployment: Deployment, load: Load, talk: Conversations) -> Case:
     """`case` is that of the mean turn. Arrays have a value for a first turn, a second, and so on."""
     stored, system, scattered = kv_cache(deployment).stored, talk.system_tokens, load.scattered_over
-    chances, earlier = np.array(talk.reach()) / talk.mean_turns, np.arange(talk.max_turns)
+    chances, earlier = np.array(talk.reach()) / talk.mean_turns, _turns(talk)
     histories, owns = _histories(deployment, talk, scattered), earlier * talk.growth_tokens + talk.turn_tokens
     history_deviation, own_deviation = (math.sqrt(chances @ (one - chances @ one) ** 2) for one in (histories, owns))
     sought_bytes, left_bytes = (float(chances @ one) for one in _bytes(deployment, talk, histories, owns))

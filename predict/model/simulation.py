@@ -98,7 +98,7 @@ def _conversing(case: Case, coef: Coefficients, outcome: Outcome, count: int) ->
     histories = (histories / histories.mean() * case.history_tokens).round()
     # Misses are spread evenly over the sizes, so that few of them still make a fair sample.
     luck = np.empty(total)
-    luck[histories.argsort()] = (np.arange(total) * _GOLDEN + 0.5) % 1
+    luck[histories.argsort(kind="stable")] = (np.arange(total) * _GOLDEN + 0.5) % 1  # the same on every CPU
     found, copied = luck >= outcome.miss_share, luck >= 1 - outcome.reload_share
     lengths = np.maximum([prompts * case.prefill_tokens, answers * case.output_tokens], 1).round().astype(int).tolist()
     pauses_ms, prefix = rng.exponential(thinking / per_ms, total).tolist(), (Piece("common", shared),)

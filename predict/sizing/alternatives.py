@@ -96,7 +96,7 @@ def frontier(search: Search, deployments: Sequence[Deployment], chosen: Fleet, d
     points: list[FrontierPoint] = []
     for speed in SPEEDS_TOK_S:
         costs = np.where(tpot_ms <= 1000 / speed, usd_per_token, math.inf).min(axis=1)
-        order = [able[index] for index in costs.argsort() if costs[index] < math.inf]
+        order = [able[index] for index in costs.argsort(kind="stable") if costs[index] < math.inf]
         of_each_gpu = {one.gpu.name: one for one in reversed(order)}
         tried = order[:_TRIED] + [one for one in order if of_each_gpu[one.gpu.name] is one][:_TRIED]
         wanted = replace(demand, tpot_target_ms=1000 / speed, percentile=None)
