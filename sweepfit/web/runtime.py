@@ -46,7 +46,8 @@ def runtime() -> Runtime:
 
 def fetched(url: str, sha256: str) -> bytes:
     path = cache_home() / "sweepfit" / "site" / url.rpartition("/")[2]
-    if path.is_file() and hashlib.sha256(content := path.read_bytes()).hexdigest() == sha256:
+    content: bytes = path.read_bytes() if path.is_file() else b""
+    if hashlib.sha256(content).hexdigest() == sha256:
         return content
     try:
         with urlopen(url, timeout=60) as response:

@@ -5,6 +5,9 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -50,6 +53,27 @@ def served(*args, cwd=None):
             yield url
         finally:
             server.terminate()
+
+
+@contextmanager
+def static_host(folder):
+    """Serves files as they are, with no compression. Yields its address, and the list of the files that it has sent."""
+    sent = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+        def copyfile(self, source, target):
+            sent.append(getattr(source, "name", self.path))
+            super().copyfile(source, target)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/", sent
+        finally:
+            server.shutdown()
 
 
 def downloaded(page, control):

@@ -31,9 +31,11 @@ const send = (() => {
   // The page is kept only beside all of its own parts, and only then do those of the last build go.
   async function keepOffline() {
     const [cache, names] = [await opened, Object.values(site.parts).map((name) => home + name)];
-    const page = await fetch(location.pathname, { cache: "force-cache" });
-    const [text, held] = [await page.text(), (await cache.keys()).map(({ url }) => url)];
-    if (!names.every((name) => held.includes(name) && text.includes(name.slice(home.length)))) throw new Error("not whole");
+    const isThisBuild = (text) => Object.values(site.parts).every((name) => text?.includes(name));
+    let text = await (await cache.match(home))?.text();
+    if (!isThisBuild(text)) text = await (await fetch(location.pathname, { cache: "force-cache" })).text();
+    const held = (await cache.keys()).map(({ url }) => url);
+    if (!isThisBuild(text) || !names.every((name) => held.includes(name))) throw new Error("not whole");
     await cache.put(home, new Response(text, { headers: { "Content-Type": "text/html" } }));
     await Promise.all(held.filter((url) => url !== home && !names.includes(url)).map((url) => cache.delete(url)));
     await navigator.serviceWorker.register("sweepfit-offline.js");
