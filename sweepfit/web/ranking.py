@@ -1,6 +1,7 @@
 """Which run wins, by throughput and by tokens a dollar, and what could void that. Only like workloads compete."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -100,7 +101,8 @@ def rank(sweeps: Sequence[Sequence[Point]], terms: Terms) -> Ranking:
 
 
 def model_name(point: Point) -> str:
-    return (point.model or "").rstrip("/").rpartition("/")[2]
+    """Without its owner or its folders. A slash in any other kind of label stays."""
+    return re.sub(r"^[\w.~/-]*/(?=[^/])", "", point.model or "").rstrip("/")
 
 
 def file_name(point: Point) -> str:
@@ -114,6 +116,8 @@ def _contest(runs: list[Entry], varies: Sequence[str]) -> Contest:
     def brief(sweep: Sequence[Point]) -> str:
         first = sweep[0]
         parts = [first.run_label, model_name(first) * (len(models) > 1), hardware(first)]
+        if len(runs) > 1 and not any(parts):
+            parts = [file_name(first)]
         parts += [getattr(first, key) for key in varies]
         return ", ".join(filter(None, parts)) or model_name(first) or file_name(first) or "the run"
 
@@ -229,7 +233,8 @@ def sentence(contest: Contest) -> str:
         else:
             who = "It is also" if measure.per_usd and winners == contest.winners(speed) else f"{_named(winners)} is"
             runner_up = _usd(1e6 / second) if measure.per_usd else amount(second)
-            said.append(f"{who} the {wins}{among}, at {figures}, against {runner_up} for {_named(ranked[1:2])}.")
+            runner_up += f" for {_named(ranked[1:2])}" if len(contest.runs) > 2 else " for the other"
+            said.append(f"{who} the {wins}{among}, at {figures}, against {runner_up}.")
     if unranked := [run for run in contest.runs if run not in contest.places[speed]]:
         said.append(f"{_named(unranked)} cannot be ranked.")
     if cut_short := [run for run in contest.runs if _gap(contest, run)]:
@@ -250,8 +255,9 @@ def cautions(contest: Contest) -> Iterator[str]:
             yield f"“{run.name}” is not ranked: it {shortfall(run, speed)}."
         if (best := run.verdict.best) and best.flags:
             yield f"“{run.name}” has a warning at {describe_load(best)}: {best.flags[0].evidence.rstrip('.')}."
-        if gap := _gap(contest, run):
-            yield f"“{run.name}” may do more on target: it has no valid level {gap}."
+    for alike in group(contest.runs, lambda run: _gap(contest, run)):
+        if gap := _gap(contest, alike[0]):
+            yield f"{_named(alike)} may do more on target: there is no valid level {gap}."
     for alike in group((run for run in contest.runs if run.verdict.unjudged), lambda run: run.verdict.unjudged):
         yield f"No {' or '.join(alike[0].verdict.unjudged)} was measured for {_named(alike)}, so it may be too slow."
     unsized = [run for run in contest.runs if not (run.points[0].input_tokens and run.points[0].output_tokens)]

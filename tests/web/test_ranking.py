@@ -173,6 +173,11 @@ def test_runs_that_no_label_tells_apart_are_named_by_their_files(tmp_path):
     assert "“1 × H100, after/out.csv” is the fastest" in said
 
 
+@pytest.mark.parametrize(("model", "name"), [("org/m-8B", "m-8B"), ("/models/m/", "m"), ("m, 4 w/ MTP", "m, 4 w/ MTP")])
+def test_a_model_loses_only_its_owner_or_folders(model, name):
+    assert ranked(run("H100", model=model)).sentence.startswith(f"{name}, 500 in")
+
+
 def test_a_folder_shows_files_beside_a_run_and_later_ones_and_names_a_bad_one(tmp_path):
     write_run(tmp_path / "ours")
     pd.DataFrame(run("H100")).to_csv(tmp_path / "beside.csv", index=False)

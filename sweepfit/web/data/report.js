@@ -74,7 +74,7 @@ function verdictTiles(sweep) {
       level("Highest trusted load", trusted, sweep.axis ? "No level can be trusted" : "The results do not state the load"),
       level("Knee", knee, "No plateau among the trusted levels", knee && "More load adds little"),
       level("Best load on target", best, `It ${sweep.unmet}`, sweep.target, "main"),
-      tile("Its cost", usd(cost), cost == null ? best && (sweep.price ?? "No price: give --usd-per-gpu-hour") : [`a million output tokens${best ? "" : `, off target at ${loadOf(trusted)}`}`, unbroken(sweep.price)]),
+      tile("Its cost", usd(cost), cost == null ? best && (sweep.price ?? "Give a price for a GPU-hour") : [`a million output tokens${best ? "" : `, off target at ${loadOf(trusted)}`}`, unbroken(sweep.price)]),
       tile("Flagged", invalid ? `${invalid} invalid` : warned ? `${warned} warned` : "Nothing",
         `${invalid && warned ? `and ${warned} warned, ` : ""}of ${count(points.length, "point")}`, invalid ? "bad" : warned ? "warn" : "good")),
     bullets(reasons.map(reason)),
