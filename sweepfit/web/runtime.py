@@ -46,12 +46,12 @@ def runtime() -> Runtime:
 
 def fetched(url: str, sha256: str) -> bytes:
     path = cache_home() / "sweepfit" / "site" / url.rpartition("/")[2]
-    content: bytes = path.read_bytes() if path.is_file() else b""
+    content = path.read_bytes() if path.is_file() else b""
     if hashlib.sha256(content).hexdigest() == sha256:
         return content
     try:
         with urlopen(url, timeout=60) as response:
-            content = response.read()
+            content = bytes(response.read())
     except (OSError, HTTPException) as error:
         cause = getattr(error, "reason", error)
         raise SweepfitError(f"cannot download {url}: {cause}. Try again, or put that file in {path.parent}.") from error
