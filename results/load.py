@@ -42,7 +42,7 @@ def load_points(
 
     `columns`, such as gpu="H100", are for the points that lack them. `time_unit` is for a table that has none.
     `visit` is called with each point and the file that it is in. `as_repeats` joins several runs of one sweep.
-    With `skip`, a bad file's error goes to it, and is raised only if no file is good.
+    With `skip`, the error of a bad file or an empty folder goes to it, and is raised only if no file is good.
     """
     if rate and columns.get("concurrency"):
         raise InputError("concurrency is a closed loop, and rate an open one. Give one of them.", "rate")
@@ -69,7 +69,10 @@ def load_points(
                 if visit:
                     visit(file, point)
         if (len(points), len(faults)) == before:
-            raise InputError(f"{source} holds no results. {_WHAT_TO_GIVE}")
+            faults.append(InputError(f"{source} holds no results. {_WHAT_TO_GIVE}"))
+            if not skip:
+                raise faults[-1]
+            skip(faults[-1])
     if not points:
         raise faults[0] if faults else InputError(f"no path was given. {_WHAT_TO_GIVE}", "paths")
     points = distinct(points)

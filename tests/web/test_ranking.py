@@ -183,12 +183,14 @@ def test_a_folder_shows_files_beside_a_run_and_later_ones_and_names_a_bad_one(tm
     pd.DataFrame(run("H100")).to_csv(tmp_path / "beside.csv", index=False)
     (tmp_path / "bad").mkdir()
     (tmp_path / "bad" / "points.parquet").write_text("cut short")
-    views = Views([tmp_path], SHIPPED)
+    (tmp_path / "empty").mkdir()
+    views = Views([tmp_path, tmp_path / "empty"], SHIPPED)
     pd.DataFrame(run("H200")).to_csv(tmp_path / "later.csv", index=False)
     answer = views.answer("results", Inputs(run="All together"))["answer"]
     assert answer["runs"] == ["All together", *(str(tmp_path / name) for name in ("beside.csv", "later.csv", "ours"))]
     assert len(answer["sweeps"]) == 3
     assert re.search("Not read: .*bad/points.parquet", answer["verdict_html"])
+    assert "empty holds no results" in answer["verdict_html"]
 
 
 @pytest.fixture(scope="module")
@@ -226,7 +228,11 @@ def test_it_prints_whole_on_a4(browser, address):
         assert page.locator("details.card:not([open])").count()
         pages = PdfReader(io.BytesIO(page.pdf(prefer_css_page_size=True))).pages
     assert (pages[0].mediabox.width, pages[0].mediabox.height) == pytest.approx((595, 842), abs=1)
-    # Chromium leaves out what lies beyond the paper's edge, and spaces do not survive extraction.
+    # Chromium shrinks a document that is too wide for its paper. A CSS pixel is 0.75 points.
+    scales = []
+    pages[0].extract_text(visitor_text=lambda text, matrix, *_: text.strip() and scales.append(matrix[0]))
+    assert min(scales) == pytest.approx(0.75, abs=0.01)
+    # Spaces do not survive extraction.
     texts = [re.sub(r"\s", "", one.extract_text()).replace("ﬁ", "fi") for one in pages]
     assert WINNERS.replace(" ", "") in texts[0]
     assert "".join(texts).count("$amillionoutputtokens") >= 1 + len(PRICES)
