@@ -60,6 +60,7 @@ class MemoryAnswer:
     model_max_context: int | None
     missing_bytes: int | None = None
     max_context: int | None = None
+    cards_max_context: int | None = None  # by the cards' memory alone, whatever the RAM and the model's limit
     max_sequences: int | None = None
     kv_tokens: int | None = None
     another_card: AnotherCard | None = None
@@ -130,6 +131,13 @@ def on_host(asked: MemoryAnswer, model: ModelSpec, host: Host) -> MemoryAnswer:
     notes = asked.notes + host.notes(context, sequences)
     if isinstance(host, VllmHost) and now.fits and lacking(host, model.max_context or context, 1):
         notes.append(f"vLLM will not start with the model's whole context: give it --max-model-len {context}.")
+    cards = replace(host, cpu=None) if isinstance(host, LlamaCppHost) else host
+    on_cards = None
+    if isinstance(cards, VllmHost) or cards.cards:
+        on_cards = max_that_fits(lambda length: not lacking(cards, length, sequences), MAX_CONTEXT)
+        if now.fits and context > on_cards:
+            held = f"hold {on_cards:,} tokens of context" if on_cards else "cannot hold the model"
+            notes.insert(0, f"It fits only by spilling into RAM. The cards alone {held}.")
     another_card = None
     if added := host.with_another_card():
         larger, how = added
@@ -143,6 +151,7 @@ def on_host(asked: MemoryAnswer, model: ModelSpec, host: Host) -> MemoryAnswer:
         fits=now.fits,
         missing_bytes=now.missing_bytes,
         max_context=max_context(host),
+        cards_max_context=on_cards,
         max_sequences=now.max_sequences,
         kv_tokens=kv_pool_tokens(host.deployment) if isinstance(host, VllmHost) else None,
         another_card=another_card,

@@ -31,8 +31,7 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
     deployments = search.deployments(asked)
     ranked, headline = _ranked(search, deployments, asked), search.detail == "headline"
     options = [
-        # The range of conversations takes longer than all the rest.
-        sized(one, search.prices.get(one.deployment.gpu.name), checkpoint, with_range=not (headline and asked.turns))
+        sized(one, search.prices.get(one.deployment.gpu.name), checkpoint, with_range=not headline)
         for one in (ranked[:1] if headline else ranked)
     ]
     if not options or options[0].gpus > MAX_GPUS:

@@ -86,7 +86,7 @@ def sized(fleet: Fleet, price: Price | None, checkpoint: ModelSpec, with_range: 
         price=price,
         model=checkpoint.name,
         asked=demand,
-        exact_replicas=(exact, exact / fast, slow and exact / slow),
+        exact_replicas=(exact, with_range * exact / fast, slow and exact / slow),
         command=serve_command(deployment, checkpoint, demand.context, demand.kv_offload_gib),
     )
 

@@ -143,7 +143,7 @@ def predict(options: PredictOptions) -> list[Answer]:
         answers = (_for_loads if options.points is None else _for_points)(options, calibration)
     if len(gpus) > 1 or options.usd_per_gpu_hour or options.prices:
         prices = load_prices(options.prices)
-        answers = [answer._replace(cost=_cost(answer, options, prices)) for answer in answers]
+        answers = [priced(answer, options, prices) for answer in answers]
         if not any(answer.cost and answer.cost.price.source == str(options.prices) for answer in answers):
             warn_of_no_effect(options, ["prices"], "beside another price, or without a gpu that it lists")
     _name_what_is_ignored(options, answers)
@@ -168,17 +168,18 @@ def _for_gpus(options: PredictOptions, gpus: Sequence[object], calibration: Cali
     return answers
 
 
-def _cost(answer: Answer, options: PredictOptions, prices: Mapping[str, Price]) -> Cost | None:
+def priced(answer: Answer, options: PredictOptions, prices: Mapping[str, Price]) -> Answer:
     labels, prediction = answer.labels, answer.prediction
     if isinstance(prediction, Unanswered) or not (tok_s := prediction.figures.get("output_tok_s")):
-        return None
+        return answer
     price = Price(options.usd_per_gpu_hour) if options.usd_per_gpu_hour else None
     with suppress(InputError):  # a row's own comes first
         price = Price(number("usd_per_gpu_hour", answer.cells.get("usd_per_gpu_hour"), 1e-4, 1e4))
     with suppress(InputError):
         price = price or prices.get(load_accelerator(labels.gpu or "").name)
     gpus = prediction.gpus or labels.gpu_count or (labels.tp or 1) * (labels.pp or 1) * (labels.dp or 1)
-    return price and Cost(price, Estimate(*(3600 * end / (gpus * price.usd_per_gpu_hour) for end in tok_s)))
+    cost = price and Cost(price, Estimate(*(3600 * end / (gpus * price.usd_per_gpu_hour) for end in tok_s)))
+    return answer._replace(cost=cost)
 
 
 def _for_loads(options: PredictOptions, calibration: Calibration, among_others: bool = False) -> list[Answer]:

@@ -39,6 +39,8 @@ _ADVICE = {
     r"It takes a name from `sweepfit memory --list`.*": "Choose one from the list.",
     r"If you extend the context, say so: model ": "If you extend the context, type the model as ",
     r"needs a name or params, .*": "needs a name, or params among its figures.",
+    r"For the model as it is, name one gpu.*": "For the model as it is, name one GPU.",
+    r"^give a load: .*": "this trace has conversations, or no times: say how many users there are.",
     r" or (spec_decode|--rate)": "",
     r"^gpu '' is unknown.*": "name the card, or give its figures.",
     r"^gpu: vllm takes .*": "vLLM takes one kind of card: list it once, and give tp or pp. Or choose llama.cpp.",
@@ -53,6 +55,7 @@ class Inputs(BaseModel):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, Text]
     cards: list[dict[str, Text]] = Field([], max_length=16)
+    full: bool = False  # asks for the parts of the answer that are too slow to follow the typing
 
     @property
     def typed(self) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,10 @@ from sweepfit.predict.calibration.file import load_calibration
 from sweepfit.predict.memory.vllm import KV_BYTES
 from sweepfit.predict.sizing.calibrated import ASSUMED_TOKENS
 from sweepfit.web.figures import described_card, described_model
-from sweepfit.web.fleet import among_options, fleet, options
+from sweepfit.web.fleet import OF_ONE_GPU, fleet
 from sweepfit.web.forms import (
     FORMS,
+    FormField,
     Inputs,
     arguments,
     blaming,
@@ -59,6 +60,8 @@ class Views:
         self.calibration_flag = {"calibration": calibration} if calibration else {}
         self.calibration = load_calibration(calibration)
         self.own = OwnFiles()
+        self.examples = {view: example(view) for view in FORMS}
+        self.examples["predict"] = own_example(self.calibration) or self.examples["predict"]
         logging.getLogger("sweepfit").addHandler(_HANDLER)
         self.runs = Runs(paths, self.calibration if calibration else None)
         if self.runs.everything:
@@ -66,10 +69,9 @@ class Views:
 
     def page_data(self) -> dict[str, Any]:
         names = {"models": sorted(shipped_models()), "gpus": sorted(shipped_accelerators())}
-        examples = {view: example(view) for view in FORMS} | {"results": {"run": next(iter(self.runs.paths), "")}}
         return {
             "forms": FORMS | {"results": FORMS["results"] | {"empty": None if self.runs.paths else NO_RUNS}},
-            "examples": examples | {"predict": own_example(self.calibration) or examples["predict"]},
+            "examples": self.examples | {"results": {"run": next(iter(self.runs.paths), "")}},
             "lists": names | {"precisions": list(BITS), "kv_precisions": list(KV_BYTES), "vllm_kv": ["auto", "fp8"]},
             "runs": list(self.runs.paths),
             "max_file_mb": MAX_FILE_MB,
@@ -78,9 +80,12 @@ class Views:
     def answer(self, view: str, inputs: Inputs, whole: bool = False) -> Answer:
         """The answer, its command line, notices, and what blank fields stood for.
 
-        A view's slow parts are asked for apart, unless it is wanted `whole`.
+        One that is `partial` has more when it is asked for in full. A report wants it `whole`: with the options too.
         """
         form, typed = "size" if view == "options" else view, inputs.typed
+        full = whole or inputs.full or typed == self.examples[form]  # a static site has those ready before its Python
+        if view == "options":
+            typed = {name: text for name, text in typed.items() if name not in OF_ONE_GPU}
         unknown = sorted(typed.keys() - {field["name"] for field in fields(form)})
         with _speaking(form, typed) as notices:
             notices += [f"The input '{name[:40]}' is not one of this page's, and is ignored." for name in unknown]
@@ -97,17 +102,23 @@ class Views:
             elif form == "memory":
                 reply = _memory(given, asked, inputs)
             else:
-                reply = self._predict(given, asked) if form == "predict" else _size(view, given, asked, whole)
-                reply["blanks"] = _conversation_blanks(given)
-                notices += _assumed_lengths(given, reply["answer"])
-        if isinstance(answer := reply["answer"], dict) and answer.get("obstacle"):
-            answer["obstacle"] = in_form_words(answer["obstacle"], by_flag(form, typed))
+                if form == "predict":
+                    answer = self._predict(asked, full)
+                else:
+                    answer = fleet(arguments(asked), "options" if view == "options" else "all" if full else "headline")
+                _reword(answer, by_flag(form, typed))
+                reply = {"answer": answer, "command": command_line(form, given), "blanks": _conversation_blanks(given)}
+                reply["partial"] = not full and view != "options"
+                notices += _assumed_lengths(given, answer)
+        if whole and view == "size" and "model" in given and not answer["options"]:
+            with suppress(InputError):
+                answer["search"] = self.answer("options", inputs)
         return reply | {"notices": notices}
 
-    def _predict(self, given: dict[str, Any], asked: dict[str, Any]) -> Answer:
+    def _predict(self, asked: dict[str, Any], full: bool) -> Answer:
         run = self.runs.open(self.runs.everything) if self.runs.everything else None
         calibration = asked.pop("calibration")
-        return {"answer": prediction(asked, calibration, run), "command": command_line("predict", given)}
+        return prediction(asked, calibration, run, full)
 
     def _results(self, given: dict[str, Any], asked: dict[str, Any]) -> Answer:
         run = self.runs.open(given.pop("run", ""))
@@ -132,10 +143,11 @@ def _speaking(form: str, typed: Mapping[str, str]) -> Iterator[list[str]]:
     notices[:] = dict.fromkeys(in_form_words(notice, named) for notice in notices)
 
 
-def _size(view: str, given: dict[str, Any], asked: dict[str, Any], whole: bool) -> Answer:
-    if view == "options":
-        return {"answer": options(arguments(asked)), "command": command_line("size", among_options(given))}
-    return {"answer": fleet(arguments(asked), whole), "command": command_line("size", given)}
+def _reword(answer: Answer, named: Mapping[str, FormField]) -> None:
+    """With the form's words for the flags that it names."""
+    for part in filter(None, [answer, answer.get("calibrated"), *answer.get("rows", ())]):
+        part |= {key: in_form_words(part[key], named) for key in ("obstacle", "error") if part.get(key)}
+        part |= {key: [in_form_words(one, named) for one in part[key]] for key in ("warnings", "notes") if key in part}
 
 
 def _memory(given: dict[str, Any], asked: dict[str, Any], inputs: Inputs) -> Answer:

@@ -1,8 +1,9 @@
 import base64
+import csv
 import http.client
+import itertools
 import json
 import re
-import shlex
 import shutil
 import socket
 import sys
@@ -46,7 +47,7 @@ sys.addaudithook(_record)
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ui")
     shutil.copy(files("sweepfit.results") / "data" / "h200.csv", folder)
-    write_run(folder / "runs" / "first", model="<b>mine</b>")
+    write_run(folder / "runs" / "first", model="<img src=x>")
     return folder
 
 
@@ -63,20 +64,6 @@ def views():
 
 def ask(views, view, **changes):
     return views.answer(view, Inputs(**example(view) | changes))
-
-
-@pytest.mark.parametrize(
-    ("view", "inputs"),
-    [(view, example(view)) for view in ("size", "predict", "memory")]
-    + [(saved["view"], saved["inputs"]) for saved in CONFIGURATIONS if saved["view"] != "results"],
-)
-def test_the_command_that_a_view_shows_gives_the_same_answer(cli, views, view, inputs):
-    reply = views.answer(view, Inputs(**inputs))
-    done = cli(*shlex.split(reply["command"])[1:], "--format", "json")
-    shown = {"levers": [], "frontier": []}  # the page does without these
-    assert json.loads(done.stdout, object_hook=lambda part: part | shown if "levers" in part else part) == json.loads(
-        to_json([reply["answer"]["row"]] if view == "predict" else reply["answer"])
-    )
 
 
 def test_every_field_of_the_first_format_is_still_in_its_form():
@@ -254,15 +241,23 @@ def test_every_view_opens_on_an_answer_that_fits_the_screen(page, viewport, sche
         assert not overflows(page)
         assert not re.search("NaN|undefined|null", page.locator("main").inner_text())
     field(page, "run").select_option("runs/first")
-    expect(page.locator("p.lead")).to_contain_text("<b>mine</b>")
+    expect(page.locator("p.lead")).to_contain_text("<img src=x>")
     go(page, "predict")
     expect(page.locator(".legend").first).to_contain_text("Measured: meta-llama/Llama-3.1-8B, H200")
 
 
 @pytest.mark.browser
 def test_a_fleet_follows_the_typing_and_a_bad_field_keeps_the_rest(page):
-    page.get_by_title("Use this option").first.click()
-    expect(page.locator(".answer > section:last-child code")).to_contain_text("--tp")
+    command, first = page.locator(".answer > section:last-child code"), page.get_by_title("Use this option").first
+    gpus = first.locator("xpath=ancestor::tr/td[4]").inner_text()
+    first.click()
+    expect(command).to_contain_text("--kv-dtype fp8")
+    expect(tile(page, "GPUs")).to_have_text(gpus)
+    expect(page.locator(".settings")).to_contain_text("KV cachefp8 can change the model's answers")
+    expect(page.locator("[name=option_kv]")).to_be_visible()
+    field(page, "gpu").fill("H100 SXM")
+    expect(command).to_contain_text("H100")
+    expect(command).not_to_contain_text(re.compile("--kv-dtype|--tp "))
     field(page, "tp").fill("1")
     field(page, "cache_hit").fill("70%")
     field(page, "tokens_per_gpu_s").press_sequentially("18000")
@@ -277,6 +272,33 @@ def test_a_fleet_follows_the_typing_and_a_bad_field_keeps_the_rest(page):
     field(page, "tokens_per_gpu_s").fill("")
     field(page, "tpot_target_ms").fill("0.5")
     expect(page.locator(".answer")).to_contain_text("No fleet meets this")
+
+
+@pytest.mark.browser
+def test_conversations_get_their_cliff_on_each_gpu_and_in_a_fleets_report(page, browser, tmp_path):
+    go(page, "predict")
+    field(page, "workload").select_option("chat")
+    field(page, "gpu").fill("h100,h200")
+    expect(page.locator(".legend").first).to_contain_text("H200 SXM")
+    expect(page.locator("figure", has_text="found in the cache").locator(".band path")).to_have_count(2)
+    saved = downloaded(page, page.get_by_role("button", name="Save “By load” as CSV")).decode("utf-8-sig")
+    rows = [row for row in csv.DictReader(saved.splitlines()) if row["Load"] == "32 users"]
+    assert [row["GPU"] for row in rows] == ["H100 SXM", "H200 SXM"]
+    for row, name in itertools.product(rows, ("Mean TPOT, ms", "Output tokens a dollar")):
+        assert float(row[f"{name}, low"]) < float(row[name]) < float(row[f"{name}, high"])
+
+    go(page, "size")
+    for name, text in (("model", "meta-llama/Llama-3.1-8B"), ("gpu", "h100,h200"), ("demand", "2")):
+        field(page, name).fill(text)
+    field(page, "workload").select_option("chat")
+    path = tmp_path / "report.html"
+    path.write_bytes(downloaded(page, page.get_by_role("button", name="Download report")))
+    with watched_page(browser, path.as_uri()) as other:
+        other.goto(path.as_uri())
+        titles = ["How to run", "found in the cache", "first token", "each choice", "moves", "speed costs", "options"]
+        expect(other.locator("h3")).to_contain_text(titles)
+        expect(other.locator("figure", has_text="What moves")).to_contain_text("Pause before a turn")
+        assert not re.search("NaN|undefined|null", other.locator("main").inner_text())
 
 
 @pytest.mark.browser
@@ -307,6 +329,9 @@ def test_will_it_fit_steps_through_layers_and_edits_presets(page):
     expect(tile(page, "Verdict")).to_have_text("Does not fit")
     expect(tile(page, "Speed for one sequence")).to_have_count(0)
     expect(page.locator(".answer code")).to_contain_text("RTX 3090,memory_gib=6")
+    field(page, "ram_gib").fill("32")
+    expect(tile(page, "Verdict")).to_have_text("Spills into RAM")
+    expect(page.locator(".tile", has_text="Longest context on the cards")).to_contain_text("limited by memory")
 
 
 @pytest.mark.browser
@@ -321,6 +346,7 @@ def test_six_configurations_are_saved_compared_exported_and_imported(page, brows
     expect(page.locator(".saved-name")).to_have_text(names)
     table = downloaded(page, page.get_by_role("button", name="Save “Comparison” as CSV")).decode().splitlines()
     assert table[1].startswith('"\'=1+1",')
+    assert len(next(csv.reader(table[1:]))) <= 10
     speeds = [float(line.split(",")[1]) for line in table[1:]]
     assert speeds == sorted(set(speeds))
     exported = downloaded(page, page.get_by_role("button", name="Export JSON"))

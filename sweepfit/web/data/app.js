@@ -1,6 +1,7 @@
 // The calculator: sends what is typed to Python, and shows what comes back.
 
 const DATA = JSON.parse(document.getElementById("data").textContent);
+const PAUSE_MS = 250;
 const state = { view: "size", inputs: structuredClone(DATA.examples) };
 const tabs = el("nav", { "aria-label": "Views" });
 
@@ -23,6 +24,14 @@ function oneAtATime(work) {
   };
 }
 
+// A slow request cannot be called back, so it waits for a pause in the typing, and for the one before it.
+async function inTurn(wanted, request) {
+  await new Promise((resume) => setTimeout(resume, PAUSE_MS));
+  const turn = () => wanted() && request();
+  const reply = await (inTurn.last = (inTurn.last ?? Promise.resolve()).then(turn, turn));
+  return wanted() && reply;
+}
+
 // The inputs that are in force, under the labels that the form gives them.
 const labelled = (view, inputs) => Object.fromEntries(DATA.forms[view].groups.flatMap(({ fields, cards }) =>
   (cards ? (inputs.cards ?? []).flatMap((card, i) => filledIn(fields, card, `Card ${i + 1}: `)) : filledIn(fields, inputs))));
@@ -36,7 +45,7 @@ async function adopt(arrivals) {
     const { field, id, error } = await bring();
     const takers = error ? [] : Object.keys(DATA.forms).filter((view) => fieldsOf(view).some(({ name }) => name === field));
     // A config.json states its own precision, which the last model's must not override.
-    for (const view of takers) Object.assign(state.inputs[view], { [field]: id }, field === "config" && { weight_dtype: "" });
+    for (const view of takers) Object.assign(state.inputs[view], { [field]: id }, field === "config" && { weight_dtype: "", ...NO_OPTION });
     if (error) refusals.push(`Cannot use ${name}: ${error}`);
     else show(takers.includes(state.view) ? state.view : takers[0]);
     toast(error ? refusals.at(-1) : `Using ${name} as the ${fieldsOf(takers[0]).find(({ name }) => name === field).label.toLowerCase()}`);
@@ -66,8 +75,23 @@ function show(view) {
   const answer = el(".stack.answer");
   const peek = button("", () => problem.parentNode.scrollIntoView(), { class: "peek primary" });
 
+  let edits = 0;
+
+  // The quick answer comes first, and the full one takes its place.
+  async function draw(reply, asked, wanted) {
+    const focused = answer.contains(document.activeElement) && document.activeElement.id;
+    const also = (part) => inTurn(wanted, () => ask(asked, true, part));
+    const waiting = reply.partial && el("p.note.pending", {}, "Working out the rest…");
+    answer.style.minHeight = waiting ? `${answer.offsetHeight}px` : ""; // so that the page keeps its place
+    fill(answer, notices(reply), VIEWS[view].draw(reply.answer, { set, also: !waiting && also, waiting }), sameAnswer(reply.command));
+    if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
+    const full = waiting && (await inTurn(wanted, () => ask({ ...asked, full: true }, true)));
+    if (full?.error) waiting.replaceWith(callout("bad", `The rest could not be worked out: ${full.error}`));
+    else if (full) draw(full, asked, wanted);
+  }
+
   const refresh = oneAtATime(async (overtaken) => {
-    const asked = structuredClone(inputs);
+    const [asked, edit] = [structuredClone(inputs), edits];
     const reply = await ask(asked);
     if (!fields.isConnected) return;
     if (!overtaken()) showBlanks(fields, inputs, reply.blanks);
@@ -76,19 +100,18 @@ function show(view) {
     fill(problem, reply.error && (blamed ? `Correct the field “${blamed.labels[0].textContent}” to bring the answer up to date.` : capital(reply.error)));
     answer.inert = Boolean(reply.error);
     if (!reply.error) {
-      const focused = answer.contains(document.activeElement) && document.activeElement.id;
       if (reply.answer.runs && String(reply.answer.runs) !== String(DATA.runs)) {
         DATA.runs = reply.answer.runs;
         fill(fields.elements.run, DATA.runs.map((run) => el("option", { value: run, selected: run === inputs.run }, run)));
       }
-      fill(answer, notices(reply), VIEWS[view].draw(reply.answer, { set, also: (part) => ask(asked, true, part) }), sameAnswer(reply.command));
-      if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
+      draw(reply, asked, () => edit === edits && fields.isConnected);
     }
     const gist = reply.error ? [] : [...answer.querySelectorAll(".tile")].slice(0, 2);
     fill(peek, gist.map(({ children: [label, value] }) => `${label.textContent}: ${value.textContent}`).join(" · "));
     answer.setAttribute("aria-busy", overtaken());
   });
   const changed = () => {
+    edits++;
     answer.setAttribute("aria-busy", true);
     fields.sumUp();
     rememberSoon();

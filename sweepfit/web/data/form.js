@@ -41,6 +41,10 @@ function form(spec, inputs, { changed, take, fetchModel }) {
     input.oninput = () => {
       values[field.name] = input.value;
       offerHub();
+      for (const { name } of spec.groups.flatMap(({ fields }) => fields).filter(({ cleared_by }) => cleared_by?.includes(field.name))) {
+        delete values[name];
+        node.elements.namedItem(name)?.closest(".field").remove();
+      }
       if (deciding.has(field.name)) redraw(`[name=${field.name}]`);
       else changed();
     };

@@ -1,6 +1,7 @@
 # The calculator's forms. A field's name is its command's flag, unless it has a `flag`. Links and saved configurations
 # hold the names: never rename one. `example` is the worked example, and `placeholder` says what a blank field means.
-# A field is shown, and counts, if one of its `only` is filled in and none of its `unless`.
+# A field is shown, and counts, if one of its `only` is filled in and none of its `unless`. Typing in one of its
+# `cleared_by` empties it.
 # `numeric` marks a number where the option's type does not, and `keypad: false` one that may need letters.
 # A `figure` edits the model or the card that its preset named. A `file` holds the id of one that the user brought.
 
@@ -14,6 +15,9 @@ size:
         - &config {name: config, label: Model, file: true}
         - {name: gpu, label: GPU, list: gpus, placeholder: the cheapest, example: H100 SXM}
         - &weights {name: weight_dtype, label: Weights, list: precisions, placeholder: as published, example: fp8}
+        - {name: option_weights, flag: weight_dtype, label: The option's weights, only: [option_weights], cleared_by: [model, gpu, weight_dtype]}
+        - {name: option_kv, flag: kv_dtype, label: The option's KV cache, only: [option_kv], cleared_by: [model, gpu, kv_dtype]}
+        - {name: option_draft, flag: draft_model, label: The option's draft, only: [option_draft], cleared_by: [model, gpu, draft_model]}
     - title: Traffic
       fields:
         - &workload {name: workload, label: Kind, wide: true, unless: [trace], options: {"": single requests, chat: chats, agent: coding agents, rag: questions on documents (RAG)}}

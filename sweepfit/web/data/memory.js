@@ -12,22 +12,53 @@ const CONTENTS = [
 ];
 const TIMES = [["memory_ms", "memory"], ["compute_ms", "compute"], ["overhead_ms", "overhead"], ["transfer_ms", "transfer"]];
 
+const spills = ({ fits, context }, { cards_max_context }) => fits && cards_max_context != null && context > cards_max_context;
+const countingRam = ({ devices }) => (devices[0].name === "CPU" ? ", counting RAM" : "");
+const fitting = (at, answer) => (!at.fits ? "no" : spills(at, answer) ? "only with RAM" : "yes");
+
+// On the cards alone, where there are any, and what sets it.
+function longest({ cards_max_context, max_context, model_max_context: allowed }) {
+  const held = cards_max_context ?? max_context;
+  return allowed && allowed <= held ? { tokens: allowed, limit: "the model" } : { tokens: held, limit: "memory" };
+}
+
 const MEMORY_FIGURES = [
-  ["Fits", (answer) => answer.fits], ["Missing, GiB", (answer) => gib(answer.missing_bytes || null)],
-  ["Weights, GiB", (answer) => gib(answer.weights_bytes)], ["Longest context", (answer) => answer.max_context],
-  ["Tokens/s", (answer) => answer.tok_s],
+  ["Fits", (answer) => fitting(answer, answer)], ["Missing, GiB", (answer) => gib(answer.missing_bytes || null)],
+  ["Weights, GiB", (answer) => gib(answer.weights_bytes)], ["Longest context", (answer) => longest(answer).tokens],
+  ["Limited by", (answer) => longest(answer).limit], ["Tokens/s", (answer) => answer.tok_s],
 ];
 
+function verdictTile(answer) {
+  const { fits, devices, context, sequences, model_max_context: allowed } = answer;
+  if (!fits) return tile("Verdict", "Does not fit", answer.missing_bytes && `${inGib(answer.missing_bytes)} missing`, "bad");
+  const [spilled, beyond] = [spills(answer, answer), allowed && context > allowed];
+  return tile("Verdict", spilled ? "Spills into RAM" : beyond ? "Fits in memory" : answer.cards_max_context == null ? "It fits in RAM" : "It fits", [
+    `with ${answer.engine}, at ${sequences > 1 ? `${num(sequences)} × ` : ""}${num(context)} tokens`,
+    spilled && `${layerRange(devices[0])} run on the CPU`, beyond && `the model takes only ${num(allowed)}`,
+  ], spilled || beyond ? "warn" : "good");
+}
+
+function contextTile(answer) {
+  const { cards_max_context: held, max_context, model_max_context: allowed } = answer;
+  const { tokens, limit } = longest(answer);
+  const withRam = Math.min(max_context, allowed ?? Infinity);
+  return tile(held == null ? "Longest context" : "Longest context on the cards", num(tokens), [
+    `limited by ${limit}`,
+    limit === "memory" ? (allowed ? `the model takes ${num(allowed)}` : "the model's limit is not known") : held > tokens && `memory holds ${num(held)}`,
+    withRam > tokens && `${num(withRam)} by spilling into RAM`,
+  ]);
+}
+
 function memoryView(answer, { set }) {
-  const { fits, devices, stages, another_card: another } = answer;
+  const { devices, stages, another_card: another } = answer;
   return [
     tiles(
-      fits ? tile("Verdict", "It fits", `with ${answer.engine}, at ${num(answer.context)} tokens`, "good")
-        : tile("Verdict", "Does not fit", answer.missing_bytes && `${inGib(answer.missing_bytes)} missing`, "bad"),
+      verdictTile(answer),
       answer.tok_s && tile("Speed for one sequence", `${num(answer.tok_s)} tokens/s`, [answer.tok_s_lo && `80%: ${between(answer.tok_s_lo, answer.tok_s_hi)}`, `Basis: ${answer.basis}`], "main"),
       tile("Weights", inGib(answer.weights_bytes), `${COMPACT.format(answer.params)} parameters in ${answer.weight_dtype}, ${COMPACT.format(answer.active_params)} active`),
-      tile("KV cache", inGib(answer.kv_bytes_per_sequence), `for one sequence, in ${answer.kv_dtype === "auto" ? "16 bits" : answer.kv_dtype}`),
-      tile("Longest context", num(answer.max_context), `tokens; ${count(answer.max_sequences, "sequence")} at ${num(answer.context)}`)),
+      tile("KV cache", inGib(answer.kv_bytes_per_sequence), [`for one sequence, in ${answer.kv_dtype === "auto" ? "16 bits" : answer.kv_dtype}`,
+        `room for ${num(answer.max_sequences)}${countingRam(answer)}`]),
+      contextTile(answer)),
     another?.verdict && callout("info", el("strong", {}, "Would another card help? "), another.verdict),
     deviceBars(devices),
     stages?.length && pipeline(stages),
@@ -62,13 +93,14 @@ function stageTable(stages) {
   ], stages);
 }
 
-function contextTable({ contexts, context }, set) {
+function contextTable(answer, set) {
+  const { contexts, context } = answer;
   const apply = (tokens) => button(`${num(tokens / 1024)}K`, () => set({ context: tokens }), { id: `context-${tokens}`, "aria-label": `Use a context of ${tokens} tokens` });
   const node = table("Contexts", [
     ["Context, tokens", "context", set ? apply : num],
-    ["Fits", "fits", (fits) => badge(plain(fits), fits ? "good" : "bad")],
+    ["Fits", (row) => fitting(row, answer), (text) => badge(text, { yes: "good", no: "bad" }[text] ?? "warn")],
     ["KV cache, GiB", (row) => gib(row.kv_bytes)], ["Missing, GiB", (row) => gib(row.missing_bytes || null)],
-    ["Sequences that fit", "max_sequences"], ["Tokens/s", "tok_s"], ["Basis", "basis"],
+    [`Sequences that fit${countingRam(answer)}`, "max_sequences"], ["Tokens/s", "tok_s"], ["Basis", "basis"],
     ["Note", (row) => (row.beyond_model ? "beyond the model's limit" : "")],
   ], contexts, { rowClass: (row) => (row.context === context ? "chosen" : null), footnote: set && "Click a row to use its context." });
   for (const row of set ? node.querySelectorAll("tbody tr") : []) {

@@ -66,7 +66,9 @@ function savedPanel(view, { fields, current, open, ask }) {
   let drawing;
   async function draw() {
     const mine = (drawing = stored().filter((saved) => saved.view === view));
-    const replies = await Promise.all(mine.map((saved) => ask(saved.inputs, true)));
+    const replies = [];
+    // One by one, so that the answer on show can take its turn. Only a fleet's range needs the full answer.
+    for (const saved of mine) if (drawing === mine) replies.push(await ask({ ...saved.inputs, full: view === "size" }, true));
     if (drawing !== mine) return;
     const rows = mine.map((saved, i) => ({ saved, ...saved, typed: fields(saved.inputs), reply: replies[i] }));
     const labels = [...new Set(rows.flatMap((row) => Object.keys(row.typed)))];
