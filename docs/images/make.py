@@ -14,7 +14,7 @@ from tests.support.browser import chromium, served, watched_page  # noqa: E402
 
 def photograph(browser, address, last, name):
     """From the top of the page to the end of the element `last`."""
-    with watched_page(browser, address, viewport={"width": 1280, "height": 1600}) as page:
+    with watched_page(browser, address, viewport={"width": 1280, "height": 2000}) as page:
         page.goto(address)
         page.wait_for_selector(f"{last} .canvas > svg")
         box = page.locator(last).first.bounding_box()
