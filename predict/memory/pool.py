@@ -70,6 +70,7 @@ def kv_cache(deployment: Deployment) -> KvCache:
     return KvCache(read, stored, pool)
 
 
+@lru_cache(maxsize=1024)
 def max_request_bytes(deployment: Deployment, tokens: float) -> float:
     """The most that one request may take. It takes a search, which is spared where so many tokens clearly fit."""
     _, stored, pool_bytes = kv_cache(deployment)

@@ -100,6 +100,7 @@ def _version1_spread(load: Load) -> float:
     return min(load.spread / WIDEST_UNIFORM, 0.4) if load.spread <= WIDEST_UNIFORM else 1.0
 
 
+@lru_cache(maxsize=1024)
 def _prefill_fields(pool: Deployment, prompt: float) -> dict[str, float]:
     try:
         own = case_of(pool, Load(prompt, 1, concurrency=pool.dp))

@@ -5,6 +5,7 @@ from typing import Any
 
 from sweepfit.commands.size import SizeOptions, size
 from sweepfit.common.records import plain
+from sweepfit.configs.accelerators import Accelerator
 from sweepfit.configs.models.spec import BITS
 from sweepfit.predict.answer import answers
 from sweepfit.predict.sizing.fleet import Fleet
@@ -19,10 +20,11 @@ OF_ONE_GPU = {"gpu", "tp", "pp", "usd_per_gpu_hour", "tokens_per_gpu_s", "option
 
 def fleet(arguments: dict[str, Any], detail: Detail) -> Any:
     """The command's answer, with the formats that are narrower than the model's own, and in full, the cliff."""
-    answer, model = size(SizeOptions.of(**arguments), detail), arguments.get("model")
+    answer, model, gpu = size(SizeOptions.of(**arguments), detail), arguments.get("model"), arguments.get("gpu")
     assert isinstance(answer, Sizing), "the form takes no budget"
     point = answer.outcome.operating_point if isinstance(answer.outcome, SizedFleet) else None
     return plain(answer) | {
+        "only_gpu": gpu.name if model and isinstance(gpu, Accelerator) else None,  # the others take a search
         "narrower": [name for name, bits in BITS.items() if model and bits < BITS[model.weight_dtype]],
         "cliff": _cliff(answer.fleet, point) if detail == "all" and answer.fleet and point else [],
     }

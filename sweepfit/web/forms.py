@@ -39,7 +39,7 @@ _ADVICE = {
     r"It takes a name from `sweepfit memory --list`.*": "Choose one from the list.",
     r"If you extend the context, say so: model ": "If you extend the context, type the model as ",
     r"needs a name or params, .*": "needs a name, or params among its figures.",
-    r"For the model as it is, name one gpu.*": "For the model as it is, name one GPU.",
+    r"name one gpu, or give weight_dtype, .*": "name one GPU, and leave weight_dtype and kv_dtype blank.",
     r"^give a load: .*": "this trace has conversations, or no times: say how many users there are.",
     r" or (spec_decode|--rate)": "",
     r"^gpu '' is unknown.*": "name the card, or give its figures.",

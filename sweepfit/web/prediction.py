@@ -65,7 +65,8 @@ def prediction(given: dict[str, Any], calibration: Calibration, run: Run | None,
             found = run.by_hardware.get(hardware(deployment_of(answer.labels)), [])
         return (one for one in found if is_open(one[0]) != by_users and _alike(one[0], answer.labels))
 
-    drawn = by_gpu if full or not (len(answers) > 1 or options.trace or first.labels.turns) else {}
+    is_quick = options.concurrency and len(answers) == 1 and not (options.trace or first.labels.turns)
+    drawn = by_gpu if full or is_quick else {}
     return {
         "row": first.as_row(),
         "rows": [priced(one, options, prices).as_row() | {"name": _gpu_name(one)} for one in answers],

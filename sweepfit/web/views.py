@@ -110,7 +110,7 @@ class Views:
                 reply = {"answer": answer, "command": command_line(form, given), "blanks": _conversation_blanks(given)}
                 reply["partial"] = not full and view != "options"
                 notices += _assumed_lengths(given, answer)
-        if whole and view == "size" and "model" in given and not answer["options"]:
+        if whole and view == "size" and answer["only_gpu"]:
             with suppress(InputError):
                 answer["search"] = self.answer("options", inputs)
         return reply | {"notices": notices}
@@ -146,7 +146,7 @@ def _speaking(form: str, typed: Mapping[str, str]) -> Iterator[list[str]]:
 def _reword(answer: Answer, named: Mapping[str, FormField]) -> None:
     """With the form's words for the flags that it names."""
     for part in filter(None, [answer, answer.get("calibrated"), *answer.get("rows", ())]):
-        part |= {key: in_form_words(part[key], named) for key in ("obstacle", "error") if part.get(key)}
+        part |= {key: in_form_words(part[key], named) for key in ("obstacle", "error", "assumed") if part.get(key)}
         part |= {key: [in_form_words(one, named) for one in part[key]] for key in ("warnings", "notes") if key in part}
 
 

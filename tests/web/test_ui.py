@@ -249,7 +249,7 @@ def test_every_view_opens_on_an_answer_that_fits_the_screen(page, viewport, sche
 @pytest.mark.browser
 def test_a_fleet_follows_the_typing_and_a_bad_field_keeps_the_rest(page):
     command, first = page.locator(".answer > section:last-child code"), page.get_by_title("Use this option").first
-    gpus = first.locator("xpath=ancestor::tr/td[4]").inner_text()
+    gpus = first.locator("xpath=ancestor::tr/td[3]").inner_text()
     first.click()
     expect(command).to_contain_text("--kv-dtype fp8")
     expect(tile(page, "GPUs")).to_have_text(gpus)

@@ -42,8 +42,8 @@ function contextTile(answer) {
   const { cards_max_context: held, max_context, model_max_context: allowed } = answer;
   const { tokens, limit } = longest(answer);
   const withRam = Math.min(max_context, allowed ?? Infinity);
-  return tile(held == null ? "Longest context" : "Longest context on the cards", num(tokens), [
-    `limited by ${limit}`,
+  return tile(held == null ? "Longest context" : "Longest context on the cards", tokens ? num(tokens) : "None", [
+    `${answer.sequences > 1 ? `for each of ${num(answer.sequences)}, ` : ""}limited by ${limit}`,
     limit === "memory" ? (allowed ? `the model takes ${num(allowed)}` : "the model's limit is not known") : held > tokens && `memory holds ${num(held)}`,
     withRam > tokens && `${num(withRam)} by spilling into RAM`,
   ]);

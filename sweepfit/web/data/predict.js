@@ -81,6 +81,6 @@ function sideBySide(rows) {
   const cell = (row) => ([key, , format]) => (row[`pred_${key}`] == null ? null : `${format(row[`pred_${key}`])} (${intervalOf(row, key, format)})`);
   const figures = PREDICTED.filter(([key]) => rows.some((row) => row[`pred_${key}`] != null));
   const prices = [...new Set(rows.map((row) => `${row.name} ${row.usd_per_gpu_hour ? usd(row.usd_per_gpu_hour) : "has no price"}`))];
-  return table("Side by side", [["Figure", ([, label]) => label], ...rows.map((row) => [`${row.name}, ${loadOf(row)}`, cell(row)])], figures,
+  return table("Side by side", [["Figure", ([, label]) => label], ...rows.map((row) => [`${row.name}, ${loadOf(row)}${row.stable === false ? ": cannot keep up" : ""}`, cell(row)])], figures,
     { footnote: `With 80% intervals: where they overlap, the order is not settled. A GPU-hour: ${prices.join(", ")}.` });
 }

@@ -26,7 +26,7 @@ function settingsOf({ tp, pp, weight_dtype, settings }, narrower) {
   return [
     prefill_gpus && ["Prefill", `${count(prefill_gpus, "GPU")} for prompts alone (TP ${prefill_tp}${prefill_ep > 1 ? `, EP ${prefill_ep}` : ""}), and ${num(decode_gpus)} for decoding, as below`,
       `${prefill_gpus} prefill + ${decode_gpus} decode`],
-    ["Layout", tp > 1 ? `each layer is split over ${tp} GPUs (TP ${tp})` : "no layer is split between GPUs (TP 1)", `TP ${tp}`],
+    ["Layout", tp > 1 ? `each layer is split over ${tp} GPUs (TP ${tp})` : "no tensor parallelism (TP 1)", `TP ${tp}`],
     pp > 1 && ["Pipeline", `the layers run in ${pp} stages (PP ${pp})`, `PP ${pp}`],
     dp > 1 && ["Copies", `${dp} of ${ep > tp ? "the attention layers" : "the model"}, each with its own requests (DP ${dp})`, `DP ${dp}`],
     ep > 1 && ["Experts", `spread over ${ep} GPUs (EP ${ep})`, `EP ${ep}`],
@@ -45,13 +45,14 @@ const replicaColumn = (narrower) => ["Each replica", (replica) => inShort(replic
 
 function sizeView(fleet, { set, also, waiting }) {
   const { calibrated, search, gpus_if_unshared: unshared } = fleet;
-  const options = el(".stack", {}, fleet.options.length ? optionTable(fleet, set) : search && searched(search));
-  if (also && !fleet.options.length && (fleet.method === "calibrated" ? fleet.gpu : calibrated)) searchInto(options, also, set);
+  const others = fleet.only_gpu && el(".stack", {}, search && searched(search));
+  if (also && others) searchInto(others, also, set);
+  const options = [fleet.options.length && optionTable(fleet, !others && set), others];
   if (!fleet.feasible) return [callout("bad", el("strong", {}, "No fleet meets this. "), capital(fleet.obstacle)), waiting, options, bullets(fleet.notes)];
   return [
     fleetTiles(fleet),
     unshared != null && callout(unshared === fleet.gpus ? "info" : "warn", "That takes the cached tokens as one prefix that all requests share. ",
-      el("strong", {}, `If each has its own history, ${unshared ? `it takes ${count(unshared, "GPU")}` : "no number of GPUs will do"}`),
+      el("strong", {}, `If each has its own history, ${unshared ? `it ${unshared === fleet.gpus ? "still " : ""}takes ${count(unshared, "GPU")}` : "no number of GPUs will do"}`),
       ", and the hit rate may not hold. For such traffic, set “Kind” to chats or agents."),
     fleet.warnings?.length && callout("warn", fleet.warnings.join(" ")),
     calibrated && callout("warn", el("strong", {}, "That is arithmetic on your own figure. "), calibrated.feasible
@@ -116,8 +117,8 @@ function frontier({ frontier: points, narrower, operating_point: at, ...fleet })
   return el(".grid", {},
     chart("What speed costs", options, { spots: [...steps, ...plan], keys }),
     table("The cheapest fleet at each speed", [
-      ["Tokens/s", "request_tok_s"], ["GPUs", "gpus"], ["GPU", ({ gpu }) => (points.some((one) => one.gpu !== fleet.gpu) ? gpu : "")], replicaColumn(narrower), COST_COLUMNS[0],
-    ], points, { footnote: `For the same traffic, with the targets taken as means. ${MARKS_NOTE}` }));
+      ["Tokens/s", "request_tok_s"], ["GPUs", "gpus"], COST_COLUMNS[0], ["GPU", ({ gpu }) => (points.some((one) => one.gpu !== fleet.gpu) ? gpu : "")], replicaColumn(narrower),
+    ], points, { footnote: `For the same traffic, and the same target for the first token, taken as a mean. ${MARKS_NOTE}` }));
 }
 
 function fleetTiles(fleet) {
@@ -152,14 +153,16 @@ const searched = ({ answer, error, command }, set) =>
   (answer?.options.length ? optionTable(answer, set, command) : note(`No other options: ${error ?? answer.obstacle}`));
 
 // An option's formats go to fields of their own, which stay in sight, go with the GPU, and bind no later search.
-function optionTable({ options, narrower, notes }, set, command) {
-  const use = (name, { weight_dtype, settings }) => button(name, () => set({
+function optionTable({ options, narrower, notes, only_gpu }, set, command) {
+  // A click names no layout, so it leads to the first that is listed of that GPU and format.
+  const leads = (option) => option === options.find(({ gpu, weight_dtype }) => gpu === option.gpu && weight_dtype === option.weight_dtype);
+  const use = ({ gpu: name, weight_dtype, settings }) => button(name, () => set({
     gpu: name, tp: "", pp: "", usd_per_gpu_hour: "", tokens_per_gpu_s: "",
     option_weights: weight_dtype, option_kv: settings.kv_dtype, option_draft: settings.draft_model,
   }), { title: "Use this option" });
-  const node = table("Cheapest options", [
-    ["#", (option) => options.indexOf(option) + 1], ["GPU", "gpu", set && use], replicaColumn(narrower), ["GPUs", "gpus"], ["80% range", gpuRange],
-    ["$ a GPU-hour", "usd_per_gpu_hour", usd], ...COST_COLUMNS, ["Basis", "basis"],
+  const node = table(only_gpu ? `Options on ${only_gpu}` : "Cheapest options", [
+    ["#", (option) => options.indexOf(option) + 1], ["GPU", "gpu", (name, option) => (set && leads(option) ? use(option) : name)], ["GPUs", "gpus"], ...COST_COLUMNS,
+    ["80% range", gpuRange], replicaColumn(narrower), ["$ a GPU-hour", "usd_per_gpu_hour", usd], ["Basis", "basis"],
   ], options, { footnote: [MARKS_NOTE, ...notes.filter((text) => /\boptions?\b|^No measurement/i.test(text))].join(" ") });
   node.append(el("details.note", {}, el("summary", {}, "Commands"),
     el(".stack", {}, [command, ...options.map((option) => option.command)].filter(Boolean).map(commandLine))));
