@@ -44,7 +44,7 @@ class AnotherCard(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryAnswer:
-    """What has a default needs a host. docs/memory.md describes each field."""
+    """What has a default needs a host. docs/memory.md lists the keys."""
 
     fits: bool | None = None
     model: str

@@ -1,4 +1,4 @@
-"""The answer of `size`, and its parts. docs/sizing.md describes each field."""
+"""The answer of `size`, and its parts. docs/sizing.md lists the keys."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
