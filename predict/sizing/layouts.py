@@ -31,7 +31,10 @@ def layouts_for(
 
     def fitting(*layouts: tuple[int, int]) -> list[Deployment]:
         made = (replace(base, tp=tp, ep=ep, dp=max(ep // tp, 1)) for tp, ep in layouts)
-        return [one for one in made if not missing_bytes(stage_memory(one, context, _FEW_REQUESTS))]
+        # Settled, since the engine's release and flags that the user measured with change the room.
+        return [
+            one for one in made if not missing_bytes(stage_memory(calibration.settle(one)[0], context, _FEW_REQUESTS))
+        ]
 
     tensor = fitting(*((tp, 1) for tp in sizes))[:2]
     wide = [] if tensor else fitting(*((tp, 1) for tp in tp_sizes(model) if tp == 2 * base.machine_gpus))
