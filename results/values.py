@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from sweepfit.common.errors import InputError
+from sweepfit.common.secrets import without_keys
 from sweepfit.results.headings import VERDICT
 from sweepfit.results.point import COLUMNS, Point
 from sweepfit.results.table import KINDS
@@ -31,6 +32,7 @@ def checked(cells: Mapping[str, Any], where: object) -> Point:
             value = 0.0 if abs(value) < SMALLEST else value
         elif isinstance(value, str):
             value = value.encode(errors="replace").decode()  # JSON allows lone surrogates
+            value = without_keys(value) if name == "engine_flags" else value
         elif isinstance(value, bool) and name in KINDS and KINDS[name].type is not bool:
             raise refusal(name)  # pydantic would take it for 1 or 0
         (columns if name in COLUMNS else columns["extra"])[name] = value

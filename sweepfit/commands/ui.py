@@ -61,7 +61,10 @@ def _write(options: UiOptions, folder: Path) -> Site:
             log.warning(f"{name} has no effect on a static site.")
     size_bytes = write_site(folder, options.calibration)
     if options.calibration:
-        log.warning("Whoever can open the site can read the fit: its models, GPUs, engine flags, loads and speeds.")
+        log.warning(
+            "Whoever can open the site can read the fit: its models (paths too), GPUs, engine flags, run labels, "
+            "sources, loads and speeds."
+        )
     return Site(str(folder), round(size_bytes / MB, 1))
 
 

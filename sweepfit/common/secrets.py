@@ -1,4 +1,4 @@
-"""What must never be stored or printed: a header's value, and whatever in a URL's path may be a key."""
+"""What must never be stored or printed: a header's value, a key among flags, and whatever in a URL may be one."""
 
 import hashlib
 import os
@@ -10,6 +10,7 @@ from sweepfit.common.errors import InputError
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}|\$([A-Z_][A-Z\d_]*)$")
 HEADER_NAME = r"[\w!#$%&'*+.^`|~-]{1,200}"
 _PLAIN_SEGMENT = re.compile(r"|v\d{1,2}((alpha|beta)\d?)?|api|openai|proxy|inference|llm|chat|completions|models")
+_KEY_IN_FLAGS = re.compile(r"(--(?:api[-_]key|hf[-_]token)[= ]+|_(?:TOKEN|KEY|SECRET|PASSWORD)=)(?!\[key]|[-$])\S+")
 _SHORTEST_KEY = 6  # a shorter word would be found all over a message
 _hidden: set[str] = set()
 
@@ -33,6 +34,10 @@ def masked(text: str) -> str:
     for secret in sorted(_hidden, key=len, reverse=True):
         text = text.replace(secret, "[key]")
     return text
+
+
+def without_keys(flags: str) -> str:
+    return _KEY_IN_FLAGS.sub(r"\1[key]", flags)
 
 
 def variables_in(headers: Mapping[str, str]) -> list[str]:

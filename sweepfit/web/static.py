@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+import logging
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +11,15 @@ from pathlib import Path
 import sweepfit
 from sweepfit.common.errors import InputError
 from sweepfit.common.files import replacing, write_error
+from sweepfit.common.secrets import without_keys
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.web.calculator import static_page
 from sweepfit.web.page import asset
 from sweepfit.web.routes import respond
 from sweepfit.web.runtime import Files, runtime
 from sweepfit.web.views import Views
+
+log = logging.getLogger(__name__)
 
 # A part is named after what it holds, so no cache can mix two builds.
 _PART = re.compile(r"sweepfit-[a-z]+-[0-9a-f]{16}\.bin")
@@ -45,7 +49,7 @@ def _site(calibration: str | Path | None) -> Files:
     views, baked = Views((), calibration), {}
     if name := calibration and Path(calibration).name:
         views.calibration_flag = {"calibration": name}
-        baked[name] = _published(views.calibration).to_json().encode()
+        baked[name] = _published(views.calibration).encode()
     pyodide, stdlib, packages, licenses = runtime()
     parts = {
         "loader": pyodide["pyodide.mjs"],
@@ -60,12 +64,16 @@ def _site(calibration: str | Path | None) -> Files:
     data["forms"] = {view: form for view, form in data["forms"].items() if view != "results"}
     examples = {view: data["examples"][view] for view in data["forms"]} | {"options": data["examples"]["size"]}
     questions = [{"view": view, "inputs": inputs} for view, inputs in examples.items()]
+    answered = [(asked, respond(views, "/answer", json.dumps(asked)).text) for asked in questions]
+    for asked, reply in answered:
+        if error := json.loads(reply).get("error"):
+            log.warning(f"the example of {asked['view']} opens on an error: {error}")
     data["site"] = {
         "parts": names,
         "worker": asset("site/worker.js"),
         "lock": {"info": json.loads(pyodide["pyodide-lock.json"])["info"], "packages": {}},
         "calibration": name or "",
-        "answered": [(asked, respond(views, "/answer", json.dumps(asked)).text) for asked in questions],
+        "answered": answered,
     }
     return {
         _MARK: asset("site/offline.js").encode(),
@@ -75,11 +83,16 @@ def _site(calibration: str | Path | None) -> Files:
     }
 
 
-def _published(calibration: Calibration) -> Calibration:
+def _published(calibration: Calibration) -> str:
     """Without what no answer needs: the fit's findings, and its points with the user's own columns."""
     about = {key: value for key, value in calibration.about.items() if key in ("gpus", "credit")}
     curves = [replace(curve, reason="") for curve in calibration.curves]
-    return replace(calibration, about=about, curves=curves, observations=[])
+    published = replace(calibration, about=about, curves=curves, observations=[])
+    if without_keys(text := published.to_json()) != text:
+        raise InputError(
+            "the calibration's engine flags hold a key. Fit it again, which leaves keys out.", "calibration"
+        )
+    return text
 
 
 def _own_files() -> Files:

@@ -1,5 +1,7 @@
 """The calculator as static files: real Pyodide in real Chromium, on a host that only sends files."""
 
+import csv
+import gzip
 import hashlib
 import json
 import shlex
@@ -16,8 +18,9 @@ from sweepfit.web.runtime import fetched
 from tests.support import SAMPLES
 from tests.support.browser import NARROW, chromium, downloaded, overflows, static_host, watched_page
 from tests.web.test_forms import FILES
-from tests.web.test_ui import CONFIGURATIONS, SAMPLE, field, go, tile
+from tests.web.test_ui import CONFIG, CONFIGURATIONS, SAMPLE, field, go, tile
 
+H200 = Path(__file__).parents[2] / "results/data/h200.csv"
 AGENTS = {"model": "Qwen/Qwen3-32B", "gpu": "H200", "workload": "agent", "demand": "40", "demand_unit": "concurrency"}
 QUESTIONS = [(view, example(view)) for view in ("size", "predict", "memory")]
 QUESTIONS += [(saved["view"], saved["inputs"]) for saved in CONFIGURATIONS if saved["view"] != "results"]
@@ -146,3 +149,25 @@ def test_a_download_is_checked_and_kept(tmp_path, monkeypatch):
             fetched(f"{home}b.whl", sha256)
         assert fetched(f"{home}a.whl", sha256) == fetched(f"{home}a.whl", sha256) == b"wheel"
     assert len(sent) == 2
+
+
+@pytest.mark.slow
+def test_a_teams_fit_answers_the_examples_and_publishes_no_key_nor_column_of_theirs(cli, caplog):
+    """Its release leaves less room than the default one, and its first model is a path."""
+    Path("tuned").mkdir()
+    Path("tuned/config.json").write_text(json.dumps(CONFIG))
+    rows = [row for row in csv.DictReader(H200.read_text().splitlines()) if "8B" in row["model"]]
+    rows = [row | {"model": "./tuned"} for row in rows] + rows
+    with Path("ours.csv").open("w") as file:
+        (writer := csv.DictWriter(file, [*rows[0], "customer", "engine_flags"])).writeheader()
+        writer.writerows(row | {"customer": "PRIVATE", "engine_flags": "--api-key PRIVATE"} for row in rows)
+    cli("fit", "ours.csv", "--out", "fit.json")
+    fitted = Path("fit.json").read_text()
+    assert "PRIVATE" in fitted and "--api-key [key]" in fitted
+    ui(static="site", calibration="fit.json")
+    assert "opens on an error" not in caplog.text
+    [own] = Path("site").glob("*-own-*")
+    assert b"PRIVATE" not in gzip.decompress(own.read_bytes()) + Path("site/index.html").read_bytes()
+    Path("fit.json").write_text(fitted.replace("[key]", "PRIVATE"))
+    with pytest.raises(InputError, match="hold a key"):
+        ui(static="site", calibration="fit.json")
