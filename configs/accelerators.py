@@ -90,6 +90,8 @@ def _find(name: str) -> Accelerator:
             reserve_gib = device.reserve_gib * size / device.memory_gib
             return replace(device, name=f"{device.name} {size}GB", memory_gib=float(size), reserve_gib=reserve_gib)
     near = suggestions(key, {key: device.name for device, _, keys in reversed(_catalog()) for key in sorted(keys)})
+    if re.match(r"\d+ ?[x\xd7]|.*\s[x\xd7] ?\d+$", name, re.IGNORECASE):
+        near = " Name the card alone. For several, give tp, or list each."
     raise InputError(
         f"gpu {shown(name)} is unknown.{near} It takes a name from `sweepfit memory --list`, a YAML file, "
         "or figures such as 'memory_gib=24,bandwidth_gb_s=1008,tflops=165'.",

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from sweepfit.common.values import GIB
+from sweepfit.configs.conversations import Conversations
 from sweepfit.predict.calibration.file import Calibration
 from sweepfit.predict.calibration.intervals import belief_about
 from sweepfit.predict.deployment import Deployment
@@ -32,16 +33,21 @@ def hit_estimate(deployment: Deployment, load: Load, calibration: Calibration, h
     return Estimate(hit, max(min(low, hit - noise), 0), min(max(high, hit + noise), 1))
 
 
+def ended_early(deployment: Deployment, talk: Conversations, above_share: float = 0) -> list[str]:
+    ran = conversations_on(deployment, talk)
+    if ran.ended_share <= above_share:
+        return []
+    stated = ran.max_context in (deployment.model.max_context, talk.max_context)
+    return [
+        f"{ran.ended_share:.0%} of conversations would outgrow the {ran.max_context:,} tokens of "
+        f"{'the context' if stated else 'the KV cache'}, and are taken to end after turn {ran.max_turns}: the mean "
+        f"prompt is {ran.prompt_tokens:,.0f} tokens, not {ran._replace(max_context=0).prompt_tokens:,.0f}."
+    ]
+
+
 def conversation_notes(deployment: Deployment, load: Load, case: Case) -> list[str]:
     assert load.conversations
-    notes, ran, model = [], conversations_on(deployment, load.conversations), deployment.model
-    if ran.ended_share:
-        stated = ran.max_context in (model.max_context, load.conversations.max_context)
-        notes.append(
-            f"{ran.ended_share:.0%} of conversations would outgrow the {ran.max_context:,} tokens of "
-            f"{'the context' if stated else 'the KV cache'}, and are taken to end after turn {ran.max_turns}: the mean "
-            f"prompt is {ran.prompt_tokens:,.0f} tokens, not {ran._replace(max_context=0).prompt_tokens:,.0f}."
-        )
+    notes, model = ended_early(deployment, load.conversations), deployment.model
     if load.kv_offload_gib and case.offload_sequences <= case.kv_sequences:
         notes.append(
             f"The offload adds nothing: it keeps a copy of the GPUs' cache too, so it must be over "

@@ -172,10 +172,12 @@ class LlamaCppHost:
 
     def notes(self, context: int, sequences: int) -> list[str]:
         dtype = self.model.weight_dtype
-        notes = [
-            "A token visits the devices one after another, so splitting layers adds room and not speed. "
-            "Tensor parallelism (engine vllm, with tp) adds both."
-        ]
+        notes = []
+        if len(self.cards) > 1:
+            notes.append(
+                "A token visits the devices one after another, so splitting layers adds room and not speed. "
+                "vLLM's tensor parallelism adds both."
+            )
         if self.cpu and 0 < len(self.devices(context, sequences)[0].layers) < self.model.layers:
             notes.append("Speeds with layers offloaded to the CPU rest on specifications: no offload was measured.")
         if dtype not in GGUF_BITS and BITS[dtype] < 16:

@@ -48,7 +48,7 @@ def size_by_model(asked: Demand, search: Search, trace: TraceProfile | None = No
         "calibrated",
         replace(demand, cache_hit=hit).effective_tokens,
         best,
-        [*warnings, *notes, release_note(deployment)],
+        list(dict.fromkeys([*warnings, *notes, release_note(deployment)])),
         fleet_working(fleet, best.replicas),
         options=options if listed else (),
         warnings=warnings,

@@ -6,7 +6,7 @@ from itertools import chain, combinations
 from sweepfit.configs.models.spec import ModelSpec
 from sweepfit.predict.calibration.gaps import gap_notes
 from sweepfit.predict.memory.caveats import model_caveats, vllm_caveats
-from sweepfit.predict.reuse import conversation_notes, replica_cache_tokens
+from sweepfit.predict.reuse import conversation_notes, ended_early, replica_cache_tokens
 from sweepfit.predict.sizing.demand import PERIOD_S, Demand, arithmetic_gpus
 from sweepfit.predict.sizing.fleet import Fleet
 from sweepfit.predict.sizing.records import SizedFleet
@@ -15,6 +15,7 @@ from sweepfit.predict.sizing.variants import has_fp8_cache
 from sweepfit.predict.trace import TraceProfile
 
 _READING_MS = 100  # a token
+_MANY_ENDED = 0.25  # of conversations: the fleet is then for other traffic than was asked about
 _BATCH_JOB_MS = 60_000  # nobody is watching for a first token that may take this long
 
 
@@ -122,6 +123,8 @@ def fleet_warnings(fleet: Fleet, best: SizedFleet, checkpoint: ModelSpec) -> lis
     tpot_ms = (best.operating_point and best.operating_point.tpot_ms) or 0
     if tpot_ms > _READING_MS and not demand.tpot_target_ms and (demand.ttft_target_ms or 0) < _BATCH_JOB_MS:
         warnings.append(f"A user gets {1000 / tpot_ms:.2g} tokens a second. If people read along, give a TPOT target.")
+    if talk := demand.conversations:
+        warnings += ended_early(deployment, talk, _MANY_ENDED)
     warnings += [*model_caveats(checkpoint, deployment.speculation, deployment.draft), *vllm_caveats(deployment)]
     return [*warnings, *_unmeasured([fleet]), *gap_notes(deployment, fleet.calibration)]
 
@@ -165,7 +168,8 @@ def search_notes(fleets: list[Fleet], options: list[SizedFleet]) -> list[str]:
         notes.append("For the model as it is, name one gpu, or give weight_dtype, kv_dtype auto and spec_decode none.")
     costs = [option.cost.usd_per_month or option.gpus for option in options]
     if min(costs) < costs[0]:
-        notes.append("Option 2 is a little cheaper, but more of a guess. Measure it before you prefer it.")
+        less = f"{1 - min(costs) / costs[0]:.0%}"
+        notes.append(f"Option 2 costs {less} less, but is more of a guess. Measure it before you prefer it.")
     for (rank, above), (lower_rank, below) in combinations(enumerate(options, 1), 2):
         if TRUST.index(above.basis) > TRUST.index(below.basis):
             return [

@@ -44,6 +44,9 @@ _ADVICE = {
     r" or (spec_decode|--rate)": "",
     r"^gpu '' is unknown.*": "name the card, or give its figures.",
     r"^gpu: vllm takes .*": "vLLM takes one kind of card: list it once, and give tp or pp. Or choose llama.cpp.",
+    r"gpu_memory_utilization (?=\d)": "a share of memory of ",
+    r"is one gpu's price. Name the gpu": "is one GPU's price. Name the GPU",
+    r"^gpu (?='.+' is unknown)": "the GPU ",
     r"a file of prices": f"a price list {_FILES}",
     r"should be at most 1, not '?(\d\d?|100)(\.0)?'?\.$": r"should be at most 1. For a percentage, write \1%.",
 }
@@ -72,7 +75,9 @@ def _with_options(view: str, form: dict[str, Any]) -> dict[str, Any]:
 
     def completed(field: FormField) -> FormField:
         if field.get("figure") or (flag := field.get("flag", field["name"])) not in marks:
-            return {"numeric": bool(field.get("figure"))} | field
+            return (
+                {"numeric": True, "cleared_by": ["model", "gpu"]} if field.get("figure") else {"numeric": False}
+            ) | field
         return {"help": marks[flag].help, "numeric": bool({int, float} & options.types(flag))} | field
 
     return form | {"groups": [group | {"fields": list(map(completed, group["fields"]))} for group in form["groups"]]}

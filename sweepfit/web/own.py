@@ -22,8 +22,10 @@ MAX_FILES = 32  # the page sends a forgotten one again
 _MARKS = {
     "saved": r'"sweepfit-ui"',
     "calibration": r'\A\s*\{\s*"format_version"|"widths"\s*:',
+    "trace": r"\A\s*\{[^\n]*\}\s*\n\{",
     "config": r'"(architectures|model_type|hidden_size|num_hidden_layers)"\s*:',
-    "prices": r"(?i)\A(?!\s*[\[{]).{0,2000}?(gpu|price|usd)",
+    "results": r"\A[^\n{]*\b(output_tok_s|tpot_mean_ms)\b",
+    "prices": r"(?i)\A(?!\s*[\[{])(.{0,2000}usd_per_gpu_hour|(?!.{0,2000}(timestamp|tokens)).{0,2000}(gpu|price|usd))",
 }
 
 
@@ -61,7 +63,7 @@ class OwnFiles:
         except InputError:
             shutil.rmtree(path.parent, ignore_errors=True)
             raise
-        own = OwnFile(field, f"{name if '/' in name and field == 'config' else path.name}#{digest}", value)
+        own = OwnFile(field, f"{f'pasted-{field}.txt' if name == 'pasted.txt' else name}#{digest}", value)
         self._files[own.id] = own
         for oldest in list(self._files)[:-MAX_FILES]:
             self._files.pop(oldest, None)
@@ -87,7 +89,9 @@ def _read(path: Path, name: str) -> tuple[str, ModelSpec | Calibration | Path]:
             return "calibration", load_calibration(path)
         case "config":
             return "config", read_hub_config(path, name) if "/" in name else read_config(path, path.name)
-        case "prices" if not re.search(r"(?i)timestamp", head[:2000]):
+        case "results":
+            raise InputError(f"{path} holds results. Add the calibration that `sweepfit fit` makes of them.")
+        case "prices":
             load_prices(path)
             return "prices", path
     try:

@@ -9,7 +9,7 @@ from sweepfit.commands.predict import Answer, PredictOptions, predict, priced
 from sweepfit.common.errors import InputError
 from sweepfit.configs.labels import Labels
 from sweepfit.configs.prices import load_prices
-from sweepfit.predict.calibration.file import Calibration, Curve
+from sweepfit.predict.calibration.file import Calibration, Curve, Measured
 from sweepfit.predict.deployment import deployment_of
 from sweepfit.predict.load import MAX_RATE, MAX_USERS, MIN_RATE, WORKLOAD
 from sweepfit.predict.prediction import Prediction
@@ -31,8 +31,8 @@ def prediction(given: dict[str, Any], calibration: Calibration, run: Run | None,
     regressions = _regressions(given, calibration)
     names = given.get("model"), given.get("gpu")
     own = [one.labels for one in calibration.measured if one.stand_in and (one.labels.model, one.labels.gpu) == names]
-    for name in (name for name in ("model", "gpu") if name not in given and not (regressions or own)):
-        raise InputError(f"name the {name}.", name)
+    if (blank := [name for name in ("model", "gpu") if name not in given]) and not (regressions or own):
+        raise InputError(f"name the {blank[0]}.", blank[0])
     load = {flag: [given[flag]] for flag in ("concurrency", "rate") if flag in given}
     options = PredictOptions.of(**(given if regressions or own else arguments(given)) | load)
     options = options.model_copy(update={"calibration": calibration, "tails": None if full else False})
@@ -65,11 +65,17 @@ def prediction(given: dict[str, Any], calibration: Calibration, run: Run | None,
             found = run.by_hardware.get(hardware(deployment_of(answer.labels)), [])
         return (one for one in found if is_open(one[0]) != by_users and _alike(one[0], answer.labels))
 
+    def row(answer: Answer) -> Shown:
+        name, unit = _gpu_name(answer), "conversations/s" if answer.labels.turns else "req/s"
+        if sum(_gpu_name(one) == name for one in answers) > 1:
+            unit += " at the peak" if answer is by_gpu.get(name) else " on average"
+        return priced(answer, options, prices).as_row() | {"name": name, "load_unit": unit}
+
     is_quick = options.concurrency and len(answers) == 1 and not (options.trace or first.labels.turns)
     drawn = by_gpu if full or is_quick else {}
     return {
         "row": first.as_row(),
-        "rows": [priced(one, options, prices).as_row() | {"name": _gpu_name(one)} for one in answers],
+        "rows": list(map(row, answers)),
         "axis": axis,
         "asked": _users(first) if first.labels.turns else load_of(first.labels),
         "curves": [{"name": name, "curve": list(curve(answer))} for name, answer in drawn.items()],
@@ -119,8 +125,7 @@ def _gpu_name(answer: Answer) -> str:
 
 def own_example(calibration: Calibration) -> dict[str, str] | None:
     """The form, filled in with something that the user measured."""
-    if calibration.measured:
-        first = calibration.measured[0]
+    if first := next(filter(_can_be_named, calibration.measured), None):
         point = first.points[len(first.points) // 8] | first.labels
         names = ["model", "gpu", "tp", "pp", "weight_dtype", "kv_dtype", *WORKLOAD]
         typed = {name: getattr(point, name) for name in names} | {"demand": load_of(point)}
@@ -134,12 +139,20 @@ def own_example(calibration: Calibration) -> dict[str, str] | None:
     return {name: value if isinstance(value, str) else f"{value:.6g}" for name, value in typed.items() if value}
 
 
+def _can_be_named(measured: Measured) -> bool:
+    """The page reads no path, and fetches nothing unasked."""
+    with suppress(InputError):
+        return bool(measured.stand_in or arguments({"model": measured.labels.model, "gpu": measured.labels.gpu}))
+    return False
+
+
 def _regressions(given: Mapping[str, Any], calibration: Calibration) -> list[Curve]:
     """The calibration's curves for a model or device with no description, if the form names it as they do."""
     named = [c for c in calibration.curves if (c.labels.model, c.labels.gpu) == (given.get("model"), given.get("gpu"))]
     # With any other setting no curve would match, and `predict` would look for the model in files and on the Hub.
-    for name in sorted(given.keys() - {"model", "gpu", "concurrency", "rate", *WORKLOAD}) if named else ():
-        raise InputError("this deployment has no description, so only what was measured can be asked. Clear it.", name)
+    if named and (others := given.keys() - {"model", "gpu", "concurrency", "rate", *WORKLOAD}):
+        why = "this deployment has no description, so only what was measured can be asked. Clear it."
+        raise InputError(why, min(others))
     return named
 
 

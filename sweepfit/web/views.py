@@ -41,6 +41,7 @@ from sweepfit.web.verdict import Terms
 Answer = dict[str, Any]
 
 NO_RUNS = "No results were given. Start this page with “sweepfit ui FOLDER...” to browse your runs here."
+LISTED_PRICES = "These options are at listed prices, not the one that you typed. A price list ranks them by yours."
 
 _notices: ContextVar[list[str]] = ContextVar("notices")
 
@@ -106,6 +107,8 @@ class Views:
                     answer = self._predict(asked, full)
                 else:
                     answer = fleet(arguments(asked), "options" if view == "options" else "all" if full else "headline")
+                if view == "options" and "usd_per_gpu_hour" in inputs.typed:
+                    answer["notes"] = [LISTED_PRICES, *answer["notes"]]
                 _reword(answer, by_flag(form, typed))
                 reply = {"answer": answer, "command": command_line(form, given), "blanks": _conversation_blanks(given)}
                 reply["partial"] = not full and view != "options"

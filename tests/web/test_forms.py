@@ -167,6 +167,7 @@ def test_a_file_is_known_by_its_content_and_gives_the_commands_answer(
         ("fit.json", b'{"format_version": 99}', "Upgrade"),
         ("prices.csv", b"gpu,usd_per_gpu_hour\nH100,2\nH1000,3\n", "^prices.csv, line 3: gpu 'H1000'"),
         ("saved.json", (SAMPLES / "ui-configurations-v1.json").read_bytes(), "Import JSON"),
+        ("run.csv", b"gpu,concurrency,output_tok_s\nH100,1,90\n", "holds results"),
         ("book.xlsx", b"PK\3\4\xff\xfe\x80\x81", "not UTF-8 text"),
         ("../../up.csv", b"", "no config.json, calibration or price list"),
         ("deep.json", b'{"model_type": ' + b"[" * 100_000, "too deep"),
@@ -175,6 +176,19 @@ def test_a_file_is_known_by_its_content_and_gives_the_commands_answer(
 )
 def test_a_bad_file_gets_its_cause(views, name, content, cause):
     assert re.search(cause, bring(views, name, content)["error"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("prices", "gpu,usd_per_gpu_hour,timestamp\nH100,1.5,2026-01-01\n"),
+        ("trace", "Timestamp,Request tokens,Response tokens,gpu\n0,10,10,H100\n1,10,10,H100\n"),
+        ("trace", '{"timestamp": 0, "input_length": 10, "output_length": 10, "model_type": "chat"}\n' * 2),
+    ],
+)
+def test_a_column_of_another_kind_of_file_does_not_mislead_and_a_name_is_kept(views, kind, text):
+    assert bring(views, "pasted.txt", text.encode())["id"].startswith(f"pasted-{kind}.txt#")
+    assert bring(views, "eu+us,2026", text.encode())["id"].startswith("eu+us,2026#")
 
 
 def test_two_files_of_one_name_stay_two_and_a_forgotten_one_is_asked_for(monkeypatch):

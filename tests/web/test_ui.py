@@ -346,8 +346,8 @@ def test_six_configurations_are_saved_compared_exported_and_imported(page, brows
     expect(page.locator(".saved-name")).to_have_text(names)
     table = downloaded(page, page.get_by_role("button", name="Save “Comparison” as CSV")).decode().splitlines()
     assert table[1].startswith('"\'=1+1",')
-    assert len(next(csv.reader(table[1:]))) <= 10
-    speeds = [float(line.split(",")[1]) for line in table[1:]]
+    assert len(next(csv.reader(table[1:]))) <= 11
+    speeds = [float(line.split(",")[2]) for line in table[1:]]
     assert speeds == sorted(set(speeds))
     exported = downloaded(page, page.get_by_role("button", name="Export JSON"))
 
@@ -526,3 +526,51 @@ def test_an_older_links_figures_do_not_outlive_their_preset(page, url):
     field(page, "model").fill("")
     expect(page.locator("#field-params-error")).to_contain_text("needs a name")
     expect(field(page, "layers")).to_have_attribute("placeholder", "")
+
+
+@pytest.mark.browser
+def test_every_option_that_can_be_clicked_gives_its_own_cost(page):
+    options = page.get_by_title("Use this option")
+    expect(options.nth(3)).to_be_visible()
+    for index in range(options.count()):
+        cost = options.nth(index).locator("xpath=ancestor::tr/td[4]").inner_text()
+        options.nth(index).click()
+        expect(tile(page, "Cost a month")).to_have_text(cost)
+        press(page, "Reset")
+        expect(tile(page, "GPUs")).to_have_text("20")
+
+
+@pytest.mark.browser
+def test_a_price_or_a_figure_goes_with_what_it_described(page):
+    command = page.locator(".answer > section:last-child code")
+    field(page, "usd_per_gpu_hour").fill("1.80")
+    field(page, "gpu").fill("B200")
+    expect(field(page, "usd_per_gpu_hour")).to_have_value("")
+    go(page, "memory")
+    for name, text in (("cards.0.memory_gib", "16"), ("weight_bits", "3"), ("layers", "40")):
+        field(page, name).fill(text)
+    field(page, "cards.0.gpu").fill("RTX 3090")
+    field(page, "weight_dtype").fill("q8_0")
+    expect(command).to_contain_text("Instruct,layers=40 --gpu 'RTX 3090' --gpu 'RTX 3090' --weight-dtype q8_0")
+    expect(page.locator(".tile", has_text="Verdict")).to_contain_text("on 2 \xd7 RTX 3090 (24 GiB)")
+    give(page, "drop", "config.json", json.dumps(CONFIG))
+    expect(command).to_contain_text("--model config.json --gpu")
+    press(page, "Remove config.json")
+    assert page.evaluate("fileStore((files) => files.count())") == 0
+    go(page, "predict")
+    expect(field(page, "model")).to_be_visible()
+
+
+@pytest.mark.browser
+def test_an_overloaded_gpu_is_marked_wherever_it_is_compared(page):
+    go(page, "predict")
+    field(page, "demand_unit").select_option("rate")
+    field(page, "demand").fill("20")
+    field(page, "gpu").fill("h100,b200")
+    expect(page.get_by_role("region", name="Side by side")).to_contain_text("H100 SXM, 20 req/s: cannot keep up")
+    saved = downloaded(page, page.get_by_role("button", name="Save “Side by side” as CSV")).decode("utf-8-sig")
+    slow, fast = csv.DictReader(saved.splitlines())
+    assert "cannot keep up" in slow["Load"] and float(slow["Output tokens/s"]) < float(fast["Output tokens/s"])
+    page.get_by_label("Name of this configuration").fill("busy")
+    press(page, "Save")
+    expect(page.get_by_role("region", name="Comparison")).to_contain_text("20 req/s: cannot keep up")

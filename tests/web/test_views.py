@@ -11,7 +11,7 @@ from sweepfit.predict import answer as predictor
 from sweepfit.predict.sizing import sized
 from sweepfit.web.forms import Inputs, example
 from sweepfit.web.page import to_json
-from sweepfit.web.views import Views
+from sweepfit.web.views import LISTED_PRICES, Views
 from tests.web.test_forms import FILES, ask, bring
 from tests.web.test_report import write_run
 from tests.web.test_ui import CONFIGURATIONS
@@ -123,3 +123,28 @@ def test_the_cards_own_context_is_told_apart_from_the_rams_and_the_models(views)
     roomy = ask(views, "memory", model="Qwen3-32B", cards=[{"gpu": "H200"}])["answer"]
     assert roomy["max_context"] == roomy["model_max_context"] < roomy["cards_max_context"]
     assert ask(views, "memory", **SPILLING | {"cards": []})["answer"]["cards_max_context"] is None
+
+
+def test_a_traces_two_answers_say_which_is_the_peak(views):
+    times = [*range(0, 1200, 2), *(600 + step / 10 for step in range(600))]
+    lines = "Timestamp,Request tokens,Response tokens\n" + "".join(f"{time},500,50\n" for time in sorted(times))
+    mean, peak = ask(views, "predict", trace=bring(views, "t.csv", lines.encode())["id"])["answer"]["rows"]
+    assert (mean["load_unit"], peak["load_unit"]) == ("req/s on average", "req/s at the peak")
+    assert peak["request_rate"] > 2 * mean["request_rate"]
+
+
+def test_a_fleet_warns_if_most_conversations_are_cut_short(views):
+    fleet = ask(views, "size", **AGENTS | {"model": "Qwen3-32B"})["answer"]
+    assert "92% of conversations would outgrow" in " ".join(fleet["warnings"])
+    assert sum("would outgrow" in note for note in fleet["notes"]) == 1
+
+
+def test_options_say_that_a_typed_price_is_not_theirs(views):
+    for price, said in (("", False), ("1.80", True)):
+        found = views.answer("options", Inputs(**example("size") | SMALL | {"usd_per_gpu_hour": price}))
+        assert (LISTED_PRICES in found["answer"]["notes"]) == said
+
+
+@pytest.mark.parametrize("typed", ["8xH100", "2x RTX 3090", "H100 x 8"])
+def test_a_count_of_cards_in_a_name_gets_no_other_card_suggested(views, typed):
+    assert "Name the card alone" in ask(views, "predict", gpu=typed)["error"]

@@ -44,8 +44,12 @@ async function adopt(arrivals) {
     toast(`Reading ${name}…`);
     const { field, id, error } = await bring();
     const takers = error ? [] : Object.keys(DATA.forms).filter((view) => fieldsOf(view).some(({ name }) => name === field));
-    // A config.json states its own precision, which the last model's must not override.
-    for (const view of takers) Object.assign(state.inputs[view], { [field]: id }, field === "config" && { weight_dtype: "", ...NO_OPTION });
+    for (const view of takers) {
+      state.inputs[view][field] = id;
+      // A config.json states its own precision and figures, which the last model's must not override.
+      const stale = fieldsOf(view).filter(({ name, cleared_by }) => name === "weight_dtype" || cleared_by?.includes("model"));
+      for (const { name } of field === "config" ? stale : []) delete state.inputs[view][name];
+    }
     if (error) refusals.push(`Cannot use ${name}: ${error}`);
     else show(takers.includes(state.view) ? state.view : takers[0]);
     toast(error ? refusals.at(-1) : `Using ${name} as the ${fieldsOf(takers[0]).find(({ name }) => name === field).label.toLowerCase()}`);
@@ -54,6 +58,12 @@ async function adopt(arrivals) {
   if (line) fill(line, refusals.join(" ")).closest("details").open = true;
 }
 const take = (files) => adopt(files.map((file) => [file.name, () => bringFile(file.name, file)]));
+// It leaves every view that took it, and the browser too unless a saved configuration needs it.
+function forget(field) {
+  const id = state.inputs[state.view][field];
+  for (const inputs of Object.values(state.inputs)) if (inputs[field] === id) delete inputs[field];
+  fileStore((files) => (stored().some(({ inputs }) => inputs[field] === id) ? files.getKey(id) : files.delete(id)));
+}
 const fetchModel = (id) => adopt([[id, () => bringFromHub(id)]]);
 
 const remember = () => history.replaceState(null, "", toFragment(state));
@@ -129,7 +139,7 @@ function show(view) {
     if (what) toast([what, button("Undo", () => open(inputs))]);
     else toast();
   };
-  const fields = form(spec, inputs, { changed, take, fetchModel });
+  const fields = form(spec, inputs, { changed, take, forget, fetchModel });
   fields.append(peek);
 
   async function downloadReport() {

@@ -9,7 +9,7 @@ const inForce = (inputs) => ({ only, unless, file, name }) => {
 const filledIn = (fields, values, prefix = "") => fields.filter(inForce(values)).filter(({ name }) => values[name]?.trim())
   .map(({ name, label, options, file }) => [prefix + label, file ? fileName(values[name]) : options && Object.hasOwn(options, values[name]) ? options[values[name]] : values[name]]);
 
-function form(spec, inputs, { changed, take, fetchModel }) {
+function form(spec, inputs, { changed, take, forget, fetchModel }) {
   const node = el("form.card.inputs", { "aria-label": "Inputs", autocomplete: "off", onsubmit: (event) => event.preventDefault() });
   const deciding = new Set(spec.groups.flatMap(({ fields }) => fields.flatMap(({ only = [], unless = [] }) => [...only, ...unless])));
   const redraw = (focus) => {
@@ -32,7 +32,7 @@ function form(spec, inputs, { changed, take, fetchModel }) {
     });
     input.value = field.file ? fileName(value) : value;
     const remove = field.file && button("Remove", () => {
-      delete values[field.name];
+      forget(field.name);
       redraw(".choose");
     }, { "aria-label": `Remove ${fileName(value)}` });
     const hub = field.name === "model" && button("Fetch it from Hugging Face", () => fetchModel(input.value.trim()));
@@ -41,9 +41,11 @@ function form(spec, inputs, { changed, take, fetchModel }) {
     input.oninput = () => {
       values[field.name] = input.value;
       offerHub();
-      for (const { name } of spec.groups.flatMap(({ fields }) => fields).filter(({ cleared_by }) => cleared_by?.includes(field.name))) {
-        delete values[name];
-        node.elements.namedItem(name)?.closest(".field").remove();
+      for (const other of spec.groups.flatMap(({ fields }) => fields).filter(({ cleared_by }) => cleared_by?.includes(field.name))) {
+        delete values[other.name];
+        const stale = node.elements.namedItem(prefix + other.name);
+        if (stale && inForce(values)(other)) stale.value = "";
+        else stale?.closest(".field").remove();
       }
       if (deciding.has(field.name)) redraw(`[name=${field.name}]`);
       else changed();

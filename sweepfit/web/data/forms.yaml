@@ -3,7 +3,8 @@
 # A field is shown, and counts, if one of its `only` is filled in and none of its `unless`. Typing in one of its
 # `cleared_by` empties it.
 # `numeric` marks a number where the option's type does not, and `keypad: false` one that may need letters.
-# A `figure` edits the model or the card that its preset named. A `file` holds the id of one that the user brought.
+# A `figure` edits the model or the card that its preset named, and is cleared by that name.
+# A `file` holds the id of one that the user brought.
 
 size:
   title: Size a fleet
@@ -66,7 +67,7 @@ size:
     - title: Price and headroom
       folded: true
       fields:
-        - &price {name: usd_per_gpu_hour, label: $ a GPU-hour, placeholder: listed price}
+        - &price {name: usd_per_gpu_hour, label: $ a GPU-hour, placeholder: listed price, cleared_by: [gpu]}
         - {name: utilization, label: Utilisation, placeholder: 100%}
         - {name: peak_to_mean, label: Peak over mean, placeholder: "1"}
         - {name: spares, label: Spare replicas, placeholder: "0"}
@@ -184,7 +185,7 @@ memory:
         - {name: head_dim, label: Head size, figure: true}
         - {name: vocab, label: Vocabulary, figure: true}
         - {name: max_context, label: Longest context, figure: true}
-        - {name: weight_bits, label: Bits a weight, figure: true}
+        - {name: weight_bits, label: Bits a weight, figure: true, cleared_by: [model, weight_dtype]}
         - {name: experts, label: Experts, figure: true}
         - {name: experts_per_token, label: Experts a token, figure: true}
         - {name: window_layers, label: Windowed layers, figure: true}

@@ -30,10 +30,13 @@ const MEMORY_FIGURES = [
 
 function verdictTile(answer) {
   const { fits, devices, context, sequences, model_max_context: allowed } = answer;
-  if (!fits) return tile("Verdict", "Does not fit", answer.missing_bytes && `${inGib(answer.missing_bytes)} missing`, "bad");
+  const cards = d3.groups(devices.filter(({ name }) => name !== "CPU"), ({ name, capacity_bytes }) => `${name} (${inGib(capacity_bytes)})`)
+    .map(([card, alike]) => `${d3.sum(alike, (one) => one.count)} × ${card}`.replace(/^1 × /, ""));
+  const on = cards.length && `on ${cards.join(" and ")}`;
+  if (!fits) return tile("Verdict", "Does not fit", [on, answer.missing_bytes && `${inGib(answer.missing_bytes)} missing`], "bad");
   const [spilled, beyond] = [spills(answer, answer), allowed && context > allowed];
   return tile("Verdict", spilled ? "Spills into RAM" : beyond ? "Fits in memory" : answer.cards_max_context == null ? "It fits in RAM" : "It fits", [
-    `with ${answer.engine}, at ${sequences > 1 ? `${num(sequences)} × ` : ""}${num(context)} tokens`,
+    on, `with ${answer.engine}, at ${sequences > 1 ? `${num(sequences)} × ` : ""}${num(context)} tokens`,
     spilled && `${layerRange(devices[0])} run on the CPU`, beyond && `the model takes only ${num(allowed)}`,
   ], spilled || beyond ? "warn" : "good");
 }
@@ -55,7 +58,8 @@ function memoryView(answer, { set }) {
     tiles(
       verdictTile(answer),
       answer.tok_s && tile("Speed for one sequence", `${num(answer.tok_s)} tokens/s`, [answer.tok_s_lo && `80%: ${between(answer.tok_s_lo, answer.tok_s_hi)}`, `Basis: ${answer.basis}`], "main"),
-      tile("Weights", inGib(answer.weights_bytes), `${COMPACT.format(answer.params)} parameters in ${answer.weight_dtype}, ${COMPACT.format(answer.active_params)} active`),
+      tile("Weights", inGib(answer.weights_bytes), [`${COMPACT.format(answer.params)} parameters in ${answer.weight_dtype}, ${COMPACT.format(answer.active_params)} active`,
+        `${num((8 * answer.weights_bytes) / answer.params)} bits each, on average`]),
       tile("KV cache", inGib(answer.kv_bytes_per_sequence), [`for one sequence, in ${answer.kv_dtype === "auto" ? "16 bits" : answer.kv_dtype}`,
         `room for ${num(answer.max_sequences)}${countingRam(answer)}`]),
       contextTile(answer)),

@@ -28,7 +28,7 @@ async function handOver({ name, blob }, slow) {
 // Returns {field, id}, or {error}.
 async function bringFile(name, blob) {
   if (blob.size > DATA.max_file_mb * 1e6) {
-    return { error: `it has ${num(blob.size / 1e6)} MB, and the page takes up to ${DATA.max_file_mb}. Keep a trace's start, or use the command line.` };
+    return { error: `it has ${num(Math.ceil(blob.size / 1e6))} MB, and the page takes up to ${DATA.max_file_mb}. Keep a trace's start, or use the command line.` };
   }
   const reply = await handOver({ name, blob }, false);
   if (reply.id) {

@@ -17,8 +17,10 @@ const predictedColumns = (pick, ends = [""]) => PREDICTED.flatMap(([key, label, 
   (from) => pick(from)[`pred_${key}${end}`], (value) => (value == null ? UNKNOWN : format === millis ? num(value) : format(value))]));
 const leading = ({ rows }) => rows.findLast(({ name }) => name === rows.find(({ error }) => !error).name);
 const ofSeveral = ({ rows }) => rows.some(({ name }) => name !== rows[0].name);
-const PREDICT_FIGURES = [...predictedColumns(leading), ["Basis", (answer) => leading(answer).basis], ["Figures of", (answer) => (ofSeveral(answer) ? leading(answer).name : "")]];
-const intervalOf = (row, key, format) => between(row[`pred_${key}_lo`], row[`pred_${key}_hi`], format).replace(/ (m?s) to (.*) \1$/, " to $2 $1");
+const loadAndFate = (row) => loadOf(row) + (row.stable === false ? ": cannot keep up" : "");
+const PREDICT_FIGURES = [["Load", (answer) => loadAndFate(leading(answer))], ...predictedColumns(leading), ["Basis", (answer) => leading(answer).basis], ["Figures of", (answer) => (ofSeveral(answer) ? leading(answer).name : "")]];
+const intervalOf = (row, key, format) => (row[`pred_${key}_lo`] === row[`pred_${key}_hi`] ? ""
+  : between(row[`pred_${key}_lo`], row[`pred_${key}_hi`], format).replace(/ (m?s) to (.*) \1$/, " to $2 $1"));
 
 const cliffWords = (users) => (users ? `The cliff starts at about ${count(Math.round(users), "user")}, where a tenth of the history is evicted.`
   : "There is no cliff: the cache keeps the histories of more users than the server can keep up with.");
@@ -34,7 +36,7 @@ function predictView(answer, { waiting }) {
   const { rows, axis, asked, curves: predicted, measured } = answer;
   const [row, several] = [leading(answer), ofSeveral(answer)];
   const talks = "pred_cliff_users" in row;
-  const answered = rows.filter(({ error }) => !error).map((one) => (talks ? { ...one, load_unit: "conversations/s" } : one));
+  const answered = rows.filter(({ error }) => !error);
   const of = (one, text) => (several ? `${one.name}: ${text}` : capital(text));
   // What holds for every GPU is said once.
   const said = (read) => d3.groups(answered.flatMap((one) => read(one).filter(Boolean).map((text) => [text, one.name])), ([text]) => text)
@@ -53,7 +55,7 @@ function predictView(answer, { waiting }) {
   return [
     rows.filter(({ error }) => error).map((one) => callout("bad", of(one, one.error))),
     answered.filter(({ stable }) => stable === false).map((one) =>
-      callout("bad", of(one, `unstable at ${loadOf(one)}. It serves about ${num(one.capacity_req_s)} requests/s, so its queue grows without end.`))),
+      callout("bad", of(one, `unstable at ${loadOf(one)}. It serves about ${num(one.capacity_req_s)} ${talks ? `turns a second, and a conversation has about ${num(one.turns)}` : "requests/s"}, so its queue grows without end.`))),
     rows.length > 1 ? sideBySide(answered) : tiles(PREDICTED.map(figure)),
     callout("info", el("strong", {}, said((one) => [one.limit && `At ${loadOf(one)}, the limit is ${one.limit}.`, talks && cliffWords(one.pred_cliff_users)]).join(" ")), " ",
       said((one) => [`Basis: ${one.basis_note}.`, ...(one.assumed?.split(/(?<=\.) (?=[A-Z])/) ?? [])]).join(" ")),
@@ -78,9 +80,12 @@ function predictView(answer, { waiting }) {
 
 // A column for each GPU and load, so that it fits the page with its intervals.
 function sideBySide(rows) {
-  const cell = (row) => ([key, , format]) => (row[`pred_${key}`] == null ? null : `${format(row[`pred_${key}`])} (${intervalOf(row, key, format)})`);
+  const cell = (row) => (value, [key, , format]) => (value == null ? UNKNOWN : el(".wrapping", {}, format(value), " ", el(".note", {}, intervalOf(row, key, format))));
+  const saved = [["GPU", "name"], ["Load", loadAndFate], ...predictedColumns((row) => row, ENDS)];
   const figures = PREDICTED.filter(([key]) => rows.some((row) => row[`pred_${key}`] != null));
   const prices = [...new Set(rows.map((row) => `${row.name} ${row.usd_per_gpu_hour ? usd(row.usd_per_gpu_hour) : "has no price"}`))];
-  return table("Side by side", [["Figure", ([, label]) => label], ...rows.map((row) => [`${row.name}, ${loadOf(row)}${row.stable === false ? ": cannot keep up" : ""}`, cell(row)])], figures,
-    { footnote: `With 80% intervals: where they overlap, the order is not settled. A GPU-hour: ${prices.join(", ")}.` });
+  return table("Side by side", [
+    ["Figure", ([, label]) => label, (label) => el(".wrapping", {}, label)], ...rows.map((row) => [`${row.name}, ${loadAndFate(row)}`, ([key]) => row[`pred_${key}`], cell(row)]),
+  ], figures,
+    { csv: [saved, rows], footnote: `With 80% intervals. Where two GPUs' overlap, their order is not settled. A GPU-hour: ${prices.join(", ")}.` });
 }

@@ -12,7 +12,6 @@ const LEVERS = {
 };
 const CHANGES = "can change the model's answers";
 const ASSUMES = "rests on an assumed acceptance";
-const NO_OPTION = { option_weights: "", option_kv: "", option_draft: "" };
 
 const gpuRange = ({ gpus_lo, gpus_hi }) => (gpus_lo == null ? "" : between(gpus_lo, gpus_hi) || `${num(gpus_lo)} or more`);
 const COST_COLUMNS = [["$ a month", (fleet) => fleet.usd_per_month, usd], ["$ a million tokens", (fleet) => fleet.usd_per_million_tokens, usd]];
@@ -22,7 +21,7 @@ const SIZE_FIGURES = [["GPUs", (fleet) => fleet.gpus], ["Range", gpuRange], ...C
 function settingsOf({ tp, pp, weight_dtype, settings }, narrower) {
   const { ep, dp, prefill_gpus, decode_gpus, prefill_tp, prefill_ep, network_gb_s, kv_dtype, max_num_seqs, max_num_batched_tokens, draft_model, spec_decode } = settings ?? {};
   const draft = draft_model === "mtp" ? "MTP" : (draft_model ?? spec_decode);
-  const cap = (topic, limit, noun) => [topic, limit ? `at most ${num(limit)}` : "vLLM's default", limit && `${num(limit)} ${noun} a step`];
+  const cap = (topic, limit, noun) => [topic, prefill_gpus ? "as in each pool's command" : limit ? `at most ${num(limit)}` : "vLLM's default", limit && `${num(limit)} ${noun} a step`];
   return [
     prefill_gpus && ["Prefill", `${count(prefill_gpus, "GPU")} for prompts alone (TP ${prefill_tp}${prefill_ep > 1 ? `, EP ${prefill_ep}` : ""}), and ${num(decode_gpus)} for decoding, as below`,
       `${prefill_gpus} prefill + ${decode_gpus} decode`],
@@ -76,11 +75,12 @@ const settingsCard = (fleet) => el("figure.card.settings", {}, caption("How to r
   el("dl.facts", {}, settingsOf(fleet, fleet.narrower).map(({ topic, words, caveat }) => [el("dt", {}, topic), el("dd", {}, words, " ", caveat && badge(caveat, "warn"))])),
   commandLine(fleet.command));
 
-function fleetCliff({ cliff, operating_point: { users, cliff_users } }) {
-  const margin = cliff_users / users - 1;
+function fleetCliff({ cliff, operating_point: { users, cliff_users, share_of_highest_load: share } }) {
+  const [margin, room] = [cliff_users / users - 1, 1 / share - 1];
   return [
     callout(margin < 0.25 && cliff_users ? "warn" : "info", el("strong", {}, `A replica has ${count(Math.round(users), "user")} at the peak. `), cliffWords(cliff_users),
-      cliff_users && (margin > 0 ? ` That is ${percent(margin)} more traffic.` : " This fleet meets the demand past it, by reading evicted histories again.")),
+      cliff_users && margin <= 0 && " This fleet meets the demand past it, by computing evicted histories again.",
+      ` It is full at ${percent(room)} more traffic.`),
     el(".grid", {}, cliffCharts([{ name: "One replica", ...look(0), curve: cliff }], "concurrency", { marker: users, footnote: "For one replica. The upright line is this plan's load." })),
   ];
 }
@@ -154,8 +154,10 @@ const searched = ({ answer, error, command }, set) =>
 
 // An option's formats go to fields of their own, which stay in sight, go with the GPU, and bind no later search.
 function optionTable({ options, narrower, notes, only_gpu }, set, command) {
-  // A click names no layout, so it leads to the first that is listed of that GPU and format.
-  const leads = (option) => option === options.find(({ gpu, weight_dtype }) => gpu === option.gpu && weight_dtype === option.weight_dtype);
+  // A click names no layout. It leads to the first of that GPU and format, but to a large one only if that won outright.
+  const isLarge = ({ settings }) => settings.prefill_gpus || settings.dp > 1;
+  const leads = (option) => option === options[0]
+    || (!isLarge(option) && option === options.find(({ gpu, weight_dtype }) => gpu === option.gpu && weight_dtype === option.weight_dtype));
   const use = ({ gpu: name, weight_dtype, settings }) => button(name, () => set({
     gpu: name, tp: "", pp: "", usd_per_gpu_hour: "", tokens_per_gpu_s: "",
     option_weights: weight_dtype, option_kv: settings.kv_dtype, option_draft: settings.draft_model,

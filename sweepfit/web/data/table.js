@@ -2,7 +2,8 @@
 
 const PAPER_COLUMNS = 9;
 
-function table(title, columns, rows, { footnote, rowClass } = {}) {
+// `csv` is other columns and rows to save, where those on show do not suit a spreadsheet.
+function table(title, columns, rows, { footnote, rowClass, csv } = {}) {
   const read = ([, key], row) => (typeof key === "function" ? key(row) : row[key]);
   columns = columns.filter((column) => rows.some((row) => (read(column, row) ?? "") !== ""));
   const values = rows.map((row) => columns.map((column) => read(column, row)));
@@ -10,6 +11,8 @@ function table(title, columns, rows, { footnote, rowClass } = {}) {
   const align = columns.map((_, c) => (values.some((line) => typeof line[c] === "number") ? "number" : null));
   const headings = columns.map(([heading]) => heading);
   const texts = shown.map((line) => line.map((cell) => cell?.textContent ?? cell));
+  const [savedColumns, savedRows] = csv ?? [columns, rows];
+  const lines = () => [savedColumns.map(([heading]) => heading), ...savedRows.map((row) => savedColumns.map((column) => read(column, row)))];
   const save = (label, extension, text) =>
     button(label, () => download(title, extension, text()), { "aria-label": `Save “${title}” as ${label}` });
   const grid = (part, content = (cell) => cell) => el("table", {},
@@ -21,7 +24,7 @@ function table(title, columns, rows, { footnote, rowClass } = {}) {
   const onprint = () => parts > 1 && fill(paper, d3.groups(d3.range(1, columns.length), (c) => Math.floor(((c - 1) * parts) / (columns.length - 1)))
     .map(([, part]) => grid([0, ...part], (cell) => cell?.cloneNode?.(true) ?? cell)));
   return el("figure.card", {},
-    caption(title, save("CSV", "csv", () => toCsv([headings, ...values])), save("Markdown", "md", () => toMarkdown(headings, align, texts))),
+    caption(title, save("CSV", "csv", () => toCsv(lines())), save("Markdown", "md", () => toMarkdown(headings, align, texts))),
     el(parts > 1 ? ".scroll.screen" : ".scroll", { tabindex: 0, role: "region", "aria-label": title, onprint }, grid(d3.range(columns.length))),
     parts > 1 && paper,
     footnote && note(footnote));
