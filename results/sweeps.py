@@ -67,9 +67,9 @@ def is_open(point: Labels) -> bool:
 
 
 def is_conversation(point: Labels) -> bool:
-    """Beside a prompt's length and no `turn_tokens`, a column such as `workload` is only a user's label."""
+    """Beside a prompt's length and no `turn_tokens` or `think_s`, a column such as `workload` is a user's label."""
     stated = any(getattr(point, name) is not None for name in SETTINGS) or point.workload in PRESETS
-    return stated and not (point.turn_tokens is None and point.input_tokens)
+    return stated and not (point.turn_tokens is None and point.think_s is None and point.input_tokens)
 
 
 def load_of(point: Labels) -> float:
