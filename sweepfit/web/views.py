@@ -1,9 +1,9 @@
 """Each view's answer, from the function behind the command that it shows."""
 
 import logging
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -43,17 +43,17 @@ Answer = dict[str, Any]
 NO_RUNS = "No results were given. Start this page with “sweepfit ui FOLDER...” to browse your runs here."
 LISTED_PRICES = "These options are at listed prices, not the one that you typed. A price list ranks them by yours."
 
-_notices: ContextVar[list[str]] = ContextVar("notices")
-
 
 class _Notices(logging.Handler):
     """What a command would warn of in a terminal, such as a field with no effect."""
 
+    def __init__(self, notices: list[str]) -> None:
+        super().__init__(logging.WARNING)
+        self.notices, self.thread = notices, threading.get_ident()  # the server has a thread for each request
+
     def emit(self, record: logging.LogRecord) -> None:
-        _notices.get([]).append(record.getMessage())
-
-
-_HANDLER = _Notices(logging.WARNING)
+        if record.thread == self.thread:
+            self.notices.append(record.getMessage())
 
 
 class Views:
@@ -63,7 +63,6 @@ class Views:
         self.own = OwnFiles()
         self.examples = {view: example(view) for view in FORMS}
         self.examples["predict"] = own_example(self.calibration) or self.examples["predict"]
-        logging.getLogger("sweepfit").addHandler(_HANDLER)
         self.runs = Runs(paths, self.calibration if calibration else None)
         if self.runs.everything:
             self.runs.open(self.runs.everything)  # so that a wrong path is refused at the start
@@ -135,14 +134,15 @@ class Views:
 def _speaking(form: str, typed: Mapping[str, str]) -> Iterator[list[str]]:
     """Gathers notices. They and any error speak of the form's fields, not of flags."""
     named, notices = by_flag(form, typed), list[str]()
-    token = _notices.set(notices)
+    logger, handler = logging.getLogger("sweepfit"), _Notices(notices)
+    logger.addHandler(handler)
     try:
         yield notices
     except InputError as error:
         field = named.get(error.field or "")
         raise type(error)(in_form_words(str(error), named), field["name"] if field else error.field) from error
     finally:
-        _notices.reset(token)
+        logger.removeHandler(handler)
     notices[:] = dict.fromkeys(in_form_words(notice, named) for notice in notices)
 
 

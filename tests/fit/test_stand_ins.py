@@ -110,8 +110,8 @@ def test_points_that_no_step_model_fits_get_a_curve():
 
 def test_the_calculator_draws_it(fitted):
     given = {"model": "ours", "gpu": "NPU", "rate": 5, "input_tokens": 400, "output_tokens": 50}
-    shown = prediction(given, load_calibration(fitted["calibration"]), None)
-    assert shown["row"]["stable"] and len(shown["curve"]) > 5
+    shown = prediction(given, load_calibration(fitted["calibration"]), None, full=True)
+    assert shown["row"]["stable"] and len(shown["curves"][0]["curve"]) > 5
 
 
 def test_thinking_users_are_no_queue():

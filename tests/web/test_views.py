@@ -1,6 +1,7 @@
 """The calculator's answers, without a browser."""
 
 import json
+import logging
 import re
 import shlex
 from pathlib import Path
@@ -86,6 +87,11 @@ def test_an_option_gives_its_own_figure_and_binds_no_later_search(views):
     chosen = {"gpu": best["gpu"], "option_weights": best["weight_dtype"], "option_kv": best["settings"]["kv_dtype"]}
     assert ask(views, "size", **inputs | chosen)["answer"]["usd_per_month"] == best["usd_per_month"]
     assert views.answer("options", Inputs(**inputs | chosen)) == found
+
+
+def test_the_page_leaves_no_handler_to_swallow_a_programs_later_warnings(views):
+    assert ask(views, "size", tokens_per_gpu_s="900", model="")["notices"]
+    assert not logging.getLogger("sweepfit").handlers
 
 
 def test_a_report_holds_the_options_too(views):
