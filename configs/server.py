@@ -9,17 +9,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from sweepfit.common.secrets import HEADER_NAME, VARIABLE, shown_url
+from sweepfit.common.secrets import HEADER_NAME, KEY_FLAG, KEY_SUFFIX, VARIABLE, shown_url
 from sweepfit.common.validation import ANY_CASE, Number, Whole
 from sweepfit.configs.workload import Seconds
 
 CPU = "CPU"
-SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
+SECRET_NAME = re.compile(rf"(?:^|_){KEY_SUFFIX}$", re.IGNORECASE)
 
 STRICT = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-_SECRET_WORD = re.compile(
-    r"--(?:api[-_]key|hf[-_]token)\b|\b\w*_(?:TOKEN|KEY|SECRET|PASSWORD)=[^$\s]|://[^/\s]*:[^/\s]*@"
-)
+_SECRET_WORD = re.compile(rf"{KEY_FLAG}\b|\b\w*_{KEY_SUFFIX}=[^$\s]|://[^/\s]*:[^/\s]*@")
 # A flag for one of these would leave the plan and the labels saying something else.
 _FLAG_KEYS = {"--tensor-parallel-size": "tp", "-tp": "tp", "--kv-cache-dtype": "kv_dtype", "--port": "port"}
 _LAUNCH_KEYS = ("flags", "env", "vllm_version", "command", "stop_command", "port")

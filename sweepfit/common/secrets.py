@@ -9,8 +9,10 @@ from sweepfit.common.errors import InputError
 
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}|\$([A-Z_][A-Z\d_]*)$")
 HEADER_NAME = r"[\w!#$%&'*+.^`|~-]{1,200}"
+KEY_FLAG = r"--(?:api[-_]key|hf[-_]token)"
+KEY_SUFFIX = r"(?:TOKEN|KEY|SECRET|PASSWORD)"  # of a variable's name
 _PLAIN_SEGMENT = re.compile(r"|v\d{1,2}((alpha|beta)\d?)?|api|openai|proxy|inference|llm|chat|completions|models")
-_KEY_IN_FLAGS = re.compile(r"(--(?:api[-_]key|hf[-_]token)[= ]+|_(?:TOKEN|KEY|SECRET|PASSWORD)=)(?!\[key]|[-$])\S+")
+_KEY_IN_FLAGS = re.compile(rf"({KEY_FLAG}[= ]+|_{KEY_SUFFIX}=)(?!\[key]|[-$])\S+")
 _SHORTEST_KEY = 6  # a shorter word would be found all over a message
 _hidden: set[str] = set()
 

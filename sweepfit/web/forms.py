@@ -74,10 +74,10 @@ def _with_options(view: str, form: dict[str, Any]) -> dict[str, Any]:
     options, marks = OPTIONS[view], OPTIONS[view].marks()
 
     def completed(field: FormField) -> FormField:
-        if field.get("figure") or (flag := field.get("flag", field["name"])) not in marks:
-            return (
-                {"numeric": True, "cleared_by": ["model", "gpu"]} if field.get("figure") else {"numeric": False}
-            ) | field
+        if field.get("figure"):
+            return {"numeric": True, "cleared_by": ["model", "gpu"]} | field
+        if (flag := field.get("flag", field["name"])) not in marks:
+            return {"numeric": False} | field
         return {"help": marks[flag].help, "numeric": bool({int, float} & options.types(flag))} | field
 
     return form | {"groups": [group | {"fields": list(map(completed, group["fields"]))} for group in form["groups"]]}

@@ -63,7 +63,8 @@ class OwnFiles:
         except InputError:
             shutil.rmtree(path.parent, ignore_errors=True)
             raise
-        own = OwnFile(field, f"{f'pasted-{field}.txt' if name == 'pasted.txt' else name}#{digest}", value)
+        shown = f"pasted-{field}.txt" if name == "pasted.txt" else name  # two pastes must differ in a command line
+        own = OwnFile(field, f"{shown}#{digest}", value)
         self._files[own.id] = own
         for oldest in list(self._files)[:-MAX_FILES]:
             self._files.pop(oldest, None)

@@ -38,7 +38,8 @@ def prediction(given: dict[str, Any], calibration: Calibration, run: Run | None,
     options = options.model_copy(update={"calibration": calibration, "tails": None if full else False})
     answers, prices = predict(options), load_prices(options.prices)
     # A trace is answered at its mean rate, and then at its peak.
-    by_gpu = {_gpu_name(one): one for one in answers if isinstance(one.prediction, Prediction)}
+    gpus = list(map(_gpu_name, answers))
+    by_gpu = {name: one for name, one in zip(gpus, answers, strict=True) if isinstance(one.prediction, Prediction)}
     if not by_gpu:
         raise InputError(str(answers[0].as_row()["error"]), "gpu")
     first = next(iter(by_gpu.values()))
@@ -65,9 +66,9 @@ def prediction(given: dict[str, Any], calibration: Calibration, run: Run | None,
             found = run.by_hardware.get(hardware(deployment_of(answer.labels)), [])
         return (one for one in found if is_open(one[0]) != by_users and _alike(one[0], answer.labels))
 
-    def row(answer: Answer) -> Shown:
-        name, unit = _gpu_name(answer), "conversations/s" if answer.labels.turns else "req/s"
-        if sum(_gpu_name(one) == name for one in answers) > 1:
+    def row(name: str, answer: Answer) -> Shown:
+        unit = "conversations/s" if answer.labels.turns else "req/s"
+        if gpus.count(name) > 1:
             unit += " at the peak" if answer is by_gpu.get(name) else " on average"
         return priced(answer, options, prices).as_row() | {"name": name, "load_unit": unit}
 
@@ -75,7 +76,7 @@ def prediction(given: dict[str, Any], calibration: Calibration, run: Run | None,
     drawn = by_gpu if full or is_quick else {}
     return {
         "row": first.as_row(),
-        "rows": list(map(row, answers)),
+        "rows": list(map(row, gpus, answers)),
         "axis": axis,
         "asked": _users(first) if first.labels.turns else load_of(first.labels),
         "curves": [{"name": name, "curve": list(curve(answer))} for name, answer in drawn.items()],

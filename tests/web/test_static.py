@@ -7,6 +7,7 @@ import json
 import shlex
 import shutil
 from contextlib import ExitStack
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ from tests.support.browser import NARROW, chromium, downloaded, overflows, stati
 from tests.web.test_forms import FILES
 from tests.web.test_ui import CONFIG, CONFIGURATIONS, SAMPLE, field, go, tile
 
-H200 = Path(__file__).parents[2] / "results/data/h200.csv"
+H200 = files("sweepfit.results") / "data" / "h200.csv"
 AGENTS = {"model": "Qwen/Qwen3-32B", "gpu": "H200", "workload": "agent", "demand": "40", "demand_unit": "concurrency"}
 QUESTIONS = [(view, example(view)) for view in ("size", "predict", "memory")]
 QUESTIONS += [(saved["view"], saved["inputs"]) for saved in CONFIGURATIONS if saved["view"] != "results"]

@@ -46,9 +46,10 @@ async function adopt(arrivals) {
     const takers = error ? [] : Object.keys(DATA.forms).filter((view) => fieldsOf(view).some(({ name }) => name === field));
     for (const view of takers) {
       state.inputs[view][field] = id;
+      if (field !== "config") continue;
       // A config.json states its own precision and figures, which the last model's must not override.
       const stale = fieldsOf(view).filter(({ name, cleared_by }) => name === "weight_dtype" || cleared_by?.includes("model"));
-      for (const { name } of field === "config" ? stale : []) delete state.inputs[view][name];
+      for (const { name } of stale) delete state.inputs[view][name];
     }
     if (error) refusals.push(`Cannot use ${name}: ${error}`);
     else show(takers.includes(state.view) ? state.view : takers[0]);
